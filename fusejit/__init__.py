@@ -1,0 +1,1 @@
+"""Fused CPU and CUDA kernels, with gradients, for NumPy functions."""

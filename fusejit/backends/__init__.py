@@ -1,0 +1,1 @@
+"""Code generators and the devices that run their kernels."""

@@ -1,0 +1,1 @@
+"""Explicit LLVM vector code, run on a thread pool."""

@@ -1,0 +1,1 @@
+"""numba.cuda kernels, run through CuPy or the PTX emulator."""

@@ -1,0 +1,1 @@
+"""The loop IR, and the lowering to it, shared by both back ends."""
