@@ -50,6 +50,8 @@ class Emitter(ABC):
     """Writes straight-line code for lanes."""
 
     fastmath = False
+    # Without the instruction, "fma" is a slow call, which the functions then avoid.
+    has_fma = True
 
     @abstractmethod
     def literal(self, value: float, dtype: np.dtype[Any]) -> Lane: ...

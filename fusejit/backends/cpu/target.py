@@ -1,0 +1,161 @@
+"""Processors to generate code for, and the way from LLVM text to code that can be called."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+# A target machine is reused between compilations, and LLVM's are not safe to share between threads.
+_LOCK = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    # A child forked during another thread's compilation would inherit a lock that nobody releases.
+    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+
+    @functools.cached_property
+    def enabled(self) -> frozenset[str]:
+        return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_avx512(self) -> bool:
+        return {"avx512f", "avx512dq", "avx512bw", "avx512vl"} <= self.enabled
+
+    @property
+    def has_fma(self) -> bool:
+        return self.is_arm or "fma" in self.enabled
+
+    @property
+    def converts_half(self) -> bool:
+        return self.is_arm or "f16c" in self.enabled
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has_avx512 else 32 if "avx2" in self.enabled else 16
+
+    @property
+    def runs_here(self) -> bool:
+        host = host_target()
+        return self.triple == host.triple and self.enabled <= host.enabled
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2_FEATURES = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+popcnt"
+
+BASELINE = Target(_X86, "x86-64", "+sse2")
+AVX2 = Target(_X86, "x86-64-v3", _AVX2_FEATURES)
+AVX512 = Target(_X86, "x86-64-v4", _AVX2_FEATURES + ",+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl")
+NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+NAMED_TARGETS = {"baseline": BASELINE, "avx2": AVX2, "avx512": AVX512, "neon": NEON}
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+@functools.cache
+def host_target() -> Target:
+    llvm = _llvm()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the processor's name implies them.
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def toolchain_version() -> str:
+    """What, beside the text and the target, decides the bytes of an object."""
+    import llvmlite
+
+    return f"llvmlite {llvmlite.__version__}"
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    llvm = _llvm()
+    if target.triple != host_target().triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    # The small model addresses a constant inside the instruction that uses it, and so spares a register.
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _generate(llvm_text: str, target: Target, output: str) -> Any:
+    llvm = _llvm()
+    with _LOCK:
+        machine = _machine(target)
+        # A context of its own frees the module's types and constants with it.
+        with llvm.create_context() as context, llvm.parse_assembly(llvm_text, context) as module:
+            module.triple = target.triple
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            # Kernels arrive vectorised and unrolled, so the full pipeline would only add latency.
+            # The code generator hoists loop invariants by itself.
+            with llvm.create_new_module_pass_manager() as passes:
+                passes.add_sroa_pass()
+                passes.add_instruction_combine_pass()
+                passes.add_simplify_cfg_pass()
+                passes.add_new_gvn_pass()
+                passes.add_dead_code_elimination_pass()
+                with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder:
+                    passes.run(module, builder)
+            return getattr(machine, output)(module)
+
+
+def compile_object(llvm_text: str, target: Target) -> bytes:
+    return bytes(_generate(llvm_text, target, "emit_object"))
+
+
+def assembly(llvm_text: str, target: Target) -> str:
+    return str(_generate(llvm_text, target, "emit_assembly"))
+
+
+class Loaded:
+    """Machine code in executable memory, which is freed when this object is dropped."""
+
+    def __init__(self, linker: Any, library: Any) -> None:
+        self._linker = linker
+        self._library = library
+        # Dropping the result of any lookup unloads the whole library, so all are kept.
+        self._lookups: dict[str, Any] = {}
+
+    def address(self, symbol: str) -> int:
+        with _LOCK:
+            if symbol not in self._lookups:
+                self._lookups[symbol] = self._linker.lookup(self._library.name, symbol)
+            return int(self._lookups[symbol][symbol])
+
+
+def load_object(code: bytes) -> Loaded:
+    """Link an object against this process, which supplies the C library and Python's C API."""
+    llvm = _llvm()
+    # Unlike MCJIT, JITLink keeps code and constants together, as the small code model needs, and raises
+    # on a missing symbol. A linker shared between objects would keep 10 kB of each for good.
+    linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    with _LOCK:
+        return Loaded(linker, library.link(linker, "object"))
