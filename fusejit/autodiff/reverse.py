@@ -1,0 +1,40 @@
+"""The reverse walk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from fusejit import ops
+from fusejit.ir import Cotangent, Graph, Value, sourced
+
+
+def active_values(graph: Graph, wanted: Sequence[bool]) -> set[Value]:
+    """The values that vary smoothly with a wanted input."""
+    active = {value for value, is_wanted in zip(graph.inputs, wanted, strict=True) if is_wanted}
+    for node in graph.nodes:
+        if not active.isdisjoint(node.inputs):
+            active.update(value for value in node.outputs if ops.is_differentiable(value.dtype))
+    return active
+
+
+def backpropagate(
+    graph: Graph, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+) -> list[Cotangent | None]:
+    """Cotangents of the inputs, built on the graph's own values. None where the outputs do not reach."""
+    active = active_values(graph, wanted)
+    totals: dict[Value, Cotangent] = {}
+
+    def contribute(values: Iterable[Value], contributions: Iterable[Cotangent | None]) -> None:
+        for value, more in zip(values, contributions, strict=True):
+            if more is not None and value in active:
+                totals[value] = ops.accumulate(totals[value], more) if value in totals else more
+
+    contribute(graph.outputs, cotangents)
+    for node in reversed(graph.nodes):
+        incoming = [totals.pop(value, None) for value in node.outputs]
+        if any(cotangent is not None for cotangent in incoming):
+            with sourced(node.source):
+                contribute(
+                    node.inputs, node.op.vjp(node, incoming, [value in active for value in node.inputs])
+                )
+    return [totals.get(value) for value in graph.inputs]

@@ -1,0 +1,26 @@
+"""Settings read from the environment."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def disabled() -> bool:
+    return os.environ.get("FUSEJIT_DISABLE", "") not in ("", "0")
+
+
+def thread_count() -> int:
+    """Threads that a CPU kernel may use, the caller's included."""
+    text = os.environ.get("FUSEJIT_NUM_THREADS", "")
+    if not text:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"FUSEJIT_NUM_THREADS must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("FUSEJIT_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fusejit"

@@ -1,0 +1,31 @@
+"""The graph: immutable SSA with concrete shapes and dtypes."""
+
+from fusejit.ir.builder import apply, apply_many, enclose, inline, mark, rewrite
+from fusejit.ir.graph import Array, DType, Graph, Node, Shape, Source, Value, current_source, sourced
+from fusejit.ir.op import Cotangent, Host, Op, Type
+from fusejit.ir.printing import format_graph
+from fusejit.ir.verifier import verify
+
+__all__ = [
+    "Array",
+    "Cotangent",
+    "DType",
+    "Graph",
+    "Host",
+    "Node",
+    "Op",
+    "Shape",
+    "Source",
+    "Type",
+    "Value",
+    "apply",
+    "apply_many",
+    "current_source",
+    "enclose",
+    "format_graph",
+    "inline",
+    "mark",
+    "rewrite",
+    "sourced",
+    "verify",
+]

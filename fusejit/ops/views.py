@@ -1,0 +1,325 @@
+"""Views, and the slice update that is their write: index arithmetic, never copies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.ir import Array, Cotangent, Node, Op, Shape, Type, Value, apply
+from fusejit.ir.affine import ZERO, Index, dot, row_major_strides, unravel
+from fusejit.ir.verifier import require
+from fusejit.ops import boxes
+from fusejit.ops.boxes import Box
+from fusejit.ops.sources import Const, Iota, const, unset
+
+# How many updates back a slice looks for the piece that it reads; a bound keeps tracing linear.
+LOOKBACK = 16
+
+
+class View(Op):
+    """Each element of the result is one element of the input."""
+
+    def result_shape(self, shape: Shape) -> Shape:
+        raise NotImplementedError
+
+    def source_index(self, index: Index, shape: Shape) -> Index:
+        """Where the result's element at `index` lies in an input of `shape`."""
+        raise NotImplementedError
+
+    def adjoint(self, gradient: Value, shape: Shape) -> Value:
+        raise NotImplementedError
+
+    def is_identity(self, shape: Shape) -> bool:
+        return self.result_shape(shape) == shape
+
+    def merged(self, x: Value) -> Value | None:
+        """This view and the op that made `x`, as fewer ops."""
+        return apply(self, x.operands[0]) if type(x.op) is type(self) else None
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        (x,) = inputs
+        return [(self.result_shape(x.shape), x.dtype)]
+
+    def simplified(self, *inputs: Value) -> Value | None:
+        (x,) = inputs
+        if self.is_identity(x.shape):
+            return x
+        shape = self.result_shape(x.shape)
+        if 0 in shape:
+            return const(0, x.dtype, shape)
+        return x.op.over(shape) if isinstance(x.op, Const) else self.merged(x)
+
+    def vjp(
+        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+    ) -> Sequence[Cotangent | None]:
+        (incoming,) = cotangents
+        assert incoming is not None
+        return [ops.moved(incoming, lambda part: self.adjoint(part, node.inputs[0].shape))]
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    """Stretches axes of length one. The rank stays."""
+
+    shape: Shape
+
+    def result_shape(self, shape: Shape) -> Shape:
+        fits = len(shape) == len(self.shape) and all(
+            a in (1, b) for a, b in zip(shape, self.shape, strict=True)
+        )
+        require(fits, "broadcast keeps the rank and stretches only axes of length one")
+        return self.shape
+
+    def source_index(self, index: Index, shape: Shape) -> Index:
+        return tuple(ZERO if extent == 1 else part for part, extent in zip(index, shape, strict=True))
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return xp.broadcast_to(arrays[0], self.shape)
+
+    def vjp(
+        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+    ) -> Sequence[Cotangent | None]:
+        (incoming,) = cotangents
+        assert incoming is not None
+        axes = [axis for axis, extent in enumerate(node.inputs[0].shape) if extent != self.shape[axis]]
+        return [ops.moved(ops.zeroed(incoming), lambda part: ops.reduce(np.add, part, axes, keepdims=True))]
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    """In row-major order."""
+
+    shape: Shape
+
+    def result_shape(self, shape: Shape) -> Shape:
+        require(math.prod(shape) == math.prod(self.shape), "reshape keeps the size")
+        return self.shape
+
+    def source_index(self, index: Index, shape: Shape) -> Index:
+        # Only axes that are really split or joined go through a flat position; the others keep their index.
+        result = [ZERO] * len(shape)
+        new = [axis for axis, extent in enumerate(self.shape) if extent != 1]
+        run_old: list[int] = []
+        run_new: list[int] = []
+        for axis in (axis for axis, extent in enumerate(shape) if extent != 1):
+            run_old.append(axis)
+            extents = tuple(shape[k] for k in run_old)
+            while math.prod(self.shape[k] for k in run_new) < math.prod(extents):
+                run_new.append(new.pop(0))
+            joined = tuple(self.shape[k] for k in run_new)
+            if math.prod(joined) == math.prod(extents):
+                flat = dot(tuple(index[k] for k in run_new), row_major_strides(joined))
+                for k, part in zip(run_old, unravel(flat, extents), strict=True):
+                    result[k] = part
+                run_old, run_new = [], []
+        return tuple(result)
+
+    def adjoint(self, gradient: Value, shape: Shape) -> Value:
+        return reshape(gradient, shape)
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return arrays[0].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    axes: tuple[int, ...]
+
+    def result_shape(self, shape: Shape) -> Shape:
+        require(sorted(self.axes) == list(range(len(shape))), "transpose names each axis once")
+        return tuple(shape[axis] for axis in self.axes)
+
+    def is_identity(self, shape: Shape) -> bool:
+        return self.axes == tuple(range(len(shape)))
+
+    def merged(self, x: Value) -> Value | None:
+        if isinstance(x.op, Transpose):
+            return transpose(x.operands[0], [x.op.axes[axis] for axis in self.axes])
+        return None
+
+    def source_index(self, index: Index, shape: Shape) -> Index:
+        return tuple(index[axis] for axis in inverse(self.axes))
+
+    def adjoint(self, gradient: Value, shape: Shape) -> Value:
+        return transpose(gradient, inverse(self.axes))
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return arrays[0].transpose(self.axes)
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    """Keeps the rank."""
+
+    box: Box
+
+    def result_shape(self, shape: Shape) -> Shape:
+        require(len(shape) == len(self.box), "slice has one range for each axis")
+        return boxes.shape_of(self.box)
+
+    def is_identity(self, shape: Shape) -> bool:
+        return self.box == boxes.whole(shape)
+
+    def merged(self, x: Value) -> Value | None:
+        if isinstance(x.op, Slice):
+            return take_box(x.operands[0], boxes.compose(x.op.box, self.box))
+        if isinstance(x.op, Update):
+            original, touched = summarise_updates(x)
+            if boxes.disjoint(touched, self.box):
+                return take_box(original, self.box)
+        for _ in range(LOOKBACK):
+            if not isinstance(x.op, Update):
+                break
+            if (inside := boxes.relative(x.op.box, self.box)) is not None:
+                return take_box(x.operands[1], inside)
+            if not boxes.disjoint(x.op.box, self.box):
+                break
+            x = x.operands[0]
+        return x.op.over(boxes.shape_of(self.box)) if isinstance(x.op, Const) else None
+
+    def source_index(self, index: Index, shape: Shape) -> Index:
+        return tuple(part * span.step + span.start for part, span in zip(index, self.box, strict=True))
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return arrays[0][boxes.as_slices(self.box)]
+
+    def vjp(
+        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+    ) -> Sequence[Cotangent | None]:
+        (incoming,) = cotangents
+        assert incoming is not None
+        incoming = ops.masked(ops.zeroed(incoming))
+        return [ops.moved(incoming, lambda part: pad(part, self.box, node.inputs[0].shape))]
+
+
+@dataclass(frozen=True)
+class Update(Op):
+    """`(base, piece)`: the base with the piece in a box. On a constant base it pads or concatenates."""
+
+    box: Box
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        base, piece = inputs
+        require(
+            (piece.shape, piece.dtype) == (boxes.shape_of(self.box), base.dtype), "the piece fits its box"
+        )
+        return [(base.shape, base.dtype)]
+
+    def piece_index(self, index: Index) -> Index:
+        """Meaningful only inside the box."""
+        return tuple(
+            ZERO if len(span) == 1 else (part - span.start) * (1 if span.step > 0 else -1) // abs(span.step)
+            for part, span in zip(index, self.box, strict=True)
+        )
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        result = xp.array(arrays[0], order="C")
+        result[boxes.as_slices(self.box)] = arrays[1]
+        return result
+
+    def simplified(self, *inputs: Value) -> Value | None:
+        base, piece = inputs
+        if piece.size == 0:
+            return base
+        if piece.size == base.size:
+            return take_box(piece, boxes.relative(self.box, boxes.whole(base.shape)) or ())
+        if isinstance(base.op, Update) and base.op.box == self.box:
+            return update(base.operands[0], piece, self.box)
+        return None
+
+    def vjp(
+        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+    ) -> Sequence[Cotangent | None]:
+        (incoming,) = cotangents
+        assert incoming is not None
+
+        def without_box(part: Value) -> Value:
+            return update(part, const(0, part.dtype, node.inputs[1].shape), self.box)
+
+        return [
+            ops.moved(ops.masked(incoming), without_box) if wanted[0] else None,
+            ops.moved(incoming, lambda part: take_box(part, self.box)) if wanted[1] else None,
+        ]
+
+
+def updates_behind(value: Value) -> Iterator[tuple[Value, Box, Value]]:
+    """The chain of updates that made `value`, newest first, as (base, box, piece)."""
+    while isinstance(value.op, Update):
+        base, piece = value.operands
+        yield base, value.op.box, piece
+        value = base
+
+
+_summaries: WeakKeyDictionary[Value, tuple[Value, Box]] = WeakKeyDictionary()
+
+
+def summarise_updates(value: Value) -> tuple[Value, Box]:
+    """The array before a chain of updates, and a box around all of them. Each link is walked once."""
+    links = []
+    for base, box, _ in updates_behind(value):
+        if value in _summaries:
+            break
+        links.append((value, box))
+        value = base
+    original, touched = _summaries.get(value) or (value, links[-1][1])
+    for link, box in reversed(links):
+        touched = boxes.hull(touched, box)
+        _summaries[link] = original, touched
+    return original, touched
+
+
+def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    return apply(Reshape(tuple(shape)), x)
+
+
+def transpose(x: Value, axes: Sequence[int]) -> Value:
+    return apply(Transpose(tuple(axes)), x)
+
+
+def broadcast(x: Value, shape: Shape) -> Value:
+    if x.shape == shape:
+        return x
+    return apply(Broadcast(shape), reshape(x, (1,) * (len(shape) - x.ndim) + x.shape))
+
+
+def take_box(x: Value, box: Box) -> Value:
+    return apply(Slice(box), x)
+
+
+def take_span(x: Value, axis: int, span: range) -> Value:
+    return take_box(x, boxes.along(x.shape, axis, span))
+
+
+def update(base: Value, piece: Value, box: Box) -> Value:
+    return apply(Update(box), base, piece)
+
+
+def pad(x: Value, box: Box, shape: Shape, fill: Any = 0) -> Value:
+    """The adjoint of a slice: `x` in a box of a larger array."""
+    return update(const(fill, x.dtype, shape), x, box)
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    first = parts[0]
+    shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    result, start = unset(shape, first.dtype), 0
+    for part in parts:
+        result = update(result, part, boxes.along(shape, axis, range(start, start + part.shape[axis])))
+        start += part.shape[axis]
+    return result
+
+
+def positions(shape: Shape, axis: int) -> Value:
+    """Each element's own index along `axis`."""
+    alone = [extent if k == axis else 1 for k, extent in enumerate(shape)]
+    return broadcast(reshape(apply(Iota(shape[axis])), alone), shape)

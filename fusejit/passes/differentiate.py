@@ -1,0 +1,58 @@
+"""Gradients of whole graphs: fuse, differentiate each fused op on its inner graph, expand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusejit import ops
+from fusejit.autodiff.reverse import backpropagate
+from fusejit.autodiff.saving import values_to_save
+from fusejit.ir import Cotangent, Graph, Value, inline, rewrite
+from fusejit.passes.fuse import fuse
+from fusejit.passes.simplify import simplify
+from fusejit.regions.fused import values_of, with_values
+
+
+def fused_for_gradient(graph: Graph) -> Graph:
+    return fuse(simplify(graph, keep_rules=True))
+
+
+def differentiate(
+    graph: Graph, arguments: Sequence[Value], cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+) -> tuple[list[Value], list[Cotangent | None]]:
+    """Apply `graph` to `arguments` and pull `cotangents` back: its outputs, and a cotangent an argument."""
+    fused = fused_for_gradient(graph)
+    # The walk runs on placeholders, so that it cannot leak into whatever made the arguments.
+    seeds = [value.placeholder() for value in values_of(cotangents)]
+    gradients = backpropagate(fused, with_values(cotangents, seeds), wanted)
+    joint = Graph([*fused.inputs, *seeds], [*fused.outputs, *values_of(gradients)])
+    results = inline(joint, [*arguments, *values_of(cotangents)])
+    count = len(graph.outputs)
+    return results[:count], with_values(gradients, results[count:])
+
+
+def forward_and_backward(graph: Graph, wanted: Sequence[bool]) -> tuple[Graph, Graph, list[bool]]:
+    """Split a graph's gradient into two graphs that run at different times.
+
+    The forward graph returns the outputs, then the values to save. The backward graph maps those and a
+    cotangent for each float or complex output to a gradient for each wanted input. The list says which of
+    those inputs the outputs reach; the others get zeros.
+    """
+    seeds = {
+        k: value.placeholder() for k, value in enumerate(graph.outputs) if ops.is_differentiable(value.dtype)
+    }
+    cotangents = [Cotangent(seeds[k]) if k in seeds else None for k in range(len(graph.outputs))]
+    inputs = [value.placeholder() for value in graph.inputs]
+    outputs, found = differentiate(graph, inputs, cotangents, wanted)
+    pairs = [(x, gradient) for x, gradient, is_wanted in zip(inputs, found, wanted, strict=True) if is_wanted]
+    gradients = [ops.full_like(x, 0) if gradient is None else ops.dense(gradient) for x, gradient in pairs]
+    joint = simplify(Graph([*inputs, *seeds.values()], [*outputs, *gradients]), keep_rules=True)
+
+    inputs, seed_inputs = list(joint.inputs[: len(inputs)]), joint.inputs[len(inputs) :]
+    outputs, gradients = list(joint.outputs[: len(outputs)]), list(joint.outputs[len(outputs) :])
+    saved = values_to_save(Graph(inputs, outputs), gradients)
+    return (
+        rewrite(Graph(inputs, [*outputs, *saved])),
+        rewrite(Graph([*saved, *seed_inputs], gradients)),
+        [gradient is not None for _, gradient in pairs],
+    )

@@ -1,0 +1,7 @@
+"""Fusion."""
+
+from fusejit.ir import Graph
+
+
+def fuse(graph: Graph) -> Graph:
+    return graph

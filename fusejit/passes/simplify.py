@@ -1,0 +1,66 @@
+"""Exact simplification: no result changes by a bit."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from fusejit import ops
+from fusejit.ir import Graph, Node, Value, inline, rewrite
+from fusejit.ops import boxes
+from fusejit.ops.views import LOOKBACK, updates_behind
+from fusejit.regions.fused import Fused
+
+
+def simplify(graph: Graph, *, keep_rules: bool = False) -> Graph:
+    """Open fused ops, fold constants and views, and compute equal things once.
+
+    With `keep_rules`, ops that matter only to differentiation stay closed.
+    """
+    known: dict[Hashable, Sequence[Value]] = {}
+
+    def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        key = (node.op, *inputs)
+        if key not in known:
+            known[key] = simplest(node, inputs)
+        return known[key]
+
+    def simplest(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        if all(value.size == 0 for value in node.outputs):
+            return [ops.full_like(value, 0) for value in node.outputs]
+        if isinstance(node.op, Fused):
+            return inline(node.op.graph, inputs, copy)
+        if not keep_rules:
+            placeholders = [value.placeholder() for value in inputs] if is_region(node) else []
+            if placeholders and (plain := node.op.expanded(*placeholders)) is not None:
+                return inline(Graph(placeholders, plain), inputs, copy)
+        simpler = node.op.simplified(*inputs)
+        return node.on(inputs) if simpler is None else [simpler]
+
+    # Rules that fire build nodes of their own, which only the second round can share.
+    for _ in range(2):
+        known.clear()
+        graph = rewrite(graph, copy)
+    return graph if keep_rules else rewrite(graph, skip_covered_fill)
+
+
+def is_region(node: Node) -> bool:
+    return not isinstance(node.op, ops.Pointwise | ops.View)
+
+
+def skip_covered_fill(node: Node, inputs: list[Value]) -> Sequence[Value]:
+    """A constant that a few updates cover entirely need not be written first."""
+    results = node.on(inputs)
+    if not isinstance(node.op, ops.Update):
+        return results
+    (result,) = results
+    pieces: list[tuple[boxes.Box, Value]] = []
+    for base, box, piece in updates_behind(result):
+        if len(pieces) == LOOKBACK or not all(boxes.disjoint(box, other) for other, _ in pieces):
+            break
+        pieces.append((box, piece))
+        if sum(piece.size for _, piece in pieces) == base.size:
+            result = ops.unset(base.shape, base.dtype)
+            for box, piece in reversed(pieces):
+                result = ops.update(result, piece, box)
+            break
+    return [result]

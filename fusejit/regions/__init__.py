@@ -1,0 +1,1 @@
+"""Ops that hold inner graphs, each with its gradient."""

@@ -1,0 +1,94 @@
+"""The fused op: one kernel's worth of graph, and its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusejit.autodiff.reverse import backpropagate
+from fusejit.autodiff.saving import values_to_save
+from fusejit.ir import Cotangent, Graph, Host, Node, Op, Type, Value, apply_many, inline
+from fusejit.ir.affine import Axis
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The loops of a kernel, as fusion planned them.
+
+    Each root is computed over `axes`, which `swept` of them divides into rows. A reduction that yields one
+    value a row, from an input that has an axis for each of `axes`, may add loops of its own: those are in
+    `swept` but not in `axes`.
+    """
+
+    axes: tuple[Axis, ...]
+    swept: tuple[Axis, ...]
+    # For each output of the inner graph: how it is produced, and the axis that each of its own runs along.
+    roots: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Fused(Op):
+    graph: Graph
+    domain: Domain | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def graphs(self) -> Sequence[Graph]:
+        return (self.graph,)
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(value.shape, value.dtype) for value in self.graph.outputs]
+
+    def bind(self, host: Host) -> Callable[..., Any]:
+        return host.compile(self.graph)
+
+    def expanded(self, *inputs: Value) -> Sequence[Value]:
+        return inline(self.graph, inputs)
+
+    def vjp(
+        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+    ) -> Sequence[Cotangent | None]:
+        """Derive the gradient on the inner graph, and expand it into the outer one as ordinary ops."""
+        gradient = inner_gradient(self.graph, cotangents, wanted)
+        outer = dict(
+            zip((*self.graph.outputs, *self.graph.inputs), (*node.outputs, *node.inputs), strict=True)
+        )
+        if hidden := [value for value in gradient.saved if value not in outer]:
+            # The forward op hands out its reductions too. Simplifying merges it with the original.
+            outer.update(
+                zip(hidden, apply_many(Fused(Graph(self.graph.inputs, hidden)), *node.inputs), strict=True)
+            )
+        results = inline(gradient.graph, [outer[value] for value in gradient.saved] + values_of(cotangents))
+        return with_values(gradient.pattern, results)
+
+
+@dataclass(frozen=True)
+class InnerGradient:
+    """`graph` maps the `saved` forward values and the incoming cotangents to the parts of `pattern`."""
+
+    graph: Graph
+    saved: list[Value]
+    pattern: Sequence[Cotangent | None]
+
+
+def inner_gradient(
+    forward: Graph, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+) -> InnerGradient:
+    placeholders = [value.placeholder() for value in values_of(cotangents)]
+    gradients = backpropagate(forward, with_values(cotangents, placeholders), wanted)
+    saved = values_to_save(forward, values_of(gradients))
+    return InnerGradient(Graph([*saved, *placeholders], values_of(gradients)), saved, gradients)
+
+
+def values_of(cotangents: Sequence[Cotangent | None]) -> list[Value]:
+    """Gradients and masks in one flat list, to pass through a graph's inputs or outputs."""
+    return [part for c in cotangents if c is not None for part in (c.value, c.selected) if part is not None]
+
+
+def with_values(pattern: Sequence[Cotangent | None], values: Sequence[Value]) -> list[Cotangent | None]:
+    """Undo `values_of`."""
+    rest = iter(values)
+    return [
+        None if c is None else Cotangent(next(rest), None if c.selected is None else next(rest), c.zeroed)
+        for c in pattern
+    ]

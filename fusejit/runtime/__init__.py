@@ -1,0 +1,1 @@
+"""Turning graphs into programs that allocate buffers and launch kernels."""
