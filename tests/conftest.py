@@ -1,0 +1,39 @@
+import os
+import tempfile
+
+import numpy as np
+import pytest
+
+# Set before any kernel is compiled, and inherited by workers and subprocesses: tests never touch the user's cache.
+if "FUSEJIT_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="fusejit-tests-")
+    os.environ["FUSEJIT_CACHE_DIR"] = _cache.name
+
+
+def has_gpu():
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except Exception:
+        return False
+
+
+GPU = has_gpu()
+BACKENDS = ["cpu", "cuda-emulator"] + ([pytest.param("cuda", marks=pytest.mark.gpu)] if GPU else [])
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs CuPy and a CUDA device"))
