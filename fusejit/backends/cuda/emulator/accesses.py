@@ -100,7 +100,7 @@ def _store(decoder: Decoder) -> Step:
     def store(threads: Threads) -> None:
         values = threads.spread(interleave([read(threads) for read in readers]).view(word))
         for data, words, chosen in threads.memory.resolve(request, address(threads), threads.ids):
-            data.view(word)[words] = values[chosen]
+            data.view(word).put(words, values[chosen])
 
     return store
 

@@ -70,8 +70,8 @@ def _barrier(decoder: Decoder) -> Step:
         grid = threads.memory.grid
         blocks = threads.ids // grid.stride
         running = np.bitwise_count(alive.reshape(grid.blocks, -1)[blocks[0] : blocks[-1] + 1]).sum(axis=1)
-        complete: Array = np.bincount(blocks - blocks[0]) == running
-        return complete.take(blocks - blocks[0])
+        complete: Array = (np.bincount(blocks - blocks[0]) == running)[blocks - blocks[0]]
+        return complete
 
     def synchronise(threads: Threads) -> None:
         # Whole warps may have exited, but one that arrives must arrive complete.
@@ -181,6 +181,6 @@ def _active_mask(decoder: Decoder) -> Step:
 @RULES.decodes("trap")
 def _trap(decoder: Decoder) -> Step:
     def trap(threads: Threads) -> None:
-        raise threads.fault("trap", np.ones(1))
+        raise threads.fault("trap")
 
     return trap

@@ -39,7 +39,7 @@ def _convert(decoder: Decoder) -> Step:
 
 
 def _flushing(convert: Function) -> Function:
-    flush_single = lambda x: flush(x) if x.dtype == np.float32 else x
+    flush_single: Function = lambda x: flush(x) if x.dtype == np.float32 else x
     return lambda x: flush_single(convert(flush_single(x)))
 
 

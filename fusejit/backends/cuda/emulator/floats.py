@@ -116,7 +116,7 @@ def _special_function(decoder: Decoder) -> Step:
     if (
         kind == "f64" and "ftz" in decoder.modifiers
     ):  # A seed for Newton's method: only the upper word counts.
-        upper = lambda x: (x.view(np.uint64) >> 32 << 32).view(np.float64)
+        upper: Function = lambda x: (x.view(np.uint64) >> 32 << 32).view(np.float64)
         return _finish(decoder, lambda x: upper(function(upper(x))), 1)
     return _finish(decoder, lambda x: narrow(function(widen(x, kind)), kind, "rn"), 1)
 
@@ -153,7 +153,7 @@ def _extreme(decoder: Decoder) -> Step:
 @RULES.decodes("testp")
 def _classify(decoder: Decoder) -> Step:
     tiny = np.finfo(decoder.dtype).tiny
-    subnormal = lambda x: (np.abs(x) < tiny) & (x != 0)
+    subnormal: Function = lambda x: (np.abs(x) < tiny) & (x != 0)
     tests: dict[str, Function] = {
         "finite": np.isfinite,
         "infinite": np.isinf,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 Extents = int | Sequence[int]
@@ -39,9 +39,9 @@ class Grid:
         block, rank = divmod(int(thread), self.stride)
         return f"thread {coordinates(rank, self.block_shape)} of block {coordinates(block, self.shape)}"
 
-    def fault(self, cause: str, threads: Array, guilty: Array) -> Fault:
+    def fault(self, cause: str, threads: Array, guilty: ArrayLike = True) -> Fault:
         """Blame the first of `threads` for which `guilty` holds."""
-        return Fault(f"{cause}, in {self.describe(threads[guilty.argmax()])}")
+        return Fault(f"{cause}, in {self.describe(threads[np.argmax(guilty)])}")
 
 
 def coordinates(index: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:

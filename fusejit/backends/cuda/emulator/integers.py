@@ -76,14 +76,12 @@ def _carry_chain(decoder: Decoder, terms: Function) -> Step:
 
 
 def _high_product(a: Array, b: Array) -> Array:
-    high: Array
     if a.itemsize < 8:
-        high = np.multiply(a, b, dtype=_doubled(a.dtype)) >> 8 * a.itemsize
-        return high.astype(a.dtype)
+        return np.asarray(np.multiply(a, b, dtype=_doubled(a.dtype)) >> 8 * a.itemsize, a.dtype)
     x, y, low_word = a.view(np.uint64), b.view(np.uint64), 0xFFFFFFFF
     x0, x1, y0, y1 = x & low_word, x >> 32, y & low_word, y >> 32
     middle = x1 * y0 + (x0 * y0 >> 32)
-    high = x1 * y1 + (middle >> 32) + ((x0 * y1 + (middle & low_word)) >> 32)
+    high: Array = x1 * y1 + (middle >> 32) + ((x0 * y1 + (middle & low_word)) >> 32)
     if a.dtype.kind == "i":  # Read as unsigned, a negative factor is 2**64 too large.
         high = high - y * (a < 0) - x * (b < 0)
     return high.view(a.dtype)

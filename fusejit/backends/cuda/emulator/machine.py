@@ -115,7 +115,7 @@ class Machine:
         for low, high, members in _overlapping(bounds):
             base, size = low - low % ALIGNMENT, round_up(low % ALIGNMENT + high - low, ALIGNMENT)
             # The padding may belong to someone else, but no window reaches it.
-            data = np.frombuffer((ctypes.c_uint8 * size).from_address(base), np.uint8)
+            data = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(base)), np.uint8)
             flags = self._allocations.flags_from(base)
             writable = any(arrays[index].flags.writeable for index in members)
             races = RaceDetector("global", size, clock) if writable else None
@@ -179,7 +179,7 @@ def _copies(variable: Variable, grid: Grid) -> int:
 
 
 def _parameter_registers(kernel: Kernel, values: Sequence[Argument]) -> dict[Register, Array]:
-    registers = {}
+    registers: dict[Register, Array] = {}
     for parameter, value in zip(kernel.parameters, values, strict=True):
         words = np.frombuffer(value.tobytes().ljust(8 * len(parameter.words), b"\0"), np.uint64)
         registers.update(zip(parameter.words, words.reshape(-1, 1), strict=True))

@@ -11,8 +11,9 @@ from functools import cache
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from .grid import Array, Grid
+from .grid import Array, Fault, Grid
 from .races import Access, Clock, RaceDetector
 from .syntax import UNSIGNED, DType, Variable
 from .traffic import Traffic, count_distinct, count_requests
@@ -58,7 +59,7 @@ class Region:
     def mark(self, flag: str, words: Array, size: int) -> None:
         if flag not in self.flags:
             self.flags[flag] = np.zeros(self.data.size, bool)
-        self.flags[flag].view(word_type(size))[words] = _all_set(size)
+        self.flags[flag].view(word_type(size)).put(words, _all_set(size))
 
     def marks(self, flag: str, words: Array, size: int) -> Array:
         """Return a row of byte flags for each word."""
@@ -112,7 +113,7 @@ class Memory:
         """Check and record an access. For each region reached, give its bytes, the indices of the
         words accessed, and which of the threads access them."""
         if not self._windows:
-            raise self.grid.fault("out-of-bounds access: the kernel was given no memory", threads, np.ones(1))
+            raise self.grid.fault("out-of-bounds access: the kernel was given no memory", threads)
         lowest, highest = int(addresses.min()), int(addresses.max())
         nearest = bisect(self._borders, lowest)
         if nearest != bisect(self._borders, highest):
@@ -140,10 +141,8 @@ class Memory:
     def _access(self, request: Request, window: Window, addresses: Array, threads: Array) -> Array:
         region, size = window.region, request.size
 
-        def refuse(cause: str, guilty: Array | None = None) -> Exception:
-            return self.grid.fault(
-                f"{cause} {window.name}", threads, threads >= 0 if guilty is None else guilty
-            )
+        def refuse(cause: str, guilty: ArrayLike = True) -> Fault:
+            return self.grid.fault(f"{cause} {window.name}", threads, guilty)
 
         if request.space not in (None, window.space):
             raise refuse(f"out-of-bounds access: a {request.space} address points into")
@@ -156,7 +155,7 @@ class Memory:
         if window.pitch:
             lanes = threads - self._first_thread
             offsets += (lanes if window.space == "local" else lanes // self.grid.stride) * window.pitch
-        words = offsets >> (size.bit_length() - 1)
+        words: Array = offsets >> (size.bit_length() - 1)
 
         # The non-coherent cache may hold stale bytes, even those that the same thread stores.
         clash = "stored" if request.non_coherent else "non-coherent" if request.writes else ""

@@ -44,8 +44,8 @@ def redirect(nearest: Array, error: Array, mode: str) -> Array:
     outwards = np.where(negative, -error, error)
     away_from_zero = {"rz": np.zeros_like(negative), "rm": negative, "rp": ~negative}[mode]
     # Neighbouring floats have neighbouring bit patterns, infinity included.
-    bits = bits + (away_from_zero & (outwards > 0)) - (~away_from_zero & (outwards < 0))
-    return bits.view(nearest.dtype)
+    stepped: Array = bits + (away_from_zero & (outwards > 0)) - (~away_from_zero & (outwards < 0))
+    return stepped.view(nearest.dtype)
 
 
 def to_odd(nearest: Array, error: Array) -> Array:

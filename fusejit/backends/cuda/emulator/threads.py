@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .grid import WARP, Array, Fault, Grid, coordinates
 from .memory import Memory
@@ -60,7 +61,7 @@ class Threads(dict[Register, Array]):
         """Give a value one element for each thread."""
         return value if value.size == self.ids.size else value.repeat(self.ids.size)
 
-    def fault(self, cause: str, guilty: Array) -> Fault:
+    def fault(self, cause: str, guilty: ArrayLike = True) -> Fault:
         return self.memory.grid.fault(cause, self.ids, guilty)
 
 
