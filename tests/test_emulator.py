@@ -635,7 +635,7 @@ def test_libdevice_is_as_accurate_as_on_a_gpu(compile_kernel, dtype, cc):
 
 SUM = """
 def kernel(x, y, n):
-    partial = cuda.shared.array(8, real)
+    partial = cuda.shared.array(0, real)
     t = cuda.threadIdx.x
     total = real(0)
     for i in range(cuda.blockIdx.x * 256 + t, n, cuda.gridDim.x * 256):
@@ -646,7 +646,7 @@ def kernel(x, y, n):
         partial[t // 32] = total
     cuda.syncthreads()
     if t == 0:
-        for warp in range(1, 8):
+        for warp in range(1, len(partial)):
             total += partial[warp]
         y[cuda.blockIdx.x] = total
 """
@@ -657,6 +657,6 @@ def test_a_compiled_reduction_over_several_batches(compile_kernel, cc):
     machine, blocks = Machine(), 300
     x, y = np.random.default_rng(0).integers(0, 100, 200_003).astype(f64), machine.empty(blocks, f64)
 
-    traffic = machine.launch(compile_kernel(SUM, f64, cc), blocks, 256, [x, y, np.int64(x.size)])
+    traffic = machine.launch(compile_kernel(SUM, f64, cc), blocks, 256, [x, y, np.int64(x.size)], 8 * 8)
     assert_array_equal(y, np.bincount(np.arange(x.size) // 256 % blocks, x))
     assert traffic.bytes_moved == traffic.distinct_bytes_moved == x.nbytes + y.nbytes

@@ -26,7 +26,8 @@ class Grid:
     The padding makes `thread // 32` a thread's warp and `thread // stride` its block.
     """
 
-    def __init__(self, grid: Extents, block: Extents) -> None:
+    def __init__(self, grid: Extents, block: Extents, shared_bytes: int) -> None:
+        self.shared_bytes = shared_bytes  # of dynamic shared memory, for each block
         self.shape = _three_extents("grid", grid, MAX_GRID)
         self.block_shape = _three_extents("block", block, MAX_BLOCK)
         self.blocks = math.prod(self.shape)

@@ -75,8 +75,8 @@ class Machine:
         self, program: Program, grid: Extents, block: Extents, args: Sequence[Argument], shared_bytes: int = 0
     ) -> Traffic:
         """Run a kernel. A NumPy scalar is passed by value, and an array as a pointer to its first element."""
-        kernel, shape = program.kernel, Grid(grid, block)
-        _check_limits(kernel, shape, shared_bytes)
+        kernel, shape = program.kernel, Grid(grid, block, shared_bytes)
+        _check_limits(kernel, shape)
         _check_arguments(kernel, args)
         clock = Clock(shape)
         memory = Memory(shape, clock)
@@ -94,7 +94,7 @@ class Machine:
         with np.errstate(all="ignore"):
             for first in range(0, shape.blocks, batch):
                 blocks = min(batch, shape.blocks - first)
-                fresh = {v.address: _map_private(v, shared_bytes, blocks, clock) for v in private}
+                fresh = {v.address: _map_private(v, blocks, clock) for v in private}
                 memory.map([*windows, *fresh.values()], first * shape.stride)
                 threads = Threads(np.arange(first * shape.stride, (first + blocks) * shape.stride), memory)
                 threads.update(parameters)
@@ -153,7 +153,8 @@ def _map_table(variable: Variable) -> Window:
     return _window(variable, 0, Region(data, None, None), writable=False)
 
 
-def _map_private(variable: Variable, shared_bytes: int, blocks: int, clock: Clock) -> Window:
+def _map_private(variable: Variable, blocks: int, clock: Clock) -> Window:
+    shared_bytes = clock.grid.shared_bytes
     pitch = _pitch(variable, shared_bytes)
     size = pitch * blocks * _copies(variable, clock.grid)
     races = RaceDetector("shared", size, clock) if variable.space == "shared" else None
@@ -201,7 +202,7 @@ def _check_arguments(kernel: Kernel, args: Sequence[object]) -> None:
             )
 
 
-def _check_limits(kernel: Kernel, grid: Grid, shared_bytes: int) -> None:
+def _check_limits(kernel: Kernel, grid: Grid) -> None:
     if kernel.max_threads is not None and grid.block_size > kernel.max_threads:
         raise Fault(
             f"a block of {grid.block_size} threads exceeds the kernel's .maxntid {kernel.max_threads}"
@@ -217,5 +218,5 @@ def _check_limits(kernel: Kernel, grid: Grid, shared_bytes: int) -> None:
     if static > MAX_STATIC_SHARED_BYTES:
         raise Fault(f"{static} bytes of static shared memory exceed the limit of {MAX_STATIC_SHARED_BYTES}")
     available = 1024 * MAX_SHARED_KIB.get(kernel.architecture, 48) - static
-    if not 0 <= shared_bytes <= available:
-        raise Fault(f"{shared_bytes} bytes of dynamic shared memory are outside the limits, 0 to {available}")
+    if not 0 <= grid.shared_bytes <= available:
+        raise Fault(f"{grid.shared_bytes} bytes of dynamic shared memory: the limit is {available}")

@@ -29,6 +29,7 @@ _SPECIAL_VALUES: dict[str, Callable[[Grid, Array], object]] = {
     **_axis(0),
     **_axis(1),
     **_axis(2),
+    "%dynamic_smem_size": lambda grid, ids: [grid.shared_bytes],
     "%laneid": lambda grid, ids: ids % WARP,
     "%warpid": lambda grid, ids: ids % grid.stride // WARP,
     "%lanemask_lt": lambda grid, ids: (1 << ids % WARP) - 1,
