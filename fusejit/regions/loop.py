@@ -1,0 +1,94 @@
+"""What `Scan` and `While` share: a body that maps each step's state to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from fusejit import ops
+from fusejit.autodiff.saving import RECOMPUTED
+from fusejit.ir import Graph, Op, Value, apply_many, inline, rewrite
+from fusejit.ir.graph import nodes_behind
+from fusejit.regions.region import Pruned, Region, values_read
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop(Region):
+    """Inputs: `(initial carries, sequences, captures)`. Outputs: `(final carries, stacked values)`.
+
+    The body takes `(carries, one slice of each sequence, captures)` and gives `(carries, values to stack)`.
+    """
+
+    body: Graph
+    carries: int
+    sequences: int = 0
+
+    # How many leading carries steer the loop itself.
+    controls: ClassVar[int] = 0
+    always_runs: ClassVar[bool] = True
+
+    @property
+    def graphs(self) -> Sequence[Graph]:
+        return (self.body,)
+
+    @property
+    def first_capture(self) -> int:
+        return self.carries + self.sequences
+
+    def pruned(self, used: Sequence[bool]) -> Pruned:
+        body = self.body
+        outputs = {k for k, is_used in enumerate(used) if is_used or k < self.controls}
+        while True:
+            read = values_read([body.outputs[k] for k in outputs])
+            carries = {k for k in range(self.carries) if body.inputs[k] in read}
+            if carries <= outputs:
+                break
+            outputs |= carries
+        inputs = [
+            k for k, value in enumerate(body.inputs) if (k in outputs if k < self.carries else value in read)
+        ]
+        op = replace(
+            self,
+            body=Graph([body.inputs[k] for k in inputs], [body.outputs[k] for k in sorted(outputs)]),
+            carries=sum(k < self.carries for k in inputs),
+            sequences=sum(self.carries <= k < self.first_capture for k in inputs),
+        )
+        return Pruned(op, inputs, sorted(outputs))
+
+    def hoisted(self, inputs: Sequence[Value], inside: tuple[type[Op], ...] = ()) -> tuple[Self, list[Value]]:
+        """The loop and its inputs, with the work that is the same at every step done before it.
+
+        Constants, and ops of the types `inside`, go the other way: into the body.
+        """
+        moving = [value.placeholder() for value in self.body.inputs[: self.first_capture]]
+        varying = set(moving)
+        results = inline(self.body, [*moving, *inputs[self.first_capture :]])
+        captured = set(inputs[self.first_capture :])
+        for node in nodes_behind(results, captured.__contains__):
+            # A library call may raise, and a nested loop may not end: they wait until a step is taken.
+            is_safe = self.always_runs or isinstance(node.op, (*RECOMPUTED, ops.Reduce))
+            if not is_safe or not varying.isdisjoint(node.inputs):
+                varying.update(node.outputs)
+        largest = max((value.size for value in (*self.body.inputs, *self.body.outputs)), default=0)
+
+        def is_outside(value: Value) -> bool:
+            if value in varying or isinstance(value.op, (ops.Const, *inside)):
+                return False
+            # A kernel never stores a large broadcast; hoisting it would.
+            return value.size <= largest or not isinstance(value.op, RECOMPUTED)
+
+        captures = [value for value in values_read(results, is_outside) if is_outside(value)]
+        body = rewrite(Graph([*moving, *captures], results))
+        return replace(self, body=body), [*inputs[: self.first_capture], *captures]
+
+    def applied(self, inputs: Sequence[Value]) -> list[Value]:
+        """Run the loop, hoisting first.
+
+        A hoisted broadcast has its gradient summed after the backward loop, which keeps that elementwise.
+        """
+        if not self.body.outputs:
+            return []
+        op, inputs = self.hoisted(inputs)
+        lean = op.pruned([True] * len(op.body.outputs))
+        return list(apply_many(lean.op, *[inputs[k] for k in lean.inputs]))
