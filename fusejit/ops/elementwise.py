@@ -152,7 +152,7 @@ Elementwise(np.hypot, cost=TRANSCENDENTAL, vjp=[lambda g, y, a, b: g * over_nonz
 Elementwise(np.nextafter, cost=DIVISION, vjp=[same, flat])
 Elementwise(np.ldexp, cost=DIVISION, vjp=[lambda g, y, x, n: np.ldexp(g, n), flat])
 FREXP_EXPONENT = Elementwise("frexp_exponent", cost=DIVISION, result=np.int32, reference=lambda xp, x: xp.frexp(x)[1])
-FREXP_MANTISSA = Elementwise("frexp_mantissa", cost=DIVISION, reference=lambda xp, x: xp.frexp(x)[0], vjp=lambda g, y, x: np.ldexp(g, -FREXP_EXPONENT(x)))
+FREXP_MANTISSA = Elementwise("frexp_mantissa", cost=DIVISION, reference=lambda xp, x: xp.frexp(x)[0], vjp=lambda g, y, x: ufuncs.ldexp(g, -FREXP_EXPONENT(x)))
 
 Elementwise(np.exp, cost=TRANSCENDENTAL, vjp=lambda g, y, x: g * y)
 Elementwise(np.exp2, cost=TRANSCENDENTAL, vjp=lambda g, y, x: g * y * LN2)

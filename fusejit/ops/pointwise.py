@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -101,7 +102,7 @@ class Elementwise(Pointwise):
         self.function = function
         self.cost = cost
         self.rules = [vjp] if callable(vjp) else list(vjp or ())
-        self.result = None if result is None else np.dtype(result)
+        self.result: DType | None = None if result is None else np.dtype(result)
         self.reference = reference
         self.shortcut = identity
         ELEMENTWISE[self.name] = self
@@ -144,11 +145,7 @@ ELEMENTWISE: dict[str, Elementwise] = {}
 
 
 def special(xp: Any) -> Any:
-    if xp is np:
-        from scipy import special as module
-    else:
-        from cupyx.scipy import special as module  # type: ignore[no-redef]
-    return module
+    return importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")
 
 
 @dataclass(frozen=True)

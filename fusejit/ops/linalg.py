@@ -1,0 +1,302 @@
+"""Solvers and factorisations, on stacks of matrices.
+
+None of them raises. One that can fail has a last output, a flag that is false if it did; the front end turns
+that into NumPy's LinAlgError. A gradient is taken of the function as it is computed: a routine that reads one
+triangle has no gradient in the other.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusejit.errors import TraceError
+from fusejit.ir import Array, Node, Type, Value, apply, apply_many
+from fusejit.ops import ufuncs
+from fusejit.ops.library import Stacked, conjugate
+from fusejit.ops.matmul import adjoint, matmul
+from fusejit.ops.pointwise import BOOL, parts
+from fusejit.ops.promotion import where
+from fusejit.ops.reductions import reduce
+from fusejit.ops.sources import const, full_like
+from fusejit.ops.views import positions, reshape
+
+
+def _real(value: Value) -> np.dtype[Any]:
+    return np.finfo(value.dtype).dtype
+
+
+def _above_diagonal(x: Value) -> Value:
+    """How far each element lies above the diagonal."""
+    return positions(x.shape, x.ndim - 1) - positions(x.shape, x.ndim - 2)
+
+
+def _triangle(x: Value, lower: bool) -> Value:
+    return where(_above_diagonal(x) <= 0 if lower else _above_diagonal(x) >= 0, x, 0)
+
+
+def _halved_diagonal(x: Value) -> Value:
+    return where(ufuncs.equal(_above_diagonal(x), 0), 0.5 * x, x)
+
+
+def _folded(gradient: Value, lower: bool) -> Value:
+    """The gradient of a Hermitian matrix, moved to the triangle that it was read from."""
+    return _triangle(_halved_diagonal(gradient + adjoint(gradient)), lower)
+
+
+def _as_row(vector: Value) -> Value:
+    return reshape(vector, (*vector.shape[:-1], 1, vector.shape[-1]))
+
+
+def _as_column(vector: Value) -> Value:
+    return reshape(vector, (*vector.shape, 1))
+
+
+def _per_matrix(scalars: Value) -> Value:
+    return reshape(scalars, (*scalars.shape, 1, 1))
+
+
+def _over_gaps(x: Value, spectrum: Value) -> Value:
+    """`x[i, j] / (spectrum[j] - spectrum[i])` off the diagonal, and zero on it."""
+    diagonal = ufuncs.equal(_above_diagonal(x), 0)
+    return where(diagonal, 0, x / where(diagonal, 1, _as_row(spectrum) - _as_column(spectrum)))
+
+
+class Fallible(Stacked):
+    def result_types(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[-1].shape, inputs[-1].dtype)]
+
+    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+        raise NotImplementedError
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [*self.result_types(*inputs), ((), BOOL)]
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+        try:
+            return (*self.compute(xp, *arrays), xp.ones((), bool))
+        except np.linalg.LinAlgError:
+            types = self.result_types(*[Value(x.shape, x.dtype) for x in arrays])
+            return (*[xp.full(shape, np.nan, dtype) for shape, dtype in types], xp.zeros((), bool))
+
+    def __call__(self, *inputs: Value) -> Value:
+        """The first result, whether or not the call succeeds."""
+        return apply_many(self, *inputs)[0]
+
+
+@dataclass(frozen=True)
+class Solve(Fallible):
+    """`(a, b)` with the same stack axes."""
+
+    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+        return [xp.linalg.solve(*arrays)]
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        of_b = self(adjoint(node.inputs[0]), incoming[0])
+        return [-matmul(of_b, adjoint(node.outputs[0])), of_b]
+
+
+@dataclass(frozen=True)
+class SolveTriangular(Fallible):
+    """`(a, b)` with the same stack axes. Reads one triangle of `a`."""
+
+    lower: bool
+
+    @property
+    def name(self) -> str:
+        return "solve_triangular"
+
+    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+        a, b = arrays
+        if a.ndim > 2 or (xp is np and not importlib.util.find_spec("scipy")):
+            return [xp.linalg.solve(xp.tril(a) if self.lower else xp.triu(a), b)]
+        linalg = importlib.import_module("scipy.linalg" if xp is np else "cupyx.scipy.linalg")
+        return [linalg.solve_triangular(a, b, lower=self.lower, check_finite=False)]
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        of_b = SolveTriangular(not self.lower)(adjoint(node.inputs[0]), incoming[0])
+        return [_triangle(-matmul(of_b, adjoint(node.outputs[0])), self.lower), of_b]
+
+
+@dataclass(frozen=True)
+class Inv(Fallible):
+    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+        return [xp.linalg.inv(*arrays)]
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        turned = adjoint(node.outputs[0])
+        return [-matmul(matmul(turned, incoming[0]), turned)]
+
+
+@dataclass(frozen=True)
+class Cholesky(Fallible):
+    """The lower factor, from the lower triangle."""
+
+    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+        return [xp.linalg.cholesky(_hermitian(xp, arrays[0], lower=True))]
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        upper, solve = adjoint(node.outputs[0]), SolveTriangular(lower=False)
+        inner = _halved_diagonal(_triangle(matmul(upper, _triangle(incoming[0], True)), True))
+        return [_folded(solve(upper, adjoint(solve(upper, inner))), lower=True)]
+
+
+def _hermitian(xp: Any, a: Array, lower: bool) -> Array:
+    """For CuPy, which does not promise to read the triangle that NumPy reads."""
+    if xp is np:
+        return a
+    below = xp.tri(a.shape[-1], dtype=bool)
+    return xp.where(below if lower else below.T, a, a.swapaxes(-1, -2).conj())
+
+
+@dataclass(frozen=True)
+class Det(Stacked):
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].shape[:-2], inputs[0].dtype)]
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return xp.asarray(xp.linalg.det(*arrays))
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        return [_per_matrix(incoming[0]) * adjoint(apply(Adjugate(), node.inputs[0]))]
+
+
+@dataclass(frozen=True)
+class Adjugate(Stacked):
+    """`det(a) * inv(a)`, which exists for a singular matrix too."""
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].shape, inputs[0].dtype)]
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        (a,) = arrays
+        if xp is np:
+            determinant = np.linalg.det(a)
+            if (determinant != 0).all():
+                return determinant[..., None, None] * np.linalg.inv(a)
+        finite = xp.isfinite(a).all(axis=(-2, -1), keepdims=True)
+        u, s, vh = xp.linalg.svd(xp.where(finite, a, 0))
+        others = xp.where(xp.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(axis=-1)
+        phase = (xp.linalg.det(u) * xp.linalg.det(vh))[..., None, None]
+        return xp.where(finite, phase * ((u * others[..., None, :]) @ vh).conj().swapaxes(-1, -2), np.nan)
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        (g,), (a,) = incoming, node.inputs
+        inverse, result = adjoint(Inv()(a)), adjoint(node.output)
+        trace = reduce(np.add, g * conjugate(node.output), [a.ndim - 2, a.ndim - 1], keepdims=True)
+        return [trace * inverse - matmul(matmul(result, g), inverse)]
+
+
+@dataclass(frozen=True)
+class Slogdet(Stacked):
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        (a,) = inputs
+        return [(a.shape[:-2], a.dtype), (a.shape[:-2], _real(a))]
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+        return tuple(map(xp.asarray, xp.linalg.slogdet(*arrays)))
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        (a,), (sign, magnitude), (of_sign, of_magnitude) = node.inputs, node.outputs, incoming
+        g = full_like(magnitude, 0) if of_magnitude is None else of_magnitude
+        if of_sign is not None and a.dtype.kind == "c":
+            g = g + 1j * parts(of_sign * conjugate(sign))[1]
+        return [_per_matrix(g) * adjoint(Inv()(a))]
+
+
+@dataclass(frozen=True)
+class Eigh(Fallible):
+    """Eigenvalues, and eigenvectors if `vectors`, from one triangle."""
+
+    lower: bool
+    vectors: bool
+
+    def result_types(self, *inputs: Value) -> Sequence[Type]:
+        (a,) = inputs
+        return [(a.shape[:-1], _real(a)), (a.shape, a.dtype)][: 1 + self.vectors]
+
+    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+        a, side = _hermitian(xp, arrays[0], self.lower), "L" if self.lower else "U"
+        return tuple(xp.linalg.eigh(a, side)) if self.vectors else [xp.linalg.eigvalsh(a, side)]
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        (a,), of_values, of_vectors = node.inputs, incoming[0], incoming[1]
+        values, vectors, _ = node.outputs if self.vectors else apply_many(Eigh(self.lower, True), a)
+        left = full_like(a, 0) if of_values is None else vectors * _as_row(of_values)
+        if of_vectors is not None:
+            left += matmul(vectors, _over_gaps(matmul(adjoint(vectors), of_vectors), values))
+        return [_folded(matmul(left, adjoint(vectors)), self.lower)]
+
+
+@dataclass(frozen=True)
+class Svd(Fallible):
+    """Singular values, then `u` and `vh` if `vectors`."""
+
+    vectors: bool
+    full: bool = False
+
+    def result_types(self, *inputs: Value) -> Sequence[Type]:
+        (a,) = inputs
+        *stack, m, n = a.shape
+        k = min(m, n)
+        factors = [(*stack, m, m if self.full else k), (*stack, n if self.full else k, n)]
+        return [((*stack, k), _real(a)), *[(shape, a.dtype) for shape in factors if self.vectors]]
+
+    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+        if not self.vectors:
+            return [xp.linalg.svd(arrays[0], compute_uv=False)]
+        u, s, vh = xp.linalg.svd(arrays[0], full_matrices=self.full)
+        return s, u, vh
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        (a,), (of_s, of_u, of_vh) = node.inputs, (*incoming, None)[:3]
+        thin = self.vectors and (not self.full or a.shape[-1] == a.shape[-2])
+        s, u, vh, _ = node.outputs if thin else apply_many(Svd(True), a)
+        result = full_like(a, 0) if of_s is None else matmul(u * _as_row(of_s), vh)
+        if (of_u is not None or of_vh is not None) and (not thin or a.dtype.kind == "c"):
+            raise TraceError(
+                f"{node.source}: the gradient of singular vectors needs real input and full_matrices=False."
+            )
+        if of_u is not None:
+            result += _through_left_vectors(of_u, u, s, vh)
+        if of_vh is not None:
+            result += adjoint(_through_left_vectors(adjoint(of_vh), adjoint(vh), s, adjoint(u)))
+        return [result]
+
+
+def _through_left_vectors(g: Value, u: Value, s: Value, vh: Value) -> Value:
+    within = matmul(adjoint(u), g)
+    left = matmul(u, _over_gaps(within - adjoint(within), s * s) * _as_row(s))
+    if u.shape[-2] > u.shape[-1]:
+        left += (g - matmul(u, within)) / _as_row(s)
+    return matmul(left, vh)
+
+
+@dataclass(frozen=True)
+class Qr(Stacked):
+    """The reduced factorisation."""
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        (a,) = inputs
+        *stack, m, n = a.shape
+        return [((*stack, m, min(m, n)), a.dtype), ((*stack, min(m, n), n), a.dtype)]
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+        return tuple(xp.linalg.qr(*arrays))
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        (a,), (q, r) = node.inputs, node.outputs
+        if a.shape[-2] < a.shape[-1]:
+            raise TraceError(f"{node.source}: qr has no gradient rule for more columns than rows.")
+        of_q, of_r = (
+            const(0, a.dtype, y.shape) if g is None else g for g, y in zip(incoming, (q, r), strict=True)
+        )
+        inner = _halved_diagonal(
+            _triangle(matmul(r, adjoint(_triangle(of_r, False))) - matmul(adjoint(of_q), q), True)
+        )
+        left = of_q + matmul(q, inner + adjoint(inner))
+        return [adjoint(SolveTriangular(lower=False)(r, adjoint(left)))]

@@ -1,0 +1,134 @@
+"""Matrix products: a multiply and a sum where that is small enough to fuse, else a library call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
+from fusejit.ir.verifier import require
+from fusejit.ops.cotangents import dense
+from fusejit.ops.library import conjugate
+from fusejit.ops.pointwise import cast
+from fusejit.ops.promotion import where
+from fusejit.ops.reductions import accumulator, reduce
+from fusejit.ops.views import Transpose, broadcast, reshape, transpose
+
+# Below this many multiplications, calling BLAS costs more than the product.
+TINY_PRODUCT = 1024
+# A matrix this narrow both ways (a rotation, a colour transform) is a few operations an element.
+TINY_EXTENT = 4
+
+
+def _last_two_swapped(ndim: int) -> tuple[int, ...]:
+    return (*range(ndim - 2), ndim - 1, ndim - 2)
+
+
+def swapped(x: Value) -> Value:
+    return transpose(x, _last_two_swapped(x.ndim))
+
+
+def adjoint(x: Value) -> Value:
+    return swapped(conjugate(x))
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """`(a, b)` of one rank and dtype, each read transposed if `turned` says so. Stack axes broadcast.
+
+    In a gradient, operand number `masked` is a cotangent, and a third input holds its mask. Where a whole
+    term of the sum is unselected, the other operand's factor counts as zero even if it is NaN.
+    """
+
+    turned: tuple[bool, bool] = (False, False)
+    masked: int | None = None
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        a, b = inputs[:2]
+        require(a.ndim == b.ndim >= 2 and a.dtype == b.dtype, "matmul takes one rank and one dtype")
+        rows, inner = a.shape[-2:][:: -1 if self.turned[0] else 1]
+        other_inner, columns = b.shape[-2:][:: -1 if self.turned[1] else 1]
+        require(inner == other_inner, "the inner extents of a product agree")
+        return [((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), rows, columns), a.dtype)]
+
+    def simplified(self, *inputs: Value) -> Value | None:
+        for k, x in enumerate(inputs[:2]):
+            if x.op == Transpose(_last_two_swapped(x.ndim)) and self.masked != k:
+                turned = (self.turned[0] != (k == 0), self.turned[1] != (k == 1))
+                return apply(replace(self, turned=turned), *inputs[:k], x.operands[0], *inputs[k + 1 :])
+        return None
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        a, b = (x.swapaxes(-1, -2) if turn else x for x, turn in zip(arrays, self.turned, strict=False))
+        if self.masked is None:
+            return xp.matmul(a, b)
+        # On the host, looking at the result is cheaper than copying an operand.
+        if xp is np and np.isfinite(result := a @ b).all():
+            return result
+        if self.masked == 0:
+            return xp.matmul(a, xp.where(arrays[2].any(axis=-2)[..., :, None], b, 0))
+        return xp.matmul(xp.where(arrays[2].any(axis=-1)[..., None, :], a, 0), b)
+
+    def vjp(
+        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+    ) -> Sequence[Cotangent | None]:
+        (incoming,) = cotangents
+        assert incoming is not None
+        factors = [swapped(x) if turn else x for x, turn in zip(node.inputs, self.turned, strict=False)]
+        shapes = [x.shape for x in factors]
+        if self.masked is not None:
+            terms = reduce(np.maximum, node.inputs[2], [node.output.ndim - 2 + self.masked], keepdims=True)
+            factors[1 - self.masked] = where(swapped(terms), factors[1 - self.masked], 0)
+        gradients: list[Cotangent | None] = [None] * len(node.inputs)
+        for k in (0, 1):
+            if wanted[k]:
+                value, selected, _ = _factor_gradient(k, incoming, adjoint(factors[1 - k]), shapes[k])
+                if self.turned[k]:
+                    value, selected = swapped(value), None if selected is None else swapped(selected)
+                gradients[k] = Cotangent(value, selected)
+        return gradients
+
+
+def _factor_gradient(k: int, incoming: Cotangent, other: Value, shape: tuple[int, ...]) -> Cotangent:
+    g, mask = dense(incoming), incoming.selected
+    operands = (other, g) if k else (g, other)
+    stretched = [axis for axis in range(g.ndim - 2) if shape[axis] != g.shape[axis]]
+    if mask is None:
+        return Cotangent(reduce(np.add, matmul(*operands), stretched, keepdims=True))
+    value = reduce(np.add, apply(Matmul(masked=k), *operands, mask), stretched, keepdims=True)
+    return Cotangent(
+        value, broadcast(reduce(np.maximum, mask, [*stretched, g.ndim - 1 - k], keepdims=True), shape)
+    )
+
+
+def _fuses(a: Value, b: Value) -> bool:
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    _, middle, _ = sorted((rows, inner, columns))
+    stack = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    return (
+        inner == 1
+        or rows == columns == 1
+        or middle <= TINY_EXTENT
+        or stack * rows * inner * columns <= TINY_PRODUCT
+    )
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """Stacks of matrices of one dtype. 16-bit floats accumulate in float32."""
+    if (wide := accumulator(a.dtype)) != a.dtype:
+        return cast(matmul(cast(a, wide), cast(b, wide)), a.dtype)
+    ndim = max(a.ndim, b.ndim)
+    a, b = (reshape(x, (1,) * (ndim - x.ndim) + x.shape) for x in (a, b))
+    if ndim > 2 and math.prod(b.shape[:-2]) == 1:
+        # One tall product is faster than a stack of them, and so is its gradient.
+        tall = matmul(reshape(a, (math.prod(a.shape[:-1]), a.shape[-1])), reshape(b, b.shape[-2:]))
+        return reshape(tall, (*a.shape[:-1], b.shape[-1]))
+    if not _fuses(a, b):
+        return apply(Matmul(), a, b)
+    left = reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
+    right = reshape(swapped(b), (*b.shape[:-2], 1, b.shape[-1], b.shape[-2]))
+    return reduce(np.add, left * right, [ndim])

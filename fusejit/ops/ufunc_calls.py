@@ -1,0 +1,118 @@
+"""Ufuncs that kernels do not spell: rarer complex and special functions, run by NumPy, SciPy or CuPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
+from fusejit.ops.elementwise import LN2, LN10, PSI, normal_density
+from fusejit.ops.pointwise import Rule, special
+
+HALF_ROOT_PI = math.sqrt(math.pi) / 2
+
+
+@dataclass(frozen=True)
+class UfuncCall(Op):
+    """Operands and result have one shape and one dtype."""
+
+    function: str
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].shape, inputs[0].dtype)]
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        module = xp if self.function in COMPLEX_SLOPES else special(xp)
+        return xp.asarray(getattr(module, self.function)(*arrays), arrays[0].dtype)
+
+    def vjp(
+        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+    ) -> Sequence[Cotangent | None]:
+        (incoming,) = cotangents
+        assert incoming is not None
+        gradients: list[Cotangent | None] = []
+        for rule, is_wanted in zip((COMPLEX_SLOPES | SPECIAL_SLOPES)[self.function], wanted, strict=True):
+            if not is_wanted:
+                gradients.append(None)
+            elif rule is None:
+                return super().vjp(node, cotangents, wanted)
+            else:
+                slope = rule(node.output, *node.inputs)
+                gradients.append(ops.derived(incoming, incoming.value * np.conjugate(slope)))
+        return gradients
+
+
+def call(function: str, *operands: Value) -> Value:
+    return apply(UfuncCall(function), *operands)
+
+
+def _nonzero(x: Any) -> Value:
+    return ops.where(np.equal(x, 0), 1, x)
+
+
+def _over_x(y: Any, x: Any) -> Value:
+    """For the Bessel functions of order one, where the quotient tends to a half."""
+    return ops.where(np.equal(x, 0), 0.5, y / _nonzero(x))
+
+
+# A slope takes the result `y` and the inputs. None: there is no gradient rule for that input.
+COMPLEX_SLOPES: dict[str, Sequence[Rule | None]] = {
+    "sqrt": [lambda y, z: 0.5 / y],
+    "power": [
+        lambda y, a, b: b * a ** ops.where(np.equal(a, 0) & np.equal(b, 0), 1, b - 1),
+        lambda y, a, b: y * call("log", _nonzero(a)),
+    ],
+    "exp2": [lambda y, z: y * LN2],
+    "expm1": [lambda y, z: np.exp(z)],
+    "log": [lambda y, z: 1 / z],
+    "log2": [lambda y, z: 1 / (z * LN2)],
+    "log10": [lambda y, z: 1 / (z * LN10)],
+    "log1p": [lambda y, z: 1 / (1 + z)],
+    "sin": [lambda y, z: np.cos(z)],
+    "cos": [lambda y, z: -np.sin(z)],
+    "tan": [lambda y, z: 1 + y * y],
+    "sinh": [lambda y, z: np.cosh(z)],
+    "cosh": [lambda y, z: np.sinh(z)],
+    "tanh": [lambda y, z: 1 - y * y],
+    "arcsin": [lambda y, z: 1 / np.cos(y)],
+    "arccos": [lambda y, z: -1 / np.sin(y)],
+    "arctan": [lambda y, z: 1 / (1 + z * z)],
+    "arcsinh": [lambda y, z: 1 / np.cosh(y)],
+    "arccosh": [lambda y, z: 1 / np.sinh(y)],
+    "arctanh": [lambda y, z: 1 / ((1 - z) * (1 + z))],
+}
+
+SPECIAL_SLOPES: dict[str, Sequence[Rule | None]] = {
+    "gamma": [lambda y, x: y * PSI(x)],
+    "beta": [lambda y, a, b: y * (PSI(a) - PSI(a + b)), lambda y, a, b: y * (PSI(b) - PSI(a + b))],
+    "betaln": [lambda y, a, b: PSI(a) - PSI(a + b), lambda y, a, b: PSI(b) - PSI(a + b)],
+    "gammainc": [None, lambda y, a, x: _gamma_density(a, x)],
+    "gammaincc": [None, lambda y, a, x: -_gamma_density(a, x)],
+    "erfcx": [lambda y, x: 2 * x * y - 1 / HALF_ROOT_PI],
+    "erfinv": [lambda y, x: HALF_ROOT_PI * np.exp(y * y)],
+    "erfcinv": [lambda y, x: -HALF_ROOT_PI * np.exp(y * y)],
+    "ndtri": [lambda y, x: 1 / normal_density(y)],
+    "i0": [lambda y, x: call("i1", x)],
+    "i1": [lambda y, x: call("i0", x) - _over_x(y, x)],
+    "i0e": [lambda y, x: call("i1e", x) - np.sign(x) * y],
+    "i1e": [lambda y, x: call("i0e", x) - np.sign(x) * y - _over_x(y, x)],
+    "j0": [lambda y, x: -call("j1", x)],
+    "j1": [lambda y, x: call("j0", x) - _over_x(y, x)],
+    "k0": [lambda y, x: -call("k1", x)],
+    "k1": [lambda y, x: -call("k0", x) - y / x],
+    "rel_entr": [lambda y, a, b: np.log(a / b) + 1, lambda y, a, b: -a / _nonzero(b)],
+    "kl_div": [lambda y, a, b: np.log(a / b), lambda y, a, b: 1 - a / _nonzero(b)],
+}
+
+
+def _gamma_density(a: Value, x: Value) -> Value:
+    return ops.ufuncs.exp(ops.ELEMENTWISE["xlogy"](a - 1, x) - x - ops.ELEMENTWISE["gammaln"](a))
