@@ -45,6 +45,13 @@ PRIMITIVES = {
     "to_half": "float32 -> uint16 holding a float16, ties to even",
 }
 
+# What `Emitter.native` is asked for beside whole functions. An emitter with `has_lookup` has them all.
+HELPERS = {
+    "scale": "(x, n): x * 2**floor(n) for a float n; an infinite n decides the result even if x is NaN",
+    "binary_exponent": "floor(log2(abs(x))), as a float",
+    "mantissa_near_one": "x over a power of two, in [0.75, 1.5); 1 for zero and infinity; NaN below zero",
+}
+
 
 class Emitter(ABC):
     """Writes straight-line code for lanes."""
@@ -52,6 +59,7 @@ class Emitter(ABC):
     fastmath = False
     # Without the instruction, "fma" is a slow call, which the functions then avoid.
     has_fma = True
+    has_lookup = False
 
     @abstractmethod
     def literal(self, value: float, dtype: np.dtype[Any]) -> Lane: ...
@@ -80,6 +88,13 @@ class Emitter(ABC):
     def native(self, name: str, *operands: Lane) -> Lane | None:
         """The target's own form of a function or helper, where it has a better one than the portable."""
         return None
+
+    def lookup(self, table: Sequence[float], index: Lane) -> Lane:
+        """If `has_lookup`: `table[index % len(table)]`, a float as wide as the integer `index`.
+
+        The table has 16 entries, or 32 for float32.
+        """
+        raise NotImplementedError
 
 
 class Lane:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fusejit.backends.cpu.avx512 import Registers
 from fusejit.backends.cpu.target import Target
-from fusejit.loops.lanes import BOOL, Emitter, Lane
+from fusejit.loops.lanes import BOOL, HELPERS, Emitter, Lane
 
 _UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
 _FLOAT_INTRINSICS = {"abs": "fabs"} | {
@@ -92,6 +93,7 @@ class VectorEmitter(Emitter):
         self.width = width
         self.fastmath = fastmath
         self.has_fma = target.has_fma
+        self.has_lookup = target.has_avx512
 
     def type(self, dtype: np.dtype[Any]) -> str:
         return self._vector_of(scalar_type(dtype))
@@ -206,7 +208,13 @@ class VectorEmitter(Emitter):
     def native(self, name: str, *operands: Lane) -> Lane | None:
         if name == "copysign":
             return self._intrinsic("copysign", *operands)
+        if name in HELPERS and self.target.has_avx512:
+            return Registers(self, operands[0].dtype).helper(name, *operands)
         return None
+
+    def lookup(self, table: Sequence[float], index: Lane) -> Lane:
+        dtype = np.dtype(f"f{index.dtype.itemsize}")
+        return Registers(self, dtype).lookup([_scalar_literal(entry, dtype) for entry in table], index)
 
     def _vector_of(self, scalar: str) -> str:
         return scalar if self.width == 1 else f"<{self.width} x {scalar}>"

@@ -46,8 +46,8 @@ FUNCTIONS.update(
     logical_xor=lambda a, b: truth(a) ^ truth(b),
     logical_not=lambda x: ~truth(x),
     where=lambda condition, a, b: truth(condition).select(a, b),
-    greater=lambda a, b: less(b, a),
-    greater_equal=lambda a, b: less_equal(b, a),
+    greater=lambda a, b: call("less", b, a),
+    greater_equal=lambda a, b: call("less_equal", b, a),
 )
 
 

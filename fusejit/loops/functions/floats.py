@@ -26,6 +26,11 @@ class Format:
         return 2.0 ** (1 - self.bias)
 
     @property
+    def largest(self) -> float:
+        """Compare with this, not with infinity, which LLVM turns into a longer test of the bits."""
+        return (2 - 2.0**-self.fraction_bits) * 2.0**self.bias
+
+    @property
     def sign_bit(self) -> int:
         return -(1 << (self.width - 1))
 
@@ -69,12 +74,12 @@ def isnan(x: Lane) -> Lane:
 
 @define("isinf")
 def isinf(x: Lane) -> Lane:
-    return abs(x).equals(math.inf) if is_float(x) else x.emitter.literal(False, BOOL)
+    return abs(x) > format_of(x).largest if is_float(x) else x.emitter.literal(False, BOOL)
 
 
 @define("isfinite")
 def isfinite(x: Lane) -> Lane:
-    return abs(x) < math.inf if is_float(x) else x.emitter.literal(True, BOOL)
+    return abs(x) <= format_of(x).largest if is_float(x) else x.emitter.literal(True, BOOL)
 
 
 @define("signbit")
@@ -107,7 +112,7 @@ def ldexp(x: Lane, exponent: Lane) -> Lane:
     form = format_of(x)
     reach = 3 * form.bias
     # Both factors stay normal, so only the last product can round.
-    rest = at_least(at_most(exponent, reach), -reach).convert(form.integer) + exponent_of(x)
+    rest = at_least(at_most(exponent, reach), -reach).convert(form.integer) + _exponent_of(x)
     rest = at_least(at_most(rest, form.bias + 2), -form.bias - form.fraction_bits - 2)
     half = rest >> 1
     return frexp_mantissa(x) * power_of_two(half, x.dtype) * power_of_two(rest - half, x.dtype)
@@ -124,7 +129,7 @@ def _is_ordinary(x: Lane) -> Lane:
     return isfinite(x) & x.differs(0)
 
 
-def exponent_of(x: Lane) -> Lane:
+def _exponent_of(x: Lane) -> Lane:
     """frexp's exponent, as an integer as wide as x."""
     form = format_of(x)
     bits, subnormal = _normalised(x)
@@ -134,7 +139,7 @@ def exponent_of(x: Lane) -> Lane:
 
 @define("frexp_exponent")
 def frexp_exponent(x: Lane) -> Lane:
-    return exponent_of(x).convert(np.int32)
+    return _exponent_of(x).convert(np.int32)
 
 
 @define("frexp_mantissa")
