@@ -82,13 +82,27 @@ class Loop(Region):
         body = rewrite(Graph([*moving, *captures], results))
         return replace(self, body=body), [*inputs[: self.first_capture], *captures]
 
-    def applied(self, inputs: Sequence[Value]) -> list[Value]:
-        """Run the loop, hoisting first.
+    def is_settled(self, carry: int, initial: Value) -> bool:
+        """Whether a carry keeps its initial value at every step."""
+        old, new = self.body.inputs[carry], self.body.outputs[carry]
+        same_constant = isinstance(new.op, ops.Const) and new.op == initial.op
+        return carry >= self.controls and (new is old or same_constant)
+
+    def applied(self, inputs: Sequence[Value], inside: tuple[type[Op], ...] = ()) -> list[Value]:
+        """Run the loop, with all that does not change taken out of it.
 
         A hoisted broadcast has its gradient summed after the backward loop, which keeps that elementwise.
         """
-        if not self.body.outputs:
-            return []
-        op, inputs = self.hoisted(inputs)
-        lean = op.pruned([True] * len(op.body.outputs))
-        return list(apply_many(lean.op, *[inputs[k] for k in lean.inputs]))
+        body = self.body
+        settled = {k: inputs[k] for k in range(self.carries) if self.is_settled(k, inputs[k])}
+        order = [*[k for k in range(len(inputs)) if k not in settled], *settled]
+        outputs = [value for k, value in enumerate(body.outputs) if k not in settled]
+        if not outputs:
+            return list(settled.values())
+        op = replace(
+            self, body=Graph([body.inputs[k] for k in order], outputs), carries=self.carries - len(settled)
+        )
+        op, operands = op.hoisted([inputs[k] for k in order], inside)
+        lean = op.pruned([True] * len(outputs))
+        results = iter(apply_many(lean.op, *[operands[k] for k in lean.inputs]))
+        return [settled[k] if k in settled else next(results) for k in range(len(body.outputs))]

@@ -83,10 +83,10 @@ class Checkpoint(Op):
 
 @dataclass(frozen=True)
 class CustomVjp(Op):
-    """`(results, arguments, closed over, saved)`: gives the results, and sends their gradient to the arguments.
+    """`(results, arguments, closed over, saved)`: gives the results; their gradient goes to the arguments.
 
-    `backward` maps the saved values, then a cotangent for each float result, to the gradients of the arguments
-    at `reached`. It is None where the rule was not traced, because no gradient of that order was expected.
+    `backward` maps the saved values, then a cotangent for each float result, to the gradients of the
+    arguments at `reached`. It is None where no gradient of this order was expected when it was traced.
     """
 
     function: str

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from fusejit import ops
 from fusejit.autodiff.reverse import active_values, backpropagate
 from fusejit.autodiff.saving import values_to_save
-from fusejit.ir import Array, Cotangent, Graph, Host, Node, Type, Value, apply_many, rewrite
+from fusejit.ir import Array, Cotangent, Graph, Host, Node, Op, Type, Value, apply_many, rewrite
 from fusejit.ir.verifier import require
 from fusejit.ops.reductions import accumulator
 from fusejit.regions.fused import values_of
@@ -41,9 +40,9 @@ class Scan(Loop):
         require(types[: self.carries] == expected[: self.carries], "a carry keeps its type")
         return types
 
-    def applied(self, inputs: Sequence[Value]) -> list[Value]:
+    def applied(self, inputs: Sequence[Value], inside: tuple[type[Op], ...] = ()) -> list[Value]:
         if self.length:
-            return super().applied(inputs)
+            return super().applied(inputs, inside)
         empty = [ops.const(0, dtype, shape) for shape, dtype in self.infer(*inputs)[self.carries :]]
         return [*inputs[: self.carries], *empty]
 
@@ -212,11 +211,18 @@ class Backward:
         return found
 
 
-def in_chunks(scan: Scan, inputs: Sequence[Value]) -> list[Value]:
-    """Run `scan` as a loop of loops. Its gradient then stores about `2 * sqrt(length)` states."""
-    size = math.isqrt(scan.length)
+def in_chunks(
+    scan: Scan,
+    inputs: Sequence[Value],
+    size: int,
+    run: Callable[[Scan, Sequence[Value]], list[Value]] = Scan.applied,
+) -> list[Value]:
+    """Run `scan` as a loop of loops of `size` steps, each of which `run` applies.
+
+    Its gradient then stores one state a chunk, and the states of one chunk at a time.
+    """
     if size < 2:
-        return scan.applied(inputs)
+        return run(scan, inputs)
     count, rest = divmod(scan.length, size)
     carries, first_capture = scan.carries, scan.first_capture
     sequences, captures = inputs[carries:first_capture], inputs[first_capture:]
@@ -230,12 +236,12 @@ def in_chunks(scan: Scan, inputs: Sequence[Value]) -> list[Value]:
         *[Value(x.shape[1:], x.dtype) for x in chunks],
         *[value.placeholder() for value in captures],
     ]
-    body = Graph(parameters, replace(scan, length=size).applied(parameters))
+    body = Graph(parameters, run(replace(scan, length=size), parameters))
     results = replace(scan, body=body, length=count).applied([*inputs[:carries], *chunks, *captures])
     stacks = [ops.reshape(y, (count * size, *y.shape[2:])) for y in results[carries:]]
     if not rest:
         return [*results[:carries], *stacks]
     tails = [ops.take_span(x, 0, left_over) for x in sequences]
-    results = replace(scan, length=rest).applied([*results[:carries], *tails, *captures])
+    results = run(replace(scan, length=rest), [*results[:carries], *tails, *captures])
     pairs = zip(stacks, results[carries:], strict=True)
     return [*results[:carries], *[ops.concatenate(pair[:: -1 if scan.reverse else 1], 0) for pair in pairs]]

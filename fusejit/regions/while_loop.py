@@ -59,7 +59,7 @@ class While(Loop):
 
     @property
     def can_idle(self) -> bool:
-        """Whether a step too many is harmless: a library call might raise, and an inner loop might not end."""
+        """Whether a step too many is harmless: a library call might raise, an inner loop might not end."""
         return all(isinstance(node.op, (*RECOMPUTED, ops.Reduce)) for node in self.body.nodes)
 
     def replay_length(self, steps: int) -> int:
