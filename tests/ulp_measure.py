@@ -137,8 +137,10 @@ def true_values(name, operands):
     values = library_function(name)(*(operand.astype(np.float64) for operand in operands))
     values = values.astype(np.longdouble)
     if operands[0].dtype == np.float64:
+        # SciPy marks the poles and the domain, but its gammaln overflows by mistake on subnormals.
+        subnormal = (operands[0] != 0) & (abs(operands[0]) < np.finfo(np.float64).tiny)
         with mp.workprec(140):
-            for i in np.flatnonzero(np.isfinite(values)):
+            for i in np.flatnonzero(np.isfinite(values) | (subnormal & (name == "gammaln"))):
                 mantissa, exponent = mp.frexp(exact(*(mp.mpf(float(operand[i])) for operand in operands)))
                 wide = np.longdouble(float(mantissa)) + float(mantissa - float(mantissa))
                 values[i] = np.ldexp(wide, max(-20000, exponent))

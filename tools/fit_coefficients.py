@@ -157,6 +157,13 @@ def fits(width):
         "PSI": Fit(
             "psi(2 + t) = P(t)", lambda t: mp.psi(0, 2 + t), lambda t: 2, (-0.5, 0.5), terms(None, 20)
         ),
+        "COTANGENT": Fit(
+            "pi cot(pi t) = 1 / t + t P(t**2)",
+            lambda z: (mp.pi * mp.cot(mp.pi * mp.sqrt(z)) - far(z)) * far(z),
+            mp.sqrt,
+            (0, 0.25),
+            terms(None, 15),
+        ),
         "PSI_SERIES": Fit(
             "psi(x) = log(x) - 1 / (2 x) + P(1 / x**2) / x**2",
             lambda z: (mp.psi(0, far(z)) - mp.log(far(z)) + 1 / (2 * far(z))) / z,

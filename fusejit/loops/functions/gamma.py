@@ -73,12 +73,9 @@ def psi(argument: Lane) -> Lane:
 
     def reflected() -> Lane:
         offset = x - x.apply("rint")
-        # Near a half, the cotangent is small, and exact only as the tangent of what is left.
-        near_half = abs(offset) > 0.25
-        left = call("copysign", x.like(0.5), offset) - offset
-        tangent = call("tan", math.pi * near_half.select(left, offset))
-        cotangent = near_half.select(math.pi * tangent, math.pi / tangent)
-        return offset.equals(0).select(math.nan, positive - cotangent)
+        # psi(1 - x) - pi cot(pi x), with the cotangent's pole apart from its smooth rest.
+        smooth = mul_add(-offset, polynomial(offset * offset, fitted.COTANGENT), positive)
+        return offset.equals(0).select(math.nan, smooth - 1 / offset)
 
     result = x.emitter.when(negative, reflected, positive)
     return x.equals(0).select(-1 / x, result).convert(argument.dtype)
