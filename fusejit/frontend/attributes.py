@@ -1,0 +1,85 @@
+"""The attributes and methods of arrays, on tracers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusejit.frontend import registry, shaping
+from fusejit.frontend.trace import operation, refuse
+from fusejit.frontend.tracer import Kind, Tracer
+
+_FLAGS: dict[str, Callable[[Tracer], bool]] = {
+    "c_contiguous": shaping.is_c_contiguous,
+    "contiguous": shaping.is_c_contiguous,
+    "c": shaping.is_c_contiguous,
+    "f_contiguous": shaping.is_f_contiguous,
+    "fortran": shaping.is_f_contiguous,
+    "f": shaping.is_f_contiguous,
+    "writeable": lambda x: x.writeable,
+    "w": lambda x: x.writeable,
+}
+
+
+class Flags:
+    """`x.flags`, as far as a tracer knows them."""
+
+    __slots__ = ("_array",)
+
+    def __init__(self, array: Tracer) -> None:
+        object.__setattr__(self, "_array", array)
+
+    def __getattr__(self, name: str) -> bool:
+        if name not in _FLAGS:
+            raise refuse(f"the flag {name} of a traced array is not known.")
+        return _FLAGS[name](self._array)
+
+    def __getitem__(self, name: str) -> bool:
+        return self.__getattr__(name.lower())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        array = self._array
+        if _FLAGS.get(name) is not _FLAGS["writeable"] or value or array.storage.input is not None:
+            raise refuse(f"setting the flag {name} of this array cannot be compiled.")
+        array.frozen = True
+
+
+def _matrix_transpose(x: Tracer) -> Tracer:
+    if x.ndim < 2:
+        raise ValueError("matrix transpose with ndim < 2 is undefined")
+    return shaping.transpose(x, (*range(x.ndim - 2), -1, -2))
+
+
+_PROPERTIES: dict[str, Callable[[Tracer], Any]] = {
+    "T": shaping.transpose,
+    "mT": _matrix_transpose,
+    "flags": Flags,
+    "device": lambda x: "cpu",
+}
+
+
+def get_attribute(x: Tracer, name: str) -> Any:
+    # NumPy probes for protocols such as __array_interface__, which a tracer must not seem to have.
+    if name.startswith("_") or not hasattr(x.python_type, name):
+        raise AttributeError(f"'{x.python_type.__name__}' object has no attribute '{name}'")
+    if name in _PROPERTIES:
+        return _PROPERTIES[name](x)
+    if callable(getattr(x.python_type, name)):
+        return lambda *args, **kwargs: _call_method(x, name, args, kwargs)
+    if x.kind is not Kind.ARRAY:
+        return getattr(x.forced(), name)
+    if x.concrete is None:
+        raise refuse(f"the attribute .{name} of a traced array cannot be compiled.")
+    return getattr(x.storage.lend(x.concrete), name)
+
+
+@operation
+def _call_method(x: Tracer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if x.kind is not Kind.ARRAY and not hasattr(np.ndarray, name):
+        return getattr(x.forced(), name)(*args, **kwargs)
+    plain = getattr(np.ndarray, name)
+    return registry.call_implementation(
+        registry.METHODS.get(name), plain, f"the array method .{name}()", (x, *args), kwargs
+    )

@@ -1,0 +1,84 @@
+"""One traced call, from its arguments to its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from fusejit.frontend.environment import Environment
+from fusejit.frontend.results import Ending
+from fusejit.frontend.trace import Trace, current, refuse
+from fusejit.ir import Source, current_source
+from fusejit.tree import LEAF, Structure, flatten
+
+_CONTAINER_ADVICE = "Return the new values instead, or write to the arrays in place."
+
+
+class Arguments:
+    """A call's arguments as leaves. Without keywords or containers, `structure` is None."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args = args
+        self.kwargs = kwargs
+        leaves, structure = flatten((args, kwargs), _is_none)
+        is_flat = not kwargs and all(child is LEAF for child in structure.children[0].children)
+        self.leaves: Sequence[Any] = leaves
+        self.tree = structure
+        self.structure = None if is_flat else structure
+
+    def names(self) -> list[str]:
+        positional, named = self.tree.children
+        roots = [*(f"argument {k}" for k in range(len(self.args))), *(f"argument {k}" for k in self.kwargs)]
+        children = (*positional.children, *named.children)
+        return [path for root, child in zip(roots, children, strict=True) for path in child.paths(root)]
+
+
+def _is_none(item: Any) -> bool:
+    return item is None
+
+
+@contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    """Make `trace` the current one. If the block raises, the surroundings are as they were before."""
+    trace.environment = Environment(trace)
+    token, line_token = current.set(trace), current_source.set(None)
+    try:
+        yield
+    except BaseException:
+        trace.environment.rollback()
+        raise
+    finally:
+        current_source.reset(line_token)
+        current.reset(token)
+        trace.close()
+
+
+def trace_call(
+    trace: Trace,
+    function: Any,
+    transform: Callable[[Any], Callable[..., Any]],
+    arguments: Arguments,
+    definition: Source | None,
+) -> Ending:
+    """Run `transform(function)` on tracers, up to the point where its results are computed."""
+    environment = trace.environment
+    slots = [trace.recording.slot(leaf) for leaf in arguments.leaves]
+    with trace.blaming(definition):
+        stand_ins = []
+        for slot, name in zip(slots, arguments.names(), strict=True):
+            admitted = trace.inputs.admit(slot, name)
+            stand_ins.append(environment.substitute(admitted) if admitted is slot.content else admitted)
+        structure: Structure = environment.structure(arguments.tree)
+        args, kwargs = structure.unflatten(stand_ins)
+    result = transform(environment.substitute(function))(*args, **kwargs)
+    with trace.blaming(definition):
+        if trace.failure is not None:
+            raise trace.failure
+        given = set(map(id, stand_ins))
+        after, structure_after = flatten((args, kwargs), lambda item: id(item) in given)
+        if structure_after != structure or any(a is not b for a, b in zip(after, stand_ins, strict=True)):
+            raise refuse(
+                "the function changes a list, dict or dataclass that it is given.", _CONTAINER_ADVICE
+            )
+        return Ending(trace, *environment.finish(result))

@@ -1,0 +1,243 @@
+"""The callable that `jit` and `grad` return: find a plan, or trace, or fall back."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusejit import config
+from fusejit.counters import count
+from fusejit.errors import FallbackWarning, TraceError
+from fusejit.frontend.calls import Arguments, trace_call, tracing
+from fusejit.frontend.codegen import MISS
+from fusejit.frontend.plans import MAX_PATHS, Plan
+from fusejit.frontend.results import Ending
+from fusejit.frontend.signature import describe, is_foreign_array
+from fusejit.frontend.trace import Trace, current, describe_problem, is_library_file
+from fusejit.ir import Source
+from fusejit.lru import RecentlyUsed
+from fusejit.runtime.program import BACKENDS
+
+MAX_SIGNATURES = 128
+PLANS_PER_SIGNATURE = 4  # for as many states of the globals and attributes that the function reads
+
+# Each gets (compiled, args, kwargs) for a call with a foreign array, and gives its result or NotImplemented.
+FOREIGN_CALLS: list[Callable[[Compiled, tuple[Any, ...], dict[str, Any]], Any]] = []
+
+_current_trace = current.get
+
+
+@dataclass
+class History:
+    """What the calls with one signature have shown."""
+
+    plans: list[Plan] = field(default_factory=list)
+    fallback: str | None = None
+    retrace_reason: str | None = None
+    is_impure: bool = False
+
+
+def _no_plan(leaves: Sequence[Any]) -> Any:
+    return MISS
+
+
+class Compiled:
+    """A jitted function. Subclasses change what is traced, through `transform`."""
+
+    # Slots keep these apart from __dict__, which holds the function's own attributes.
+    __slots__ = (
+        *("__dict__", "__weakref__", "_histories", "_latest", "_warned"),
+        *("backend", "fastmath", "function", "strict"),
+    )
+
+    has_plain_form = True
+
+    def __init__(
+        self, function: Any, backend: str | None = None, strict: bool = False, fastmath: bool = False
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"expected a function, not {type(function).__name__}")
+        check_backend(backend)
+        functools.update_wrapper(self, function, updated=("__dict__",) * inspect.isfunction(function))
+        self.function = function
+        self.backend = backend
+        self.strict = strict
+        self.fastmath = fastmath
+        self._histories: RecentlyUsed[History] = RecentlyUsed(MAX_SIGNATURES)
+        self._latest: Callable[[Sequence[Any]], Any] = _no_plan
+        self._warned: set[Hashable] = set()
+
+    def transform(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What a call means inside a trace, given the stand-in for `self.function`."""
+        return function
+
+    def settings(self) -> tuple[Any, ...]:
+        """The constructor's arguments after the function."""
+        return self.backend, self.strict, self.fastmath
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and _current_trace() is None:
+            result = self._latest(args)
+            if result is not MISS:
+                return result
+        return self._dispatch(args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.label}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A decorated function is found under its own name, and the function inside it is not.
+        name, module = self.__dict__.get("__qualname__", ""), sys.modules.get(self.__module__)
+        found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+        if found is self and not _is_pickled_by_value(self.__module__):
+            return str(name)
+        return type(self), (self.function, *self.settings())
+
+    @property
+    def label(self) -> str:
+        return str(self.__dict__.get("__qualname__") or type(self.function).__name__)
+
+    @property
+    def definition(self) -> Source | None:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return None if code is None else Source(code.co_filename, code.co_firstlineno)
+
+    def history(self, arguments: Arguments) -> History:
+        key = (arguments.structure, config.disabled(), *map(describe, arguments.leaves))
+        return self._histories.get(key, History)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (trace := current.get()) is not None:
+            return self.transform(trace.substitute(self.function))(*args, **kwargs)
+        if self.has_plain_form and config.disabled():
+            return self.function(*args, **kwargs)
+        arguments = Arguments(args, kwargs)
+        history = self.history(arguments)
+        for plan in history.plans:
+            if plan.is_confirmed and (result := plan.run(arguments.leaves)) is not MISS:
+                if arguments.structure is None:
+                    self._latest = plan.run
+                return result
+        if FOREIGN_CALLS and any(map(is_foreign_array, arguments.leaves)):
+            for claim in FOREIGN_CALLS:
+                if (result := claim(self, args, kwargs)) is not NotImplemented:
+                    return result
+        if history.fallback is not None:
+            count("fallback", f"{self.label}: {history.fallback}")
+            return self.function(*args, **kwargs)
+        return self._trace(arguments, history)
+
+    def _trace(self, arguments: Arguments, history: History) -> Any:
+        count("trace", f"{self.label}: {_why_trace(history)}")
+        trace = Trace("numpy" if config.disabled() else self.backend, self.fastmath)
+        plan = next((plan for plan in history.plans if plan.root.holds()), None)
+        ending: Ending | None = None
+        try:
+            with tracing(trace):
+                ending = trace_call(trace, self.function, self.transform, arguments, self.definition)
+                result = ending.run()
+        except Exception as error:
+            if not self.has_plain_form or isinstance(error, MemoryError) or (ending and ending.is_committed):
+                raise
+            problem = error
+        else:
+            self._remember(trace, plan, history, len(arguments.leaves))
+            for message in trace.unreached:
+                self._warn_once(message, UserWarning, message)
+            return result if ending.deliver is None else ending.deliver(result)
+        return self._recover(problem, trace, arguments, history)
+
+    def _remember(self, trace: Trace, plan: Plan | None, history: History, leaf_count: int) -> None:
+        if history.is_impure:
+            return
+        history.retrace_reason = trace.retrace_reason
+        if trace.retrace_reason is not None:
+            return
+        steps, holds = trace.recording.steps, trace.environment.guards()
+        self._latest = _no_plan
+        if plan is None:
+            if history.plans and not history.plans[0].is_confirmed:
+                history.retrace_reason = "something that it reads from outside changes between calls"
+            confirmed = [each for each in history.plans if each.is_confirmed]
+            history.plans = [Plan(steps, holds, leaf_count), *confirmed][:PLANS_PER_SIGNATURE]
+        elif not plan.absorb(steps, holds):
+            history.plans, history.is_impure = [], True
+            history.retrace_reason = "two calls with the same inputs traced differently"
+        elif plan.is_crowded:
+            history.retrace_reason = f"Python's branches and sizes took over {MAX_PATHS} different paths"
+
+    def _recover(self, error: Exception, trace: Trace, arguments: Arguments, history: History) -> Any:
+        """The trace raised. The plain function gives NumPy's own error, or else the answer."""
+        refusal = trace.failure or (error if isinstance(error, TraceError) else None)
+        if refusal is not None:
+            if self.strict:
+                raise refusal
+            self._fall_back(str(refusal), history)
+            return self.function(*arguments.args, **arguments.kwargs)
+        result = self.function(*arguments.args, **arguments.kwargs)
+        cause = f"tracing raised {type(error).__name__}: {error}"
+        message = describe_problem(_origin(error) or self.definition, cause)
+        if self.strict:
+            raise TraceError(message) from error
+        # A failed check that the function catches says nothing about the next call.
+        self._fall_back(message, History() if error is trace.failed_check else history)
+        return result
+
+    def _fall_back(self, cause: str, history: History) -> None:
+        count("fallback", f"{self.label}: {cause}")
+        note = (
+            f"{self.label} runs as plain NumPy. In this call only, side effects such as print happen twice."
+        )
+        self._warn_once(cause.partition(": ")[0], FallbackWarning, f"{cause}\n{note}")
+        history.fallback = cause
+
+    def _warn_once(self, key: Hashable, category: type[Warning], message: str) -> None:
+        if key not in self._warned:
+            warnings.warn(message, category, stacklevel=_caller_level())
+            self._warned.add(key)
+
+
+def check_backend(backend: str | None) -> None:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+
+
+def _why_trace(history: History) -> str:
+    if history.retrace_reason is not None:
+        return history.retrace_reason
+    if not history.plans:
+        return "new types or shapes of arguments"
+    if not any(plan.root.holds() for plan in history.plans):
+        return "something that it reads from outside has changed"
+    return "a new path" if history.plans[0].is_confirmed else "checking that the second call agrees"
+
+
+def _origin(error: Exception) -> Source | None:
+    """The last line of the user's in the traceback."""
+    lines = [Source(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return next((line for line in reversed(lines) if not is_library_file(line.file)), None)
+
+
+def _caller_level() -> int:
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and is_library_file(frame.f_code.co_filename):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+def _is_pickled_by_value(module: str) -> bool:
+    """Whether cloudpickle is asking, for code that the receiving process cannot import."""
+    cloudpickle = sys.modules.get("cloudpickle")
+    if cloudpickle is None or module not in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
+        return False
+    return "cloudpickle" in sys._getframe(2).f_globals.get("__name__", "")
