@@ -1,0 +1,316 @@
+"""The one door through which outside values enter a trace."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import operator
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusejit.frontend.environment import (
+    builtin_functions,
+    classes,
+    cupy_names,
+    functions,
+    namespaces,
+    objects,
+)
+from fusejit.frontend.environment.atoms import is_atom, is_inexact, same
+from fusejit.frontend.environment.generators import Generators
+from fusejit.frontend.environment.guards import Guards, Source
+from fusejit.frontend.environment.foreign import Trust, is_foreign, real_of
+from fusejit.frontend.environment.library import Library, is_traced
+from fusejit.frontend.environment.origins import (
+    Origin,
+    is_followed,
+    is_library_constant,
+    is_native_function,
+    name_of,
+    origin_of,
+)
+from fusejit.frontend.environment.results import Deliver, Exporter
+from fusejit.frontend.environment.storage import instance_dict
+from fusejit.frontend.environment.writes import Tracked, Write
+from fusejit.frontend.layout import is_supported
+from fusejit.frontend.signature import is_device_array
+from fusejit.frontend.trace import Trace, refuse
+from fusejit.tree import Structure, flatten
+
+# An outside object that one of these accepts becomes an input of the plan.
+CAPTURED_KINDS: list[Callable[[Any], bool]] = [
+    lambda thing: type(thing) is np.ndarray and is_supported(thing.dtype),
+    is_device_array,
+]
+
+# For each traced function, the float last seen at each place that it reads, or CHANGING.
+_histories: weakref.WeakKeyDictionary[types.FunctionType, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+CHANGING = object()
+EPOCH = "epoch"  # a history's entry that is replaced whenever a float starts to change
+LONGEST_HISTORY = 4096
+
+STATELESS = (
+    operator.attrgetter,
+    operator.itemgetter,
+    logging.Logger,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    type(Source.label),
+)
+# NumPy reads these as dtypes or settings, and they never make an array from a traced value.
+PLAIN_NUMPY_CLASSES = (np.generic, np.dtype, np.errstate, np.finfo, np.iinfo)
+
+
+class Link(NamedTuple):
+    real: Any
+    stand_in: Any
+    source: Source
+
+
+class Environment:
+    """Gives a trace its stand-ins, and keeps what it takes to know when that trace is out of date."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.conditions = Guards()
+        self.generators = Generators()
+        self.library = Library(self)
+        self.seen: dict[int, Link] = {}  # by the real object's id
+        self.links: dict[int, Link] = {}  # by the stand-in's id
+        self.namespaces: dict[int, namespaces.Namespace] = {}
+        self.cells: dict[int, functions.Cell] = {}
+        self.instances: dict[int, objects.Attributes] = {}
+        self.containers: list[Source] = []
+        self.tracked: list[Tracked] = []
+        self.history: dict[Hashable, Any] | None = None
+        self.repeated: list[str] = []
+
+    def substitute(self, real: Any) -> Any:
+        """The stand-in of an object whose identity the caller vouches for."""
+        if is_atom(real) or self.is_inside(real):
+            return real
+        return self.read(real, self.conditions.pin(real, name_of(real).removeprefix("a ")))
+
+    def read(self, real: Any, source: Source) -> Any:
+        """The stand-in of the value found at `source`, which is guarded from now on."""
+        if is_atom(real) and not self._is_changing(real, source):
+            if not source.pinned:
+                held = self.conditions.hold(source)
+                self.conditions.require("{0} is {1} or {2}({0}, {1})", held, real, same)
+            return real
+        if is_atom(real) and type(real) is not tuple:
+            return self.trace.capture(real, source.fetch)
+        if (link := self.seen.get(id(real))) is not None:
+            if not (source.pinned and link.source.pinned):
+                self.conditions.require("{} is {}", source, link.source)
+            return link.stand_in
+        if self.is_inside(real):
+            return real
+        if self.is_captured_kind(real):
+            return self.remember(real, self._capture_array(real, source), source)
+        kind = type(real)
+        if is_followed(kind) and not issubclass(kind, type):
+            if not issubclass(kind, tuple):
+                return objects.substitute_object(self, real, source)
+            if not instance_dict(real):
+                return objects.substitute_tuple(self, real, source)
+        source = self.pinned(real, source)
+        return self.remember(real, self._stand_in(real, source), source)
+
+    @staticmethod
+    def is_captured_kind(real: Any) -> bool:
+        return any(accepts(real) for accepts in CAPTURED_KINDS)
+
+    def _capture_array(self, real: Any, source: Source) -> Any:
+        known = len(self.trace.inputs.arrays)
+        tracer = self.trace.capture(real, source.fetch)
+        self.library.captured.update(new.initial for new in self.trace.inputs.arrays[known:])
+        return tracer
+
+    def _stand_in(self, real: Any, source: Source) -> Any:
+        kind = type(real)
+        if issubclass(kind, types.ModuleType):
+            return namespaces.Module(real, self.namespace(vars(real)))
+        if (
+            replacement := builtin_functions.replacement(self, real) or cupy_names.replacement(self, real)
+        ) is not None:
+            return replacement
+        if (make := functions.wrapper_maker(real)) is not None:
+            return make(self, real, source)
+        origin = origin_of(real)
+        if issubclass(kind, type):
+            return self._class_stand_in(real, origin, source)
+        if issubclass(kind, enum.Enum):
+            return self._enum(real, kind)
+        is_function = kind is types.FunctionType
+        if is_function and origin is Origin.USER:
+            return functions.copy_function(self, real, source)
+        if is_function and functions.wraps_user_code(real):
+            return functions.rewrap(self, real, source)
+        is_fixed = is_function or kind is np.ufunc or is_native_function(real)
+        if origin is Origin.NEUTRAL:
+            if hasattr(kind, "_stand_in"):
+                return real._stand_in(self._read_attribute)
+            is_ours = kind.__module__.startswith("fusejit.") or kind.__module__ == "typing"
+            if is_fixed or is_ours or issubclass(kind, STATELESS) or is_library_constant(real):
+                return real
+        is_pure = origin is Origin.NUMERIC and (is_fixed or is_library_constant(real))
+        return self.library.proxy(real, Trust.PURE if is_pure else Trust.of(origin), source.label)
+
+    def _class_stand_in(self, real: type, origin: Origin, source: Source) -> Any:
+        if issubclass(real, enum.Enum):
+            return self._enum(real, real)
+        if origin is Origin.USER and is_followed(real) and is_followed(type(real)):
+            return classes.mirror_class(self, real, source)
+        is_plain = (
+            issubclass(real, BaseException) or real is np.ndarray or issubclass(real, PLAIN_NUMPY_CLASSES)
+        )
+        if is_plain or origin is Origin.NEUTRAL or is_followed(real) or cupy_names.is_array_class(real):
+            return real
+        return self.library.proxy(
+            real, Trust.PURE if origin is Origin.NUMERIC else Trust.of(origin), source.label
+        )
+
+    def _enum(self, real: Any, kind: Any) -> Any:
+        """Members must stay themselves, so what their own methods read goes unseen."""
+        members = [
+            member
+            for base in kind.__mro__
+            if origin_of(base) is Origin.USER
+            for member in vars(base).values()
+        ]
+        code = (getattr(member, "fget", None) or getattr(member, "__func__", member) for member in members)
+        has_code = any(type(part) is types.FunctionType and origin_of(part) is Origin.USER for part in code)
+        if has_code or not all(is_atom(member.value) for member in kind):
+            self.trace.retrace_always(
+                f"it uses the enum {kind.__name__}, which has methods or mutable values"
+            )
+        return real
+
+    def _read_attribute(self, holder: Any, name: str) -> Any:
+        source = self.conditions.call(getattr, self.conditions.pin(holder, name), name, label=name)
+        return self.read(getattr(holder, name), source)
+
+    def is_inside(self, thing: Any) -> bool:
+        """Whether `thing` is a stand-in, or was made by traced code."""
+        kind = type(thing)
+        if kind is types.FunctionType and type(thing.__globals__) is namespaces.Namespace:
+            return True
+        return id(thing) in self.links or id(kind) in self.links or is_traced(thing) or is_foreign(thing)
+
+    def _is_changing(self, value: Any, source: Source) -> bool:
+        """A float is a constant until it is seen to change, and an input of the plan from then on."""
+        if source.pinned or self.history is None or not is_inexact(value):
+            return False
+        earlier = self.history.setdefault(source.address, value)
+        if earlier is not CHANGING and not same(earlier, value):
+            self.history[source.address] = CHANGING
+            self.history[EPOCH] = object()
+        return self.history[source.address] is CHANGING
+
+    def keep_history_with(self, function: types.FunctionType) -> None:
+        if self.history is None:
+            self.history = _histories.setdefault(function, {})
+            if len(self.history) > LONGEST_HISTORY:
+                self.history.clear()
+
+    def pinned(self, real: Any, source: Source) -> Source:
+        """Guard that `source` still gives this very object."""
+        if not source.pinned:
+            self.conditions.require("{} is {}", source, real)
+        return self.conditions.pin(real, source.label)
+
+    def remember(self, real: Any, stand_in: Any, source: Source) -> Any:
+        link = self.seen[id(real)] = Link(real, stand_in, source)
+        if stand_in is not real:
+            self.links.setdefault(id(stand_in), link)
+        return stand_in
+
+    def original(self, thing: Any) -> Any:
+        """The outside object that `thing` stands for, else `thing`."""
+        link = self.links.get(id(thing))
+        return real_of(thing) if link is None else link.real
+
+    def namespace(self, real: dict[str, Any]) -> namespaces.Namespace:
+        if id(real) not in self.namespaces:
+            self.namespaces[id(real)] = namespaces.Namespace(self, real)
+            self.tracked.append(self.namespaces[id(real)])
+        return self.namespaces[id(real)]
+
+    def structure(self, structure: Structure) -> Structure:
+        """The structure of the arguments, with stand-ins for its classes and keys."""
+        return _converted(structure, self.substitute)
+
+    def impure(self, reason: str) -> None:
+        if self.repeated:
+            raise refuse(
+                f"{self.repeated[-1]} is traced once however often it runs, but {reason}",
+                "Do that outside it, and pass the values in.",
+            )
+        self.trace.retrace_always(reason)
+
+    @contextmanager
+    def without_effects(self, what: str) -> Iterator[None]:
+        """Refuse draws and outside writes in code that runs as often as its graph does."""
+        earlier = self._writes()
+        self.repeated.append(what)
+        try:
+            yield
+            known = {(write.label, *map(id, write.operands)) for write in earlier}
+            for write in self._writes():
+                if (write.label, *map(id, write.operands)) not in known:
+                    self.impure(f"it writes to {write.label}")
+        finally:
+            self.repeated.pop()
+
+    def _writes(self) -> list[Write]:
+        return [write for tracked in self.tracked for write in tracked.writes()]
+
+    def finish(self, result: Any) -> tuple[Any, Deliver | None]:
+        """A plain tree for the plan to compute and, unless that tree is all, what turns it into the answer."""
+        writes = self._writes()
+        if not writes:
+            leaves, structure = flatten(result, is_leaf=lambda part: id(part) in self.links)
+            if all(is_traced(leaf) or is_atom(leaf) for leaf in leaves):
+                return _converted(structure, self.original).unflatten(leaves), None
+        elif len(self.containers) > 1:
+            # Two names for one container would have seen each other's writes.
+            identities = ", ".join(["{0}({%d})" % (k + 3) for k in range(len(self.containers))])  # noqa: UP031
+            self.conditions.require(
+                "{1}({{" + identities + "}}) == {2}", id, len, len(self.containers), *self.containers
+            )
+        exporter = Exporter(self)
+        deliver = exporter.delivery(result, writes)
+        return tuple(exporter.leaves), deliver
+
+    def guards(self) -> Callable[[], bool]:
+        """A check that everything read so far is unchanged."""
+        if self.history:
+            # A plan that took a float for a constant must not be extended by a trace that takes it as an input.
+            epoch = self.conditions.item(self.conditions.pin(self.history, ""), EPOCH, "")
+            self.conditions.require("{} is {}", epoch, self.history.setdefault(EPOCH, object()))
+        return self.conditions.check()
+
+    def rollback(self) -> None:
+        """Undo the draws of a trace whose results are thrown away."""
+        self.generators.rewind()
+
+
+def _converted(structure: Structure, convert: Callable[[Any], Any]) -> Structure:
+    if (
+        not structure.children
+        and not structure.keys
+        and structure.kind in (None, type(None), tuple, list, dict)
+    ):
+        return structure
+    kind = structure.kind if structure.kind in (tuple, list, dict) else convert(structure.kind)
+    children = tuple(_converted(child, convert) for child in structure.children)
+    return structure._replace(kind=kind, keys=tuple(map(convert, structure.keys)), children=children)
