@@ -83,7 +83,15 @@ class Affine:
         return whole if low // divisor == high // divisor else whole + Affine.of(Quotient(rest, divisor))
 
     def bounds(self) -> tuple[int, int]:
-        """The least and the greatest value; not tight where a quotient and its dividend both appear."""
+        """Limits that the value never passes."""
+        for atom, factor in self.terms.items():
+            if isinstance(atom, Quotient) and factor % atom.divisor == 0:
+                # Seen term by term, a remainder would seem as wide as its dividend.
+                scale = -factor // atom.divisor
+                if all(self.terms.get(inner) == k * scale for inner, k in atom.dividend.terms.items()):
+                    low, high = (self - atom.dividend * scale - Affine({atom: factor})).bounds()
+                    reach = (atom.divisor - 1) * scale
+                    return low + min(reach, 0), high + max(reach, 0)
         low = high = self.constant
         for atom, factor in self.terms.items():
             if isinstance(atom, Quotient):

@@ -9,6 +9,7 @@ from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.saving import values_to_save
 from fusejit.ir import Cotangent, Graph, Value, inline, rewrite
 from fusejit.passes.fuse import fuse
+from fusejit.passes.loops import share_loops
 from fusejit.passes.simplify import simplify
 from fusejit.regions.fused import values_of, with_values
 
@@ -46,7 +47,7 @@ def forward_and_backward(graph: Graph, wanted: Sequence[bool]) -> tuple[Graph, G
     outputs, found = differentiate(graph, inputs, cotangents, wanted)
     pairs = [(x, gradient) for x, gradient, is_wanted in zip(inputs, found, wanted, strict=True) if is_wanted]
     gradients = [ops.full_like(x, 0) if gradient is None else ops.dense(gradient) for x, gradient in pairs]
-    joint = simplify(Graph([*inputs, *seeds.values()], [*outputs, *gradients]), keep_rules=True)
+    joint = share_loops(simplify(Graph([*inputs, *seeds.values()], [*outputs, *gradients]), keep_rules=True))
 
     inputs, seed_inputs = list(joint.inputs[: len(inputs)]), joint.inputs[len(inputs) :]
     outputs, gradients = list(joint.outputs[: len(outputs)]), list(joint.outputs[len(outputs) :])

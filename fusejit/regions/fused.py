@@ -4,33 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.saving import values_to_save
 from fusejit.ir import Cotangent, Graph, Host, Node, Op, Type, Value, apply_many, inline
-from fusejit.ir.affine import Axis
+from fusejit.ir.affine import Axis, Index
+
+
+class Write(Enum):
+    """How a kernel produces an output, and what the root's index runs over."""
+
+    STORE = auto()  # the output itself
+    UPDATE = auto()  # the piece of each link of an update chain, written into the base
+    SCATTER = auto()  # the scattered values, written into the base
+    ACROSS = auto()  # the input of a sum across rows, which is complete only after the kernel
+
+
+class Root(NamedTuple):
+    write: Write
+    position: Index
 
 
 @dataclass(frozen=True)
 class Domain:
-    """The loops of a kernel, as fusion planned them.
+    """The loops of a kernel: rows along `parallel`, each swept along `swept`. One root an output."""
 
-    Each root is computed over `axes`, which `swept` of them divides into rows. A reduction that yields one
-    value a row, from an input that has an axis for each of `axes`, may add loops of its own: those are in
-    `swept` but not in `axes`.
-    """
-
-    axes: tuple[Axis, ...]
+    parallel: tuple[Axis, ...]
     swept: tuple[Axis, ...]
-    # For each output of the inner graph: how it is produced, and the axis that each of its own runs along.
-    roots: tuple[Any, ...]
+    roots: tuple[Root, ...]
 
 
 @dataclass(frozen=True)
 class Fused(Op):
     graph: Graph
     domain: Domain | None = field(default=None, compare=False, repr=False)
+    # Why work that feeds this kernel is not in it.
+    refusals: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def graphs(self) -> Sequence[Graph]:

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusejit.backends.device import Device
 from fusejit.backends.reference import Reference
-from fusejit.ir import Array, Graph, Source
+from fusejit.ir import Array, Graph
+from fusejit.ir.affine import row_major_strides
+from fusejit.passes.fuse import fuse
+from fusejit.passes.loops import optimise_loops
 from fusejit.passes.simplify import simplify
+from fusejit.runtime.info import KernelInfo
+from fusejit.runtime.planner import Planner
 
 BACKENDS = ("cpu", "cuda", "cuda-emulator", "numpy")
 
-Strides = tuple[int, ...] | None
+Strides: TypeAlias = tuple[int, ...] | None
+Function: TypeAlias = Callable[..., Sequence[Array]]
 
 
 @dataclass(frozen=True)
@@ -27,51 +35,105 @@ class Options:
 
 
 @dataclass
-class KernelInfo:
-    """What `explain` shows of a kernel. `source` and `assembly` are made on demand and need no device."""
-
-    graph: Graph
-    ops: list[str]
-    lines: list[Source]
-    bytes_moved: int
-    schedule: str
-    reasons: list[str]
-    source: Callable[[], str]
-    assembly: Callable[[], str]
-
-
-@dataclass
 class Program:
     """`run(*inputs)` returns a tuple of new C-contiguous arrays that share no memory, 0-d ones included."""
 
-    run: Callable[..., Sequence[Array]]
+    run: Function
     fused: Graph
     kernels: list[KernelInfo] = field(default_factory=list)
 
 
 def prepare(
-    graph: Graph,
-    strides: Sequence[Strides],
-    options: Options,
-    overwrite: Mapping[int, int] | None = None,
+    graph: Graph, strides: Sequence[Strides], options: Options, overwrite: Mapping[int, int] | None = None
 ) -> Program:
-    """Simplify, fuse and plan `graph`. Kernels compile on the first run.
+    """Simplify, fuse and plan `graph`. Kernels compile on the first run, which then replaces `run`.
 
     `strides` has, for each input, its strides in elements; the array is aligned and in native byte order.
     None marks a host scalar, which is passed as a 0-d NumPy array even beside CuPy arrays.
     `overwrite` maps an output's position to that of an input which receives it and is returned in its
     place, in place where that is safe. No other input may overlap that one.
     """
-    xp: Any = np
-    if options.on_device:
-        import cupy as xp  # type: ignore[no-redef]
-    evaluate = Reference(xp).compile(simplify(graph))
+    overwrite = overwrite or {}
+    simplified = optimise_loops(simplify(graph))
+    if options.backend == "numpy":
+        return Program(writing_back(Reference(namespace(options)).compile(simplified), overwrite), simplified)
+    fused = fuse(simplified)
+    device = choose_device(options.backend)
+    is_staged = options.backend == "cuda" and not options.on_device
+    if is_staged:
+        packed = [
+            None if given is None else row_major_strides(v.shape)
+            for v, given in zip(graph.inputs, strides, strict=True)
+        ]
+    host = Nested(device, Options(options.backend, options.backend == "cuda", options.fastmath))
+    planner = Planner(device, host, options.fastmath)
+    build = planner.plan(fused, packed if is_staged else strides, {} if is_staged else overwrite)
 
-    def run(*arrays: Array) -> Sequence[Array]:
-        results = list(evaluate(*arrays))
-        for output, target in (overwrite or {}).items():
+    def first_run(*arrays: Array) -> Sequence[Array]:
+        if not is_staged:
+            program.run = device.checked(build())
+        else:
+            from fusejit.backends.cuda.staging import gpu_is_usable, staged
+
+            if gpu_is_usable():
+                program.run = writing_back(staged(device.checked(build()), strides), overwrite)
+            else:
+                on_cpu = prepare(graph, strides, Options("cpu", False, options.fastmath), overwrite)
+                program.run = lambda *arrays: on_cpu.run(*arrays)
+        return program.run(*arrays)
+
+    program = Program(first_run, fused, planner.kernels)
+    planner.kernels += host.kernels
+    return program
+
+
+def namespace(options: Options) -> Any:
+    if not options.on_device:
+        return np
+    import cupy
+
+    return cupy
+
+
+def writing_back(run: Function, overwrite: Mapping[int, int]) -> Function:
+    def run_and_write(*arrays: Array) -> Sequence[Array]:
+        results = list(run(*arrays))
+        for output, target in overwrite.items():
             arrays[target][...] = results[output]
             results[output] = arrays[target]
         return tuple(results)
 
-    return Program(run, graph)
+    return run_and_write if overwrite else run
+
+
+@functools.cache
+def choose_device(backend: str) -> Device:
+    """Back ends are imported when first used, which keeps `import fusejit` light."""
+    if backend == "cpu":
+        from fusejit.backends.cpu.device import Cpu
+
+        return Cpu()
+    if backend == "cuda-emulator":
+        from fusejit.backends.cuda.emulated import EmulatedGpu
+
+        return EmulatedGpu()
+    from fusejit.backends.cuda.gpu import Gpu
+
+    return Gpu()
+
+
+class Nested:
+    """The `Host` that ops with inner graphs compile them through."""
+
+    def __init__(self, device: Device, options: Options) -> None:
+        self.device, self.options = device, options
+        self.kernels: list[KernelInfo] = []
+
+    @property
+    def xp(self) -> Any:
+        return self.device.xp
+
+    def compile(self, graph: Graph) -> Function:
+        program = prepare(graph, [row_major_strides(value.shape) for value in graph.inputs], self.options)
+        self.kernels += program.kernels
+        return lambda *arrays: program.run(*arrays)

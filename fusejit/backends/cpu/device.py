@@ -1,0 +1,93 @@
+"""The CPU as a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fusejit import config
+from fusejit.backends.cpu import native
+from fusejit.backends.cpu.schedule import THREADED_WORK, Variant, schedule
+from fusejit.backends.cpu.sweeps import generate
+from fusejit.backends.cpu.target import Loaded, assembly, host_target
+from fusejit.backends.device import Device, Scheduled
+from fusejit.ir import Array, DType, Shape
+from fusejit.loops.kernel import Kernel, Launch
+from fusejit.lru import RecentlyUsed
+
+POOLED_BYTES = 1 << 14
+
+_compiled: RecentlyUsed[Loaded] = RecentlyUsed(1024)
+
+
+def compiled(kernel: Kernel, variant: Variant, cause: str) -> Loaded:
+    return _compiled.get(
+        (kernel, variant), lambda: native.machine_code(generate(kernel, variant, host_target()), cause)
+    )
+
+
+class Record(np.ndarray):  # type: ignore[type-arg]
+    """What `launch` in runtime.ll reads. It keeps alive the code and the numbers that it points to."""
+
+    keeps: object
+
+
+class CpuLaunch(Scheduled):
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self.schedule = launch, schedule(launch)
+        self.workspace_bytes, self.row_blocks = self.schedule.workspace_bytes, self.schedule.row_blocks
+
+    def load(self, cause: str) -> Callable[..., None]:
+        launch, plan = self.launch, self.schedule
+        code = compiled(launch.kernel, plan.variant, cause)
+        constants = b"".join(constant.tobytes().ljust(8, b"\0") for constant in launch.constants)
+        numbers = np.frombuffer(
+            np.array([*launch.sizes, *plan.cuts], np.int64).tobytes() + constants, np.int64
+        )
+        threads = min(config.thread_count(), native.MOST_THREADS) if plan.threaded else 1
+        is_long = launch.rows * launch.row_length * launch.cost >= THREADED_WORK
+        header = [
+            code.address("kernel"),
+            threads,
+            is_long or plan.threaded,
+            len(plan.phases),
+            numbers.ctypes.data,
+        ]
+        record = np.array([*header, *plan.phases], np.int64).view(Record)
+        record.keeps = code, numbers
+        return native.runtime().builtin("launch", record)
+
+    def describe(self) -> str:
+        kernel, plan = self.launch.kernel, self.schedule
+        way = (
+            "lanes along each row"
+            if kernel.lanes_in_row
+            else "lanes across rows"
+            if kernel.swept
+            else "elementwise"
+        )
+        notes = [
+            "recurrence" if kernel.steps else way,
+            f"{len(kernel.sweeps)} sweeps" if len(kernel.sweeps) > 1 else "",
+            f"{len(plan.variant.kept)} kept between sweeps" if plan.variant.kept else "",
+            "rows split between tasks" if plan.variant.split else "",
+            f"{plan.phases[0]} tasks on all threads" if plan.threaded else "one thread",
+        ]
+        return ", ".join(filter(None, notes))
+
+    def source(self) -> str:
+        return generate(self.launch.kernel, self.schedule.variant, host_target())
+
+    def assembly(self) -> str:
+        return assembly(self.source(), host_target())
+
+
+class Cpu(Device):
+    patience = 1 << 26
+
+    def schedule(self, launch: Launch) -> Scheduled:
+        return CpuLaunch(launch)
+
+    def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
+        return native.runtime().allocate if nbytes >= POOLED_BYTES else np.empty

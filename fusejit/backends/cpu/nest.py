@@ -1,0 +1,220 @@
+"""The loops of one task of a CPU kernel.
+
+    void kernel(ptr buffers, ptr numbers, i64 phase, i64 task)
+
+`numbers` holds the launch's sizes, the schedule's cuts and the constants, eight bytes each. A split
+kernel's workspace follows its buffers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+
+from fusejit.backends.cpu.control import Variable, branch, count, least, loop_while
+from fusejit.backends.cpu.memory import Lanes
+from fusejit.backends.cpu.schedule import Cuts, Variant
+from fusejit.backends.cpu.scope import Frame, Scope, VectorScope
+from fusejit.backends.cpu.target import Target
+from fusejit.backends.cpu.vector import Code as Text
+from fusejit.ir import DType
+from fusejit.loops.arithmetic import from_memory, lane_dtype, memory_dtype
+from fusejit.loops.kernel import Code, Kernel, Param
+from fusejit.loops.lanes import Lane
+from fusejit.ops import ELEMENTWISE
+from fusejit.ops.sources import INDEX
+
+HEADER = "define void @kernel(ptr noalias %buffers, ptr noalias %numbers, i64 %phase, i64 %task)"
+
+# Steps of the interior loop between folds into the totals, which keeps a sum as accurate as a pairwise one.
+BLOCK = 32
+
+
+class Span(NamedTuple):
+    start: Lane
+    stop: Lane
+
+
+def widths(kernel: Kernel, target: Target) -> tuple[int, int]:
+    """Lanes in one hardware vector, and in one step of the interior loop."""
+    varying = [i for k, i in enumerate(kernel.code) if kernel.dependence[k] & kernel.vector_axes]
+    collides = any(
+        store.mode in ("add", "maximum")
+        and (
+            store.address.stride(kernel.vector) != 1
+            or kernel.axes_of(t for t, _ in store.address.terms if t != kernel.vector) & kernel.vector_axes
+        )
+        for store in kernel.stores
+    )
+    if kernel.vector is None or collides:
+        return 1, 1
+    numbers = [i for i in varying if i.code not in (Code.AXIS, Code.WITHIN, Code.QUOTIENT)]
+    itemsize = max(
+        [
+            4,
+            *[i.dtype.itemsize for i in numbers],
+            *[
+                kernel.buffers[s.buffer].dtype.itemsize
+                for s in kernel.stores
+                if s in kernel.swept_stores or not kernel.swept
+            ],
+        ]
+    )
+    narrow = target.vector_bytes // itemsize
+    # Several vectors in flight hide latency, until their registers spill and the code grows slow to compile.
+    work = sum(ELEMENTWISE[i.detail].cost if i.code is Code.CALL else 1 for i in numbers)
+    gathers = any(i.linear and isinstance(i.linear.stride(kernel.vector), Param) for i in numbers)
+    return narrow, narrow * (1 if work > 400 or gathers else 2 if work > 120 else 4)
+
+
+def total_dtype(kind: str, dtype: DType) -> DType:
+    return np.dtype(np.float64) if kind == "add" and dtype.kind == "f" else dtype
+
+
+class Nest:
+    """Reads the arguments and finds the task's share. Subclasses lay out the sweeps."""
+
+    def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
+        self.kernel, self.variant = kernel, variant
+        self.scalars = scalars = Lanes(Text(), target, 1)
+        self.narrow, self.wide = map(scalars.resized, widths(kernel, target))
+        self.zero = scalars.literal(0, INDEX)
+        self.phase = Lane(scalars, INDEX, "%phase")
+
+        dtypes = [INDEX] * (kernel.size_count + len(Cuts._fields)) + list(kernel.constants)
+        numbers = [
+            from_memory(scalars.load(scalars.advance("%numbers", INDEX, k), memory_dtype(dtype)), dtype)
+            for k, dtype in enumerate(dtypes)
+        ]
+        *pointers, self.workspace = [
+            scalars.code.emit(f"load ptr, ptr {scalars.advance('%buffers', INDEX, k)}")
+            for k in range(len(kernel.buffers) + 1)
+        ]
+        sizes, cuts_end = numbers[: kernel.size_count], kernel.size_count + len(Cuts._fields)
+        self.frame = Frame(kernel, scalars, pointers, sizes, numbers[cuts_end:])
+        self.outer_rows = [axis for axis in range(kernel.parallel) if axis != kernel.vector]
+        self.outer_swept = [axis for axis in range(kernel.parallel, kernel.rank) if axis != kernel.vector]
+        self.find_share(*numbers[kernel.size_count : cuts_end])
+
+    def find_share(
+        self, row_chunk: Lane, sweep_chunk: Lane, lane_chunk: Lane, sweeps: Lane, lanes: Lane
+    ) -> None:
+        kernel, task = self.kernel, Lane(self.scalars, INDEX, "%task")
+        one = self.zero + 1
+        if not self.variant.split:
+            sweeps, lanes = one, one if kernel.lanes_in_row else lanes
+        self.splits = sweeps * lanes if kernel.lanes_in_row else sweeps
+        if self.variant.split:
+            # The last phase only stores each row's results: it has one task where the others have `splits`.
+            is_last = self.phase.equals(len(kernel.sweeps))
+            sweeps, lanes = (
+                is_last.select(1, sweeps),
+                is_last.select(1, lanes) if kernel.lanes_in_row else lanes,
+            )
+        rest = task / lanes
+        self.row_block = rest / sweeps
+        lane_block, sweep_block = task - rest * lanes, rest - self.row_block * sweeps
+        self.split = sweep_block * lanes + lane_block if kernel.lanes_in_row else sweep_block
+
+        def share(block: Lane, chunk: Lane, axes: Sequence[int]) -> Span:
+            return Span(block * chunk, least(block * chunk + chunk, self.extent(axes)))
+
+        self.rows = share(self.row_block, row_chunk, self.outer_rows)
+        self.steps = share(sweep_block, sweep_chunk, self.outer_swept)
+        self.lanes = share(lane_block, lane_chunk, [] if kernel.vector is None else [kernel.vector])
+
+    def extent(self, axes: Sequence[int]) -> Lane:
+        return math.prod([self.frame.sizes[axis] for axis in axes], start=self.zero + 1)
+
+    def text(self) -> str:
+        kernel = self.kernel
+        self.wanted = [number for store in kernel.stores for number in store.reads]
+        self.wanted += [arg for i in kernel.code if i.code in (Code.REDUCE, Code.CARRY) for arg in i.args]
+        self.wanted += [after for _, after in kernel.steps]
+        uniform = Scope(self.frame, self.scalars)
+        uniform.hoist(self.wanted, 0, 0)
+        with self.over(uniform, self.outer_rows, self.rows) as (scope, row):
+            self.row(scope, row)
+        self.scalars.code.line("ret void")
+        return self.scalars.code.module(HEADER)
+
+    def row(self, scope: Scope, row: Lane) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def over(
+        self, outer: Scope, axes: Sequence[int], span: Span, also: Callable[[], Lane] | None = None
+    ) -> Iterator[tuple[Scope, Lane]]:
+        """One loop over several axes. It yields a scope that knows each of them, and the flat position."""
+        scope = outer.nested()
+        if not axes:
+            yield scope, self.zero
+            return
+        with count(self.scalars, *span, also) as flat:
+            rest = flat
+            for axis in reversed(axes[1:]):
+                above = rest / self.frame.sizes[axis]
+                scope.known[axis], rest = rest - above * self.frame.sizes[axis], above
+            scope.known[axes[0]] = rest
+            yield scope, flat
+
+    def in_phase(self, number: int) -> AbstractContextManager[None]:
+        return branch(self.scalars, self.phase.equals(number)) if self.variant.split else nullcontext()
+
+    def partial(self, reduction: int, split: Lane, row: Lane, dtype: DType) -> str:
+        """Where a task leaves its part of a reduction. Rows are adjacent."""
+        rows = self.extent(range(self.kernel.parallel))
+        start = self.scalars.advance(
+            self.workspace, INDEX, self.splits * rows * self.kernel.reductions.index(reduction)
+        )
+        return self.scalars.advance(start, dtype, split * rows + row)
+
+    def fold_of(self, reduction: int) -> tuple[str, DType]:
+        instruction = self.kernel.code[reduction]
+        return instruction.detail, total_dtype(instruction.detail, lane_dtype(instruction.dtype))
+
+    def vector_loop(
+        self,
+        outer: Scope,
+        body: Callable[[VectorScope], None],
+        block: Callable[[], AbstractContextManager[None]] | None = None,
+        *,
+        brief: bool = False,
+    ) -> None:
+        """Run `body` over the task's lanes: unrolled and unmasked in the interior, masked at the edges.
+
+        `block` wraps each run of interior steps. A `brief` loop is not worth an interior.
+        """
+        scalars, narrow, wide, (start, stop) = self.scalars, self.narrow, self.wide, self.lanes
+        if narrow.width == 1:
+            with (
+                count(scalars, start, stop)
+                if self.kernel.vector is not None
+                else nullcontext(self.zero) as position
+            ):
+                body(VectorScope(outer, narrow, position, None, False))
+            return
+        low, high = map(self.frame.size, self.kernel.interior) if self.kernel.interior else (start, stop)
+        last_whole = least(high, stop) - wide.width
+        position = Variable(start)
+        with loop_while(scalars, lambda: position.get() < stop):
+            here = position.get()
+            is_inside = (low <= here) & (here <= last_whole)
+            if not brief:
+                limit = least(last_whole, here + (BLOCK - 1) * wide.width) if block else last_whole
+                with (
+                    branch(scalars, is_inside),
+                    block() if block else nullcontext(),
+                    loop_while(scalars, lambda: position.get() <= limit),
+                ):
+                    body(VectorScope(outer, wide, position.get(), None, True))
+                    position.set(position.get() + wide.width)
+            with nullcontext() if brief else branch(scalars, ~is_inside):
+                used = least(stop - here, self.zero + narrow.width)
+                active = narrow.counting(np.dtype(np.int32)) < narrow.splat(used.convert(np.int32))
+                body(VectorScope(outer, narrow, here, active, False))
+                position.set(here + narrow.width)

@@ -1,0 +1,157 @@
+"""How a CPU kernel's loops are cut into tasks. The cuts depend on sizes alone, and so do the results."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusejit.loops.arithmetic import lane_dtype
+from fusejit.loops.kernel import Code, Kernel, Launch, Param
+from fusejit.ops.pointwise import DIVISION, ELEMENTWISE
+
+# Work is counted as elements times their cost. One task is some microseconds.
+TASK_WORK = 1 << 17
+THREADED_WORK = 1 << 19
+MOST_TASKS = 256
+# A row is split between tasks only if there are too few rows to go round.
+ENOUGH_ROWS = 16
+SMALLEST_SPLIT = 1 << 13
+# Cuts along the vector axis fall on whole cache lines and whole unrolled steps.
+GRAIN = 256
+# Across rows, this many of them keep their running values in the first-level cache at once.
+TILE = 1024
+TRANSPOSED_TILE = 64
+KEPT_BYTES = 1 << 17
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What, beside the kernel, changes the machine code."""
+
+    split: bool  # each sweep is a phase of its own, whose tasks leave partial results in a workspace
+    kept: tuple[int, ...] = ()  # values stored in one sweep of a row and reloaded in a later one
+
+
+class Cuts(NamedTuple):
+    """A task takes a chunk of each: the outer parallel axes, the outer swept axes, and the vector axis."""
+
+    row_chunk: int
+    sweep_chunk: int
+    lane_chunk: int
+    sweep_count: int
+    lane_count: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    variant: Variant
+    cuts: Cuts
+    phases: tuple[int, ...]  # tasks in each
+    threaded: bool
+    row_blocks: int
+    workspace_bytes: int
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def schedule(launch: Launch) -> Schedule:
+    kernel = launch.kernel
+    lanes = 1 if kernel.vector is None else launch.sizes[kernel.vector]
+    rows = launch.rows // (1 if kernel.lanes_in_row else lanes)
+    steps = launch.row_length // (lanes if kernel.lanes_in_row else 1)
+    # Each pass of the innermost loop costs a whole vector, however short it is.
+    elements = rows * steps * max(lanes, 16)
+    target = max(TASK_WORK // max(launch.cost, 1), ceil_div(elements, MOST_TASKS))
+    if kernel.scatters:  # one task, so that writes happen in order
+        target = elements
+
+    sweep_chunk, lane_chunk = steps, lanes
+    if not kernel.lanes_in_row:
+        lane_chunk = chunk_of_lanes(launch, lanes, rows, target)
+    blocks = rows * ceil_div(lanes, lane_chunk)
+    if kernel.swept and not kernel.steps and not kernel.sums_across and blocks < ENOUGH_ROWS:
+        share = max(target, SMALLEST_SPLIT)
+        if kernel.lanes_in_row and lanes >= 2 * share:
+            sweep_chunk, lane_chunk = 1, ceil_div(share, GRAIN) * GRAIN
+        elif steps * lane_chunk >= 2 * share:
+            # Every task of a later phase folds all the partial results again.
+            sweep_chunk = max(
+                ceil_div(share, lane_chunk), 1 if kernel.lanes_in_row else 2 * math.isqrt(steps)
+            )
+    row_chunk = max(target // (sweep_chunk * max(lane_chunk, 16)), 1)
+    if lane_chunk == TRANSPOSED_TILE < lanes:
+        row_chunk = max(row_chunk, TRANSPOSED_TILE)
+    if kernel.sums_across:
+        row_chunk = max(row_chunk, min(ceil_div(rows, 16), 256))
+
+    cuts = Cuts(row_chunk, sweep_chunk, lane_chunk, ceil_div(steps, sweep_chunk), ceil_div(lanes, lane_chunk))
+    row_blocks = ceil_div(rows, row_chunk)
+    tasks = row_blocks * cuts.sweep_count * cuts.lane_count
+    splits = cuts.sweep_count * (cuts.lane_count if kernel.lanes_in_row else 1)
+    threaded = tasks > 1 and elements * launch.cost >= THREADED_WORK and not kernel.scatters
+    if splits == 1:
+        return Schedule(Variant(False, kept_between_sweeps(launch)), cuts, (tasks,), threaded, row_blocks, 0)
+    phases = (tasks,) * len(kernel.sweeps) + ((tasks // splits,) if kernel.row_stores else ())
+    workspace = 8 * len(kernel.reductions) * splits * launch.rows
+    return Schedule(Variant(True), cuts, phases, threaded, row_blocks, workspace)
+
+
+def chunk_of_lanes(launch: Launch, lanes: int, rows: int, target: int) -> int:
+    kernel = launch.kernel
+    if kernel.steps:
+        # Independent recurrences are the only parallelism there is, so even a few are shared out.
+        return min(lanes, ceil_div(lanes, 8 * 64) * 64, tile_length(kernel))
+    if kernel.swept:
+        return min(lanes, tile_length(kernel))
+    if rows > 1 and not kernel.scatters and reads_crosswise(kernel):
+        return min(lanes, TRANSPOSED_TILE)
+    return lanes if lanes < 2 * target else ceil_div(target, GRAIN) * GRAIN
+
+
+def tile_length(kernel: Kernel) -> int:
+    """How many rows' running values the stack holds at once."""
+    return TILE if len(kernel.code) <= 64 and not kernel.steps else TILE // 8
+
+
+def reads_crosswise(kernel: Kernel) -> bool:
+    """Whether some access runs along the next loop out: short runs of lanes then reuse its cache lines."""
+    addresses = [i.linear for i in kernel.code if i.code is Code.LOAD and i.linear]
+    addresses += [store.address for store in kernel.stores]
+    return any(isinstance(address.stride(kernel.vector), Param) for address in addresses)
+
+
+def kept_between_sweeps(launch: Launch) -> tuple[int, ...]:
+    kernel = launch.kernel
+    if not kernel.lanes_in_row or kernel.swept > 1:
+        return ()
+    kept: list[int] = []
+    computed: set[int] = set()
+    for sweep in kernel.sweeps:
+        wanted = kernel.sweep_reads(sweep)
+        needed = set(wanted)
+        for number in reversed(kernel.cone(wanted, kept)):
+            if number not in needed or not kernel.dependence[number] & kernel.vector_axes:
+                continue
+            if number in computed and recomputing_cost(kernel, number, kept) >= DIVISION:
+                kept.append(number)
+            else:
+                needed.update(kernel.code[number].reads)
+        computed |= needed
+    fits = launch.row_length <= kept_row_length(kernel, kept)
+    return tuple(kept) if fits else ()
+
+
+def recomputing_cost(kernel: Kernel, number: int, kept: list[int]) -> int:
+    varying = [
+        kernel.code[k] for k in kernel.cone([number], kept) if kernel.dependence[k] & kernel.vector_axes
+    ]
+    calls = sum(ELEMENTWISE[i.detail].cost for i in varying if i.code is Code.CALL)
+    return calls + DIVISION * sum(i.code is Code.POWER and i.detail != 2 for i in varying)
+
+
+def kept_row_length(kernel: Kernel, kept: list[int] | tuple[int, ...]) -> int:
+    """The longest row whose kept values fit on the stack."""
+    return KEPT_BYTES // max(sum(lane_dtype(kernel.code[number].dtype).itemsize for number in kept), 1)

@@ -1,0 +1,61 @@
+"""What the runtime asks of a back end."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusejit.ir import Array, DType, Shape
+from fusejit.loops.kernel import Launch
+
+
+class Scheduled(ABC):
+    """A launch fitted to a device. Only `load` compiles for it, or needs it to exist."""
+
+    # Bytes of scratch memory to pass after the buffers, if not zero.
+    workspace_bytes: int
+    # How many copies of its buffer a sum across rows writes.
+    row_blocks: int
+
+    @abstractmethod
+    def load(self, cause: str) -> Callable[..., None]:
+        """A function of the kernel's buffers."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def source(self) -> str: ...
+
+    @abstractmethod
+    def assembly(self) -> str: ...
+
+
+class Device(ABC):
+    # A while loop returns to Python after this many operations, so that Ctrl-C can stop it. None: never.
+    patience: int | None = None
+
+    @property
+    def xp(self) -> Any:
+        return np
+
+    @abstractmethod
+    def schedule(self, launch: Launch) -> Scheduled: ...
+
+    @abstractmethod
+    def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
+        """The `empty` to use for an array of this size."""
+
+    def copy(self, target: Array, source: Array) -> None:
+        target[...] = source
+
+    def upload(self, scalar: Array) -> Array:
+        """A host scalar as a 0-d array of the device."""
+        return scalar
+
+    def checked(self, run: Callable[..., Sequence[Array]]) -> Callable[..., Sequence[Array]]:
+        """A program's function, with whatever the device does around it."""
+        return run

@@ -1,0 +1,113 @@
+"""Which elements of its operands an op reads to give one element of its result."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusejit import ops
+from fusejit.ir import Array, Node, Shape, Value
+from fusejit.ir.affine import ZERO, Affine, Axis, Index, Lookup, constant, dot, row_major_strides
+from fusejit.ops.pointwise import Rule
+
+# An axis this short, beside a long one, is unrolled: the 3 of a coordinate or a colour.
+TINY = 4
+LONG = 16
+
+FREE = (ops.View, ops.Const, ops.Iota)
+FUSIBLE = (*FREE, ops.Pointwise, ops.Update, ops.Gather, ops.Scatter, ops.Reduce)
+
+Access = tuple[Value, Index]
+
+
+@dataclass(frozen=True)
+class Copy(ops.Pointwise):
+    """Gives an output memory of its own."""
+
+    cost = 0
+
+    def derivative(self, position: int) -> Rule:
+        return lambda g, y, x: g
+
+    def identity(self, *inputs: Value) -> Value:
+        return inputs[0]
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return arrays[0]
+
+
+def reduced_extents(node: Node) -> Shape:
+    assert isinstance(node.op, ops.Reduce)
+    return tuple(node.inputs[0].shape[axis] for axis in node.op.axes)
+
+
+def needs_sweep(node: Node) -> bool:
+    """False for a reduction so short that it is written out as a few operations."""
+    if not isinstance(node.op, ops.Reduce):
+        return False
+    return math.prod(reduced_extents(node)) > TINY or node.output.size < LONG
+
+
+def reduced_index(node: Node, index: Index, along: Sequence[Affine]) -> Index:
+    assert isinstance(node.op, ops.Reduce)
+    inserted = dict(zip(node.op.axes, along, strict=True))
+    return tuple(inserted.get(axis, part) for axis, part in enumerate(index))
+
+
+def looked_up(array: Value, index: Index, extent: int) -> Affine:
+    """An element of an index array, as plain arithmetic if the array only counts positions."""
+    source, position = array, index
+    while isinstance(source.op, ops.View):
+        source, position = source.operands[0], source.op.source_index(position, source.operands[0].shape)
+    if isinstance(source.op, ops.Iota):
+        return position[0]
+    if isinstance(source.op, ops.Const):
+        return constant(int(source.op.value))
+    return Affine.of(Lookup(array, index, extent))
+
+
+def indexed_position(array: Value, indices: Sequence[Value], index: Index) -> Index:
+    return tuple(looked_up(part, index, n) for part, n in zip(indices, array.shape, strict=True))
+
+
+def operand_accesses(node: Node, index: Index, swept: Sequence[Affine] = ()) -> list[Access]:
+    op = node.op
+    if isinstance(op, ops.View):
+        return [(node.inputs[0], op.source_index(index, node.inputs[0].shape))]
+    if isinstance(op, ops.Update):
+        return [(node.inputs[0], index), (node.inputs[1], op.piece_index(index))]
+    if isinstance(op, ops.Gather):
+        array, *indices = node.inputs
+        return [(array, indexed_position(array, indices, index)), *[(part, index) for part in indices]]
+    if needs_sweep(node):
+        return [(node.inputs[0], reduced_index(node, index, swept))]
+    if isinstance(op, ops.Reduce):
+        corners = itertools.product(*map(range, reduced_extents(node)))
+        return [(node.inputs[0], reduced_index(node, index, [*map(constant, at)])) for at in corners]
+    return [(operand, index) for operand in node.inputs]
+
+
+def long_extents(shape: Shape) -> Shape:
+    return tuple(extent for extent in shape if extent != 1)
+
+
+def index_along(axes: Sequence[Axis], shape: Shape) -> Index:
+    """One axis for each extent of `shape` that is not one."""
+    rest = iter(axes)
+    return tuple(ZERO if extent == 1 else Affine.of(next(rest)) for extent in shape)
+
+
+def covers(index: Index, shape: Shape, axes: Sequence[Axis]) -> bool:
+    """Whether running over `axes` visits every element of `shape` exactly once."""
+    flat, span = dot(index, row_major_strides(shape)), 1
+    if flat.constant or set(flat.terms) != set(axes):
+        return False
+    for axis in sorted(axes, key=flat.terms.__getitem__):
+        if flat.terms[axis] != span:
+            return False
+        span *= axis.extent
+    inside = all(part.bounds() == (0, extent - 1) for part, extent in zip(index, shape, strict=True))
+    return inside and span == math.prod(shape)
