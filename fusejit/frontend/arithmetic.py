@@ -41,6 +41,8 @@ def operate(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -> An
         if any(isinstance(operand, Tracer) for operand in operands):
             return _python_arithmetic(ufunc, function, operands)
         return on_host(function, *operands)
+    if (lazy := registry.HOOKS["lazy_ufunc"](ufunc, operands, {})) is not NotImplemented:
+        return lazy
     strangers = [x for x in operands if not (is_understood(type(x)) or type(x) in PYTHON_NUMBERS)]
     if strangers and (result := _with_stranger(ufunc, function, operands, strangers[0])) is not None:
         return result
@@ -106,6 +108,11 @@ def dispatch_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options:
     operands = (*inputs, *outs, options.get("where"))
     if not all(is_understood(type(x)) or not hasattr(type(x), "__array_ufunc__") for x in operands):
         return NotImplemented
+    if (
+        method == "__call__"
+        and (lazy := registry.HOOKS["lazy_ufunc"](ufunc, inputs, options)) is not NotImplemented
+    ):
+        return lazy
     for target in inputs[:1] if method == "at" else outs:
         if isinstance(target, Tracer):
             target.storage.check_unsealed()

@@ -38,7 +38,7 @@ def implements(*functions: Callable[..., Any] | str, method: str | None = None) 
 
 
 def hook(name: str) -> Callable[[F], F]:
-    """Register advanced indexing ("get_item", "set_item") or a ufunc method ("reduce", "at", ...)."""
+    """Register advanced indexing ("get_item", "set_item", "lazy_ufunc") or a ufunc method ("reduce", ...)."""
 
     def register(implementation: F) -> F:
         HOOKS[name] = implementation

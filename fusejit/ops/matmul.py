@@ -105,14 +105,12 @@ def _factor_gradient(k: int, incoming: Cotangent, other: Value, shape: tuple[int
     )
 
 
-def _fuses(a: Value, b: Value) -> bool:
-    (rows, inner), columns = a.shape[-2:], b.shape[-1]
-    _, middle, _ = sorted((rows, inner, columns))
-    stack = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+def fuses(stack: int, rows: int, inner: int, columns: int) -> bool:
+    """Whether a multiply and a sum beat the library, which gains only by reusing what it has loaded."""
     return (
         inner == 1
-        or rows == columns == 1
-        or middle <= TINY_EXTENT
+        or (stack > 1 and min(rows, columns) == 1)
+        or sorted((rows, inner, columns))[1] <= TINY_EXTENT
         or stack * rows * inner * columns <= TINY_PRODUCT
     )
 
@@ -127,7 +125,8 @@ def matmul(a: Value, b: Value) -> Value:
         # One tall product is faster than a stack of them, and so is its gradient.
         tall = matmul(reshape(a, (math.prod(a.shape[:-1]), a.shape[-1])), reshape(b, b.shape[-2:]))
         return reshape(tall, (*a.shape[:-1], b.shape[-1]))
-    if not _fuses(a, b):
+    stack = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    if not fuses(stack, a.shape[-2], a.shape[-1], b.shape[-1]):
         return apply(Matmul(), a, b)
     left = reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
     right = reshape(swapped(b), (*b.shape[:-2], 1, b.shape[-1], b.shape[-2]))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
 from fusejit.ops.cotangents import moved
 from fusejit.ops.indexing import scatter
@@ -29,8 +31,7 @@ class Argsort(Op):
         return [(inputs[0].shape, INDEX)]
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
-        options = {"kind": self.kind} if xp.__name__ == "numpy" else {}
-        return xp.argsort(arrays[0], self.axis, **options)
+        return xp.argsort(arrays[0], self.axis, kind=self.kind if xp is np else None)
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,13 @@ class Sort(Op):
     """Several times faster than gathering by `Argsort`, which only the gradient needs."""
 
     axis: int
+    kind: str
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
-        return xp.sort(arrays[0], self.axis)
+        return xp.sort(arrays[0], self.axis, kind=self.kind if xp is np else None)
 
     def vjp(
         self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]

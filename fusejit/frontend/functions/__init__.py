@@ -1,0 +1,41 @@
+"""NumPy's and SciPy's functions on tracers. Importing a module enters its functions in the registry."""
+
+from fusejit.frontend.functions import (
+    assembly,
+    axes,
+    calculus,
+    einsum,
+    elementwise,
+    fourier,
+    indexing,
+    linalg,
+    matrices,
+    products,
+    reductions,
+    scipy_linalg,
+    selection,
+    sorting,
+    special,
+    statistics,
+    taking,
+)
+
+__all__ = [
+    "assembly",
+    "axes",
+    "calculus",
+    "einsum",
+    "elementwise",
+    "fourier",
+    "indexing",
+    "linalg",
+    "matrices",
+    "products",
+    "reductions",
+    "scipy_linalg",
+    "selection",
+    "sorting",
+    "special",
+    "statistics",
+    "taking",
+]

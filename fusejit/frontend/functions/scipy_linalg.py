@@ -1,0 +1,145 @@
+"""`scipy.linalg` for single matrices, and `scipy.spatial.distance`.
+
+The `overwrite_*` options permit writes that they do not require, and none happens.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusejit.frontend.functions import linalg
+from fusejit.frontend.functions.statistics import root
+from fusejit.frontend.functions.support import (
+    Traced,
+    converted,
+    inexact,
+    new_array,
+    only_defaults,
+    require,
+    static,
+    traced,
+)
+from fusejit.frontend.registry import implements
+from fusejit.frontend.trace import refuse
+from fusejit.ops.linalg import SolveTriangular
+
+
+def _finite(a: Traced, check_finite: Any) -> Traced:
+    x = traced(a)
+    if x.ndim > 2 or x.dtype.itemsize < 4:
+        raise refuse(
+            "scipy.linalg is compiled only for single matrices of 32 bits or more.", "Use np.linalg."
+        )
+    if static(check_finite):
+        require(np.isfinite(x), ValueError, "array must not contain infs or NaNs")
+    return inexact(x)
+
+
+def _square(a: Traced, check_finite: Any) -> Traced:
+    x = _finite(a, check_finite)
+    if x.ndim != 2 or x.shape[0] != x.shape[1]:
+        raise ValueError(f"expected a square matrix, not an array of shape {x.shape}")
+    return x
+
+
+def _fortran(x: Traced) -> Traced:
+    return x.copy("F")
+
+
+@implements("scipy.linalg.cholesky")
+def cholesky(a: Traced, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+    return _fortran(linalg.cholesky(_square(a, check_finite), upper=not static(lower)))
+
+
+@implements("scipy.linalg.cho_factor")
+def cho_factor(a: Traced, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+    """The other triangle, which SciPy leaves unspecified, is the input's."""
+    factor, lower = cholesky(a, lower, check_finite=check_finite), static(lower)
+    return _fortran(
+        factor + (np.triu(traced(a), 1) if lower else np.tril(traced(a), -1)).astype(factor.dtype)
+    ), lower
+
+
+@implements("scipy.linalg.solve_triangular")
+def solve_triangular(
+    a: Traced,
+    b: Traced,
+    trans: Any = 0,
+    lower: Any = False,
+    unit_diagonal: Any = False,
+    overwrite_b: Any = False,
+    check_finite: Any = True,
+) -> Traced:
+    x, trans, lower = _square(a, check_finite), static(trans), bool(static(lower))
+    if trans not in (0, 1, 2, "N", "T", "C"):
+        raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
+    if trans not in (0, "N"):
+        x, lower = (x if trans in (1, "T") else np.conjugate(x)).T, not lower
+    if static(unit_diagonal):
+        x = x.copy()
+        np.fill_diagonal(x, 1)
+    return _fortran(new_array(linalg.solved(SolveTriangular(lower), x, _finite(b, check_finite))))
+
+
+@implements("scipy.linalg.cho_solve")
+def cho_solve(c_and_lower: Any, b: Traced, overwrite_b: Any = False, check_finite: Any = True) -> Traced:
+    factor, lower = c_and_lower
+    first, second = ("N", "C") if static(lower) else ("C", "N")
+    halfway = solve_triangular(factor, b, first, lower, check_finite=check_finite)
+    return solve_triangular(factor, halfway, second, lower, check_finite=False)
+
+
+@implements("scipy.linalg.solve")
+def solve(
+    a: Traced,
+    b: Traced,
+    lower: Any = False,
+    overwrite_a: Any = False,
+    overwrite_b: Any = False,
+    check_finite: Any = True,
+    assume_a: Any = None,
+) -> Traced:
+    if assume_a in ("pos", "positive definite"):
+        return cho_solve(
+            (cholesky(a, lower, check_finite=check_finite), lower), b, check_finite=check_finite
+        ).copy()
+    only_defaults("scipy.linalg.solve", assume_a=assume_a not in (None, "gen", "general"))
+    return linalg.solve(_square(a, check_finite), _finite(b, check_finite))
+
+
+@implements("scipy.linalg.inv")
+def inv(a: Traced, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+    return linalg.inv(_square(a, check_finite))
+
+
+def _distances(differences: Traced, metric: Any) -> Traced:
+    only_defaults(
+        "cdist or pdist", metric=metric not in ("euclidean", "sqeuclidean", "cityblock", "chebyshev")
+    )
+    if metric in ("cityblock", "chebyshev"):
+        return abs(differences).sum(-1) if metric == "cityblock" else abs(differences).max(-1, initial=0)
+    squares = (differences * differences).sum(-1)
+    return root(squares) if metric == "euclidean" else squares
+
+
+def _points(x: Traced) -> Traced:
+    if traced(x).ndim != 2:
+        raise ValueError("the points must be given as a 2-dimensional array.")
+    return converted(traced(x), np.float64)
+
+
+@implements("scipy.spatial.distance.cdist")
+def cdist(XA: Traced, XB: Traced, metric: Any = "euclidean") -> Traced:
+    a, b = _points(XA), _points(XB)
+    if a.shape[1] != b.shape[1]:
+        raise ValueError("XA and XB must have the same number of columns (i.e. feature dimension.)")
+    return _distances(a[:, None] - b, metric).copy()
+
+
+@implements("scipy.spatial.distance.pdist")
+def pdist(X: Traced, metric: Any = "euclidean") -> Traced:
+    x = _points(X)
+    first, second = np.triu_indices(len(x), 1)
+    return _distances(x[first] - x[second], metric)
