@@ -6,13 +6,23 @@ The names in `__all__` are public. Every submodule is private, and may change in
 from fusejit.api import grad, jit, value_and_grad, vjp
 from fusejit.counters import stats
 from fusejit.errors import FallbackWarning, TraceError
+from fusejit.frontend.control import barrier, checkpoint, cond, custom_vjp, scan, stop_gradient, while_loop
+from fusejit.gradient_check import check_grad
 
 __all__ = [
     "FallbackWarning",
     "TraceError",
+    "barrier",
+    "check_grad",
+    "checkpoint",
+    "cond",
+    "custom_vjp",
     "grad",
     "jit",
+    "scan",
     "stats",
+    "stop_gradient",
     "value_and_grad",
     "vjp",
+    "while_loop",
 ]

@@ -35,7 +35,9 @@ def values_read(
 
 
 def is_elementwise(graph: Graph) -> bool:
-    return all(isinstance(node.op, ops.Pointwise | ops.View | ops.Const) for node in graph.nodes)
+    """Whether each result can be computed alone, element by element."""
+    kinds = ops.Pointwise, ops.View, ops.Gather, ops.Const, ops.Iota, ops.Table
+    return all(isinstance(node.op, kinds) for node in graph.nodes)
 
 
 def spelled_out(cotangent: Cotangent | None, like: Value) -> tuple[Value, Value]:

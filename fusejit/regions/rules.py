@@ -82,6 +82,19 @@ class Checkpoint(Op):
 
 
 @dataclass(frozen=True)
+class Undefined(Identity):
+    """A gradient that does not exist. It is an error only if something that runs depends on it."""
+
+    message: str = field(repr=False)
+
+    def expanded(self, *inputs: Value) -> Sequence[Value]:
+        raise TraceError(self.message)
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+        raise TraceError(self.message)
+
+
+@dataclass(frozen=True)
 class CustomVjp(Op):
     """`(results, arguments, closed over, saved)`: gives the results; their gradient goes to the arguments.
 
@@ -112,25 +125,32 @@ class CustomVjp(Op):
     def vjp(
         self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
     ) -> Sequence[Cotangent | None]:
-        place = f"{node.source}: " if node.source else ""
         first_closed = self.results + self.arguments
         first_saved = first_closed + self.closed_over
-        if any(wanted[first_closed:first_saved]):
-            raise TraceError(
-                f"{place}{self.function} reads a value that is being differentiated from an enclosing scope, "
-                "and its custom rule gives gradients only for its arguments.\nPass that value as an argument."
-            )
+        gradients: list[Cotangent | None] = [None] * len(node.inputs)
+
+        def forbid(places: range, cause: str) -> None:
+            message = f"{node.source}: {cause}" if node.source else cause
+            for k in places:
+                gradients[k] = Cotangent(apply_many(Undefined(message), node.inputs[k])[0])
+
+        forbid(
+            range(first_closed, first_saved),
+            f"{self.function} reads a value that is being differentiated from an enclosing scope, and its "
+            "custom rule gives gradients only for its arguments.\nPass that value as an argument.",
+        )
         if self.backward is None:
-            raise TraceError(
-                f"{place}the custom rule of {self.function} was not traced for a gradient of this order.\n"
-                "Take the gradients with fusejit.grad."
+            forbid(
+                range(self.results, first_closed),
+                f"the custom rule of {self.function} was not traced for a gradient of this order.\n"
+                "Take the gradients with fusejit.grad.",
             )
+            return gradients
         seeds = [
             ops.full_like(result, 0) if cotangent is None else ops.dense(cotangent)
             for result, cotangent in zip(node.outputs, cotangents, strict=True)
             if ops.is_differentiable(result.dtype)
         ]
-        gradients: list[Cotangent | None] = [None] * len(node.inputs)
         for k, value in zip(
             self.reached, inline(self.backward, [*node.inputs[first_saved:], *seeds]), strict=True
         ):
