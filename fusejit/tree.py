@@ -114,6 +114,10 @@ def is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
+def _has_plain_instances(kind: Any) -> bool:
+    return kind.__new__ is object.__new__
+
+
 def _take_apart(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | None) -> Structure:
     kind = type(tree)
     keys: tuple[Any, ...] = ()
@@ -128,7 +132,7 @@ def _take_apart(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | N
     elif kind in MAPPINGS:
         keys, parts = tuple(tree), list(tree.values())
         detail = tuple(map(type, keys)), getattr(tree, "default_factory", None)
-    elif hasattr(kind, "__dataclass_fields__") and kind.__new__ is object.__new__:
+    elif hasattr(kind, "__dataclass_fields__") and _has_plain_instances(kind):
         names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         keys = tuple(dict.fromkeys([*names, *getattr(tree, "__dict__", ())]))
         parts = [getattr(tree, name) for name in keys]

@@ -1,5 +1,8 @@
 """Nothing stale: after any change outside the function, a call gives the plain function's answer."""
 
+# The programs under test are strings, one to a line where they are short.
+# ruff: noqa: E501
+
 import gc
 import threading
 import weakref

@@ -1,5 +1,8 @@
 """Ordinary code that NumPy's dispatch protocols do not see runs unmodified."""
 
+# The programs under test are strings, one to a line where they are short.
+# ruff: noqa: E501
+
 import importlib
 import math
 import sys
@@ -26,6 +29,8 @@ np.fromiter((v * 2 for v in x), float), np.asarray_chkfinite(x), np.r_[0, x, x[0
 np.arange(5)[np.argmax(x)], np.eye(3)[np.argsort(x)], np.array([1, 2, 3])[(x > 0).astype(int)]
 np.mgrid[0:1:3j] * x, np.r_[0:3] * x, np.fft.fftfreq(3) * x, x[np.s_[1:]], np.indices((3,))[0] * x
 scipy.signal.windows.hann(3) * x, scipy.special.comb(4, 2) * x, scipy.special.logsumexp(x), scipy.constants.g * x
+[getattr(scipy.stats.norm, m)(x, 1, x[0]) for m in ('pdf', 'logpdf', 'cdf', 'sf', 'logcdf', 'logsf')]
+scipy.stats.norm.cdf(x[0]), scipy.stats.norm.pdf(x, scale=x), scipy.stats.norm.ppf(0.9) * x
 np.poly1d([1, 2])(np.arange(3)) * x, np.fromfunction(lambda i: i * x, (3,)), np.finfo(x.dtype).eps * x
 math.sqrt(x[2]), math.exp(x[0]), math.log(x[2]), math.log(x[2], 3), math.atan2(x[0], 2), math.pow(x[2], x[0])
 math.hypot(x[0], x[1], 2), math.erf(x[0]), math.fabs(x[1]), math.copysign(2, x[1]), math.fmod(x[1], 0.3), math.acosh(x[2])
@@ -43,7 +48,9 @@ functools.reduce(np.add, [x, x, x]), list(itertools.accumulate(x, operator.mul))
 
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_expression_gives_numpys_answer_from_one_trace(expression):
-    twins = Twins(f"import scipy.constants, scipy.signal, scipy.special\ndef f(x): return {expression}")
+    twins = Twins(
+        f"import scipy.constants, scipy.signal, scipy.special, scipy.stats\ndef f(x): return {expression}"
+    )
     twins.warm()
     twins.run("x = np.array([1.5, 0.75, 1.25])")
 

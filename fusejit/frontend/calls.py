@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from fusejit.frontend.containers import ContainerCopies
 from fusejit.frontend.environment import Environment
 from fusejit.frontend.results import Ending
-from fusejit.frontend.trace import Trace, current, refuse
+from fusejit.frontend.trace import Trace, current
 from fusejit.ir import Source, current_source
-from fusejit.tree import LEAF, Structure, flatten
-
-_CONTAINER_ADVICE = "Return the new values instead, or write to the arrays in place."
+from fusejit.tree import LEAF, flatten
 
 
 class Arguments:
@@ -24,6 +23,8 @@ class Arguments:
         leaves, structure = flatten((args, kwargs), _is_none)
         is_flat = not kwargs and all(child is LEAF for child in structure.children[0].children)
         self.leaves: Sequence[Any] = leaves
+        # What a plan is given. Where there are containers, it may have to change or return them.
+        self.inputs: Sequence[Any] = leaves if is_flat else [*leaves, (args, kwargs)]
         self.tree = structure
         self.structure = None if is_flat else structure
 
@@ -63,22 +64,17 @@ def trace_call(
 ) -> Ending:
     """Run `transform(function)` on tracers, up to the point where its results are computed."""
     environment = trace.environment
-    slots = [trace.recording.slot(leaf) for leaf in arguments.leaves]
+    slots = [trace.recording.slot(item) for item in arguments.inputs]
     with trace.blaming(definition):
         stand_ins = []
-        for slot, name in zip(slots, arguments.names(), strict=True):
+        for slot, name in zip(slots, arguments.names(), strict=False):
             admitted = trace.inputs.admit(slot, name)
             stand_ins.append(environment.substitute(admitted) if admitted is slot.content else admitted)
-        structure: Structure = environment.structure(arguments.tree)
-        args, kwargs = structure.unflatten(stand_ins)
+        args, kwargs = copies = environment.structure(arguments.tree).unflatten(stand_ins)
+        finish = environment.finish
+        if arguments.structure is not None:
+            finish = ContainerCopies(trace, slots[-1], arguments.structure, copies).finish
     result = transform(environment.substitute(function))(*args, **kwargs)
+    trace.raise_if_failed()
     with trace.blaming(definition):
-        if trace.failure is not None:
-            raise trace.failure
-        given = set(map(id, stand_ins))
-        after, structure_after = flatten((args, kwargs), lambda item: id(item) in given)
-        if structure_after != structure or any(a is not b for a, b in zip(after, stand_ins, strict=True)):
-            raise refuse(
-                "the function changes a list, dict or dataclass that it is given.", _CONTAINER_ADVICE
-            )
-        return Ending(trace, *environment.finish(result))
+        return Ending(trace, *finish(result))

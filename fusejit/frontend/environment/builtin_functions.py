@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import operator
 import types
 from collections.abc import Callable
@@ -11,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fusejit.frontend.conversion import example_of
 from fusejit.frontend.environment.foreign import real_of
 from fusejit.frontend.environment.library import is_traced, varies
 from fusejit.frontend.scalars import PYTHON_NUMBERS, Number, on_host
@@ -30,19 +30,21 @@ def replacement(environment: Environment, real: Any) -> Callable[..., Any] | Non
 
 
 def _originals(environment: Environment, kinds: Any) -> Any:
-    if type(kinds) is tuple or type(kinds) is types.UnionType:
-        return tuple(_originals(environment, kind) for kind in getattr(kinds, "__args__", kinds))
+    parts = kinds.__args__ if type(kinds) is types.UnionType else kinds
+    if type(parts) is tuple:
+        return tuple(_originals(environment, kind) for kind in parts)
     return environment.original(kinds)
 
 
 def _isinstance(environment: Environment, thing: Any, kinds: Any, /) -> bool:
     if is_traced(thing):
         # Abstract classes such as Iterable would also go by the methods of the tracer's own class.
-        return isinstance(example_of(thing), kinds)
+        return isinstance(_example(thing), kinds)
     if isinstance(thing, kinds):
         return True
     # Only the real class knows the virtual subclasses that were registered with it.
-    return isinstance(environment.original(thing), _originals(environment, kinds))
+    kind = environment.original(type(thing))
+    return kind is not type(thing) and issubclass(kind, _originals(environment, kinds))
 
 
 def _issubclass(environment: Environment, kind: Any, kinds: Any, /) -> bool:
@@ -51,7 +53,27 @@ def _issubclass(environment: Environment, kind: Any, kinds: Any, /) -> bool:
 
 
 def _hasattr(environment: Environment, thing: Any, name: str, /) -> bool:
-    return hasattr(example_of(thing) if is_traced(thing) else thing, name)
+    return hasattr(_example(thing) if is_traced(thing) else thing, name)
+
+
+def _example(operand: Any) -> Any:
+    """A real object of the type that `operand` stands for."""
+    return operand.__class__(0) if _is_number(operand) else np.empty((0, 0))
+
+
+def _sum(environment: Environment, items: Any, /, start: Any = 0) -> Any:
+    """From Python 3.12 `sum` compensates its rounding, but only when it is given real floats."""
+    numbers: list[Any] = []
+    remaining = itertools.chain([start], items)
+    for item in remaining:
+        if type(item) is not Number and type(item) not in PYTHON_NUMBERS:
+            return sum(remaining, on_host(_sum_of, *numbers) + item if numbers else item)
+        numbers.append(item)
+    return on_host(_sum_of, *numbers)
+
+
+def _sum_of(start: Any, *numbers: Any) -> Any:
+    return sum(numbers, start)
 
 
 def _getattr(environment: Environment, thing: Any, name: str, /, *default: Any) -> Any:
@@ -105,6 +127,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "issubclass": _issubclass,
     "hasattr": _hasattr,
     "getattr": _getattr,
+    "sum": _sum,
     "min": functools.partial(_extreme, min, operator.lt),
     "max": functools.partial(_extreme, max, operator.gt),
 }

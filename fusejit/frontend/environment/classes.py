@@ -103,7 +103,8 @@ def _load_before(method: str, environment: Environment, mirror: type, own: Class
                 attributes.load_all()
             elif name != "__class__":
                 attributes.load(name)
-        proceed = getattr(super(mirror, self), method) if own is None else own.__get__(self, type(self))  # type: ignore[arg-type]
+        inherited: Any = super(mirror, self)  # type: ignore[arg-type]
+        proceed = getattr(inherited, method) if own is None else own.__get__(self, type(self))
         return proceed(name)
 
     type.__setattr__(mirror, method, load_and_proceed)

@@ -14,7 +14,7 @@ from fusejit.frontend.environment.atoms import NUMPY_SCALARS
 from fusejit.frontend.environment.foreign import Trust, is_foreign
 from fusejit.frontend.environment.library import is_traced, objects_in, varies
 from fusejit.frontend.scalars import Number, on_host
-from fusejit.frontend.trace import operation
+from fusejit.frontend.trace import operation, refuse
 from fusejit.frontend.tracer import Kind, Tracer, wrap
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ def converter_for(environment: Environment, kind: type) -> Callable[..., Any] | 
         return partial(_type if kind is type else _map, environment)
     if kind is np.ndarray or cupy_names.is_array_class(kind):
         return partial(_ndarray, environment)
+    if kind is np.errstate:
+        return _errstate
     if type(kind) is type and kind in NUMERIC_SCALARS:
         return partial(_numpy_scalar, environment, kind)
     return None
@@ -46,6 +48,14 @@ def _python_number(kind: type, /, *args: Any, **kwargs: Any) -> Any:
     if kind is complex and all(np.ndim(part) == 0 for part in args) and len(args) == 1:
         return wrap(asarray(args[0], np.dtype(complex)).value, Kind.PYTHON)
     return kind(*args)
+
+
+def _errstate(**settings: Any) -> np.errstate:
+    if {"raise", "call"} & set(map(str, settings.values())):
+        raise refuse(
+            "compiled code cannot raise on floating-point errors.", "Test the result with np.isfinite."
+        )
+    return np.errstate(**settings)
 
 
 def _type(environment: Environment, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,10 +6,9 @@ import enum
 import logging
 import operator
 import types
-import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,9 +21,11 @@ from fusejit.frontend.environment import (
     objects,
 )
 from fusejit.frontend.environment.atoms import is_atom, is_inexact, same
-from fusejit.frontend.environment.generators import Generators
-from fusejit.frontend.environment.guards import Guards, Source
+from fusejit.frontend.environment.bytecode import compares_identities
 from fusejit.frontend.environment.foreign import Trust, is_foreign, real_of
+from fusejit.frontend.environment.generators import Generators
+from fusejit.frontend.environment.guards import Guards, Link, Source
+from fusejit.frontend.environment.history import History, history_of
 from fusejit.frontend.environment.library import Library, is_traced
 from fusejit.frontend.environment.origins import (
     Origin,
@@ -48,12 +49,6 @@ CAPTURED_KINDS: list[Callable[[Any], bool]] = [
     is_device_array,
 ]
 
-# For each traced function, the float last seen at each place that it reads, or CHANGING.
-_histories: weakref.WeakKeyDictionary[types.FunctionType, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
-CHANGING = object()
-EPOCH = "epoch"  # a history's entry that is replaced whenever a float starts to change
-LONGEST_HISTORY = 4096
-
 STATELESS = (
     operator.attrgetter,
     operator.itemgetter,
@@ -67,12 +62,6 @@ STATELESS = (
 )
 # NumPy reads these as dtypes or settings, and they never make an array from a traced value.
 PLAIN_NUMPY_CLASSES = (np.generic, np.dtype, np.errstate, np.finfo, np.iinfo)
-
-
-class Link(NamedTuple):
-    real: Any
-    stand_in: Any
-    source: Source
 
 
 class Environment:
@@ -90,7 +79,9 @@ class Environment:
         self.instances: dict[int, objects.Attributes] = {}
         self.containers: list[Source] = []
         self.tracked: list[Tracked] = []
-        self.history: dict[Hashable, Any] | None = None
+        self.given: dict[int, Any] = {}  # the containers among the arguments
+        self.history: History | None = None
+        self.reads_floats = self.compares_identities = False
         self.repeated: list[str] = []
 
     def substitute(self, real: Any) -> Any:
@@ -107,7 +98,7 @@ class Environment:
                 self.conditions.require("{0} is {1} or {2}({0}, {1})", held, real, same)
             return real
         if is_atom(real) and type(real) is not tuple:
-            return self.trace.capture(real, source.fetch)
+            return self._capture(real, source)
         if (link := self.seen.get(id(real))) is not None:
             if not (source.pinned and link.source.pinned):
                 self.conditions.require("{} is {}", source, link.source)
@@ -115,7 +106,7 @@ class Environment:
         if self.is_inside(real):
             return real
         if self.is_captured_kind(real):
-            return self.remember(real, self._capture_array(real, source), source)
+            return self.remember(real, self._capture(real, source), source)
         kind = type(real)
         if is_followed(kind) and not issubclass(kind, type):
             if not issubclass(kind, tuple):
@@ -129,7 +120,8 @@ class Environment:
     def is_captured_kind(real: Any) -> bool:
         return any(accepts(real) for accepts in CAPTURED_KINDS)
 
-    def _capture_array(self, real: Any, source: Source) -> Any:
+    def _capture(self, real: Any, source: Source) -> Any:
+        self.conditions.require("{}({}) is {}", type, source, type(real))
         known = len(self.trace.inputs.arrays)
         tracer = self.trace.capture(real, source.fetch)
         self.library.captured.update(new.initial for new in self.trace.inputs.arrays[known:])
@@ -207,20 +199,14 @@ class Environment:
         return id(thing) in self.links or id(kind) in self.links or is_traced(thing) or is_foreign(thing)
 
     def _is_changing(self, value: Any, source: Source) -> bool:
-        """A float is a constant until it is seen to change, and an input of the plan from then on."""
         if source.pinned or self.history is None or not is_inexact(value):
             return False
-        earlier = self.history.setdefault(source.address, value)
-        if earlier is not CHANGING and not same(earlier, value):
-            self.history[source.address] = CHANGING
-            self.history[EPOCH] = object()
-        return self.history[source.address] is CHANGING
+        self.reads_floats = True
+        return self.history.is_changing(source.address, value)
 
-    def keep_history_with(self, function: types.FunctionType) -> None:
-        if self.history is None:
-            self.history = _histories.setdefault(function, {})
-            if len(self.history) > LONGEST_HISTORY:
-                self.history.clear()
+    def note_function(self, function: types.FunctionType) -> None:
+        self.history = self.history or history_of(function)
+        self.compares_identities = self.compares_identities or compares_identities(function.__code__)
 
     def pinned(self, real: Any, source: Source) -> Source:
         """Guard that `source` still gives this very object."""
@@ -248,6 +234,13 @@ class Environment:
     def structure(self, structure: Structure) -> Structure:
         """The structure of the arguments, with stand-ins for its classes and keys."""
         return _converted(structure, self.substitute)
+
+    def note_arguments(self, arguments: Iterable[Any], leaves: Iterable[Any]) -> None:
+        """Note the containers that the caller passed, of which the function sees only copies."""
+        parts: dict[int, Any] = {}
+        for argument in arguments:
+            flatten(argument, is_leaf=lambda part: bool(parts.update({id(part): part})))
+        self.given = {key: parts[key] for key in parts.keys() - {*map(id, leaves), id(None)}}
 
     def impure(self, reason: str) -> None:
         if self.repeated:
@@ -277,26 +270,38 @@ class Environment:
     def finish(self, result: Any) -> tuple[Any, Deliver | None]:
         """A plain tree for the plan to compute and, unless that tree is all, what turns it into the answer."""
         writes = self._writes()
+        if writes or self.compares_identities:
+            self._guard_aliases()
         if not writes:
             leaves, structure = flatten(result, is_leaf=lambda part: id(part) in self.links)
             if all(is_traced(leaf) or is_atom(leaf) for leaf in leaves):
                 return _converted(structure, self.original).unflatten(leaves), None
-        elif len(self.containers) > 1:
-            # Two names for one container would have seen each other's writes.
-            identities = ", ".join(["{0}({%d})" % (k + 3) for k in range(len(self.containers))])  # noqa: UP031
-            self.conditions.require(
-                "{1}({{" + identities + "}}) == {2}", id, len, len(self.containers), *self.containers
-            )
         exporter = Exporter(self)
         deliver = exporter.delivery(result, writes)
         return tuple(exporter.leaves), deliver
 
+    def _guard_aliases(self) -> None:
+        """Containers are followed by their contents, so `is` and writes need to know which are one object."""
+        if len(self.containers) > 1:
+            self.conditions.require_distinct(self.containers)
+        kinds = set(map(type, self.given.values()))
+        for link in self.seen.values():
+            if id(link.real) in self.given and (self.compares_identities or self._is_written(link)):
+                raise refuse(
+                    f"{link.source.label} is also an argument, and the function writes to it or uses `is`.",
+                    "Reach it in one way only.",
+                )
+            if self.compares_identities and type(link.real) in kinds:
+                self.trace.retrace_always(f"it may ask whether an argument `is` {link.source.label}")
+
+    def _is_written(self, link: Link) -> bool:
+        return any(write.operands[0] is link.stand_in for write in self._writes())
+
     def guards(self) -> Callable[[], bool]:
         """A check that everything read so far is unchanged."""
-        if self.history:
-            # A plan that took a float for a constant must not be extended by a trace that takes it as an input.
-            epoch = self.conditions.item(self.conditions.pin(self.history, ""), EPOCH, "")
-            self.conditions.require("{} is {}", epoch, self.history.setdefault(EPOCH, object()))
+        if self.history is not None and self.reads_floats:
+            # A plan that took a float as a constant cannot absorb a trace that takes it as an input.
+            self.conditions.require("{}.epoch is {}", self.history, self.history.epoch)
         return self.conditions.check()
 
     def rollback(self) -> None:

@@ -13,14 +13,13 @@ from fusejit.frontend.trace import refuse
 if TYPE_CHECKING:
     from fusejit.frontend.environment.library import Library
 
-_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
 _OTHER = (
-    "call getitem setitem delitem len iter next reversed contains enter exit bool int float complex index round "
-    "lt le gt ge eq ne hash neg pos abs invert fspath"
-).split()
-FORWARDED = [
-    f"__{name}__" for name in (*_OTHER, *[form + name for name in _BINARY for form in ("", "r", "i")])
-]
+    "call getitem setitem delitem len iter next reversed contains enter exit bool int float complex index "
+    "round lt le gt ge eq ne hash neg pos abs invert fspath"
+)
+FORWARDED = [f"__{name}__" for name in _OTHER.split()]
+FORWARDED += [f"__{form}{name}__" for name in _BINARY.split() for form in ("", "r", "i")]
 DESCRIPTIVE = frozenset({"__name__", "__qualname__", "__module__", "__doc__"})
 ARRAY_PROTOCOLS = frozenset({"__array__", "__array_interface__", "__array_struct__"})
 
@@ -99,7 +98,8 @@ def _proxy_class(kind: type) -> type:
 
 
 def proxy(target: Target) -> Any:
-    made = object.__new__(_proxy_class(type(target.real)))
+    kind: type = type(target.real)
+    made: Foreign = object.__new__(_proxy_class(kind))
     object.__setattr__(made, "target", target)
     return made
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fusejit.frontend.environment.atoms import is_atom
-from fusejit.frontend.environment.guards import Source
 from fusejit.frontend.environment.foreign import Trust, is_foreign
+from fusejit.frontend.environment.guards import Source
+from fusejit.frontend.environment.objects import substitute_attribute_dict
 from fusejit.frontend.environment.origins import Origin, origin_of
 from fusejit.frontend.environment.writes import MISSING, Write
 
@@ -24,7 +25,7 @@ def copy_function(environment: Environment, real: types.FunctionType, source: So
     guards, name = environment.conditions, real.__name__
     # IPython's autoreload swaps the code of a live function.
     guards.require("{}.__code__ is {}", source, real.__code__)
-    environment.keep_history_with(real)
+    environment.note_function(real)
     originals = real.__closure__ or ()
     named = zip(originals, real.__code__.co_freevars, strict=True)
     new = {id(cell): Cell(cell, label) for cell, label in named if id(cell) not in environment.cells}
@@ -36,9 +37,11 @@ def copy_function(environment: Environment, real: types.FunctionType, source: So
     environment.remember(real, copy, source)
     for cell in new.values():
         cell.fill(environment)
-    for field in ("__defaults__", "__kwdefaults__", "__dict__"):
+    for field in ("__defaults__", "__kwdefaults__"):
         if (value := getattr(real, field)) is not None:
             setattr(copy, field, environment.read(value, guards.field(real, field, f"{name}.{field}")))
+    attributes = guards.pin(vars(real), name)
+    copy.__dict__ = substitute_attribute_dict(environment, vars(real), attributes)
     return copy
 
 

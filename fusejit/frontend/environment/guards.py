@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter, getitem
 from types import CodeType
@@ -17,6 +17,12 @@ class Source(NamedTuple):
     label: str  # for messages
     address: Hashable  # the same for the same place in every trace
     pinned: bool = False  # always gives the one object
+
+
+class Link(NamedTuple):
+    real: Any
+    stand_in: Any
+    source: Source
 
 
 class Guards:
@@ -64,6 +70,10 @@ class Guards:
         """Add a condition, whose `{}` fields are filled with sources and constants."""
         spelled = [part.expression if type(part) is Source else self.constant(part) for part in operands]
         self.lines[f"if not ({condition.format(*spelled)}): return False"] = None
+
+    def require_distinct(self, sources: Sequence[Source]) -> None:
+        identities = ", ".join(f"id({source.expression})" for source in sources)
+        self.lines[f"if len({{{identities}}}) != {len(sources)}: return False"] = None
 
     def check(self) -> Callable[[], bool]:
         scope = dict(self.constants)

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 import random
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fusejit.frontend.conversion import asarray, run_concrete
 from fusejit.frontend.environment.atoms import are_atoms, is_atom
-from fusejit.frontend.environment.foreign import Target, Trust, is_foreign, proxy, target_of
+from fusejit.frontend.environment.distributions import distribution_method
+from fusejit.frontend.environment.foreign import Target, Trust, is_foreign, proxy, real_of, target_of
 from fusejit.frontend.environment.origins import Origin, draws_random_numbers, name_of, origin_of
 from fusejit.frontend.layout import is_supported
 from fusejit.frontend.operand import Operand
 from fusejit.frontend.registry import call_function, find
 from fusejit.frontend.scalars import Number
-from fusejit.frontend.trace import refuse, user_line
+from fusejit.frontend.trace import current_trace, operation, refuse, user_line
 from fusejit.frontend.tracer import Tracer, wrap_concrete
 from fusejit.ir import Value
 from fusejit.ir.graph import nodes_behind
@@ -29,9 +30,9 @@ if TYPE_CHECKING:
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-GENERATOR_MAKERS = frozenset(
-    "default_rng RandomState Generator SeedSequence PCG64 PCG64DXSM MT19937 Philox SFC64 Random".split()
-)
+UNINITIALISED = (np.empty, np.empty_like)
+BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+GENERATOR_MAKERS = ("default_rng", "RandomState", "Generator", "SeedSequence", "Random", *BIT_GENERATORS)
 
 
 def is_traced(thing: Any) -> bool:
@@ -65,16 +66,21 @@ class Library:
         return proxy(Target(self, real, trust, label))
 
     def attribute(self, target: Target, name: str) -> Any:
+        found, label = getattr(target.real, name), f"{target.label}.{name}"
+        if current_trace() is not self.environment.trace:
+            return found
         self._use(target)
-        return self.adopt(getattr(target.real, name), target.trust, f"{target.label}.{name}")
+        return self.adopt(found, target.trust, label, is_shared=True)
 
     def call(self, target: Target, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if current_trace() is not self.environment.trace:  # a method of a class that the trace defined
+            return function(*map(real_of, args), **kwargs)
         is_consumer = function is math.fsum or (function is np.fromiter and len(args) + len(kwargs) == 2)
         if is_consumer and args and isinstance(args[0], Iterator):
             args = (list(args[0]), *args[1:])  # to see whether it yields traced values
         parts = list(objects_in([args, kwargs]))
         if target.trust is Trust.PURE and any(map(varies, parts)):
-            if (compiled := _compiled_call(target, function, args, kwargs)) is not NotImplemented:
+            if (compiled := _compiled_call(function, args, kwargs)) is not NotImplemented:
                 return compiled
             if not all(map(self._is_forceable, filter(varies, parts))):
                 return call_function(function, args, kwargs)
@@ -83,10 +89,10 @@ class Library:
         self._use(target)
         if target.trust is Trust.PURE:
             args, kwargs = self._plain((args, kwargs), target, None)
-            result = run_concrete(np.zeros if function is np.empty else function, args, kwargs)
+            result = run_concrete(_zeroed(function) if function in UNINITIALISED else function, args, kwargs)
         else:
             result = self._call_impure(target, function, args, kwargs)
-        return self.adopt(result, target.trust, f"{target.label}()")
+        return self.adopt(result, target.trust, f"{target.label}()", is_shared=target.trust is Trust.NONE)
 
     def _trust_in_call(
         self, target: Target, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], parts: list[Any]
@@ -108,8 +114,8 @@ class Library:
         if target.trust is Trust.NONE:
             environment.impure(f"it uses {target.label} ({user_line()}), whose state cannot be guarded")
         elif target.trust is Trust.RANDOM or (target.trust is Trust.SEEDED and environment.repeated):
-            # `np.random.Generator` alone, in an annotation or `isinstance`, draws nothing.
             environment.impure(f"it draws random numbers from {target.label} ({user_line()})")
+        if target.trust in (Trust.NONE, Trust.RANDOM):
             environment.generators.note(target.real)
 
     def _is_forceable(self, operand: Any) -> bool:
@@ -136,15 +142,13 @@ class Library:
         return result
 
     def _plain(self, thing: Any, target: Target, forced: list[Any] | None) -> Any:
-        """`thing` as a library needs it. A pure call, which has no `forced`, unwraps concrete arrays later."""
+        """`thing` as a library needs it. A pure call has no `forced`, and unwraps concrete arrays later."""
         kind = type(thing)
         if next(objects_in(thing), None) is None:
-            if target.trust is Trust.NONE and id(thing) in self.environment.links and kind in (list, dict):
-                return kind(thing)
             return thing
         if kind is Number:
             return thing.pin()
-        if kind is Tracer:
+        if issubclass(kind, Tracer):
             return self._plain_array(thing, target, forced)
         if is_foreign(thing):
             self._use(target_of(thing))
@@ -178,27 +182,45 @@ class Library:
         plain: Arguments = self._plain((args, kwargs), Target(self, None, Trust.PURE, label), [])
         return plain
 
-    def adopt(self, result: Any, trust: Trust, label: str) -> Any:
-        """The stand-in of something that a library gave back."""
+    def adopt(self, result: Any, trust: Trust, label: str, *, is_shared: bool) -> Any:
+        """The stand-in of something that a library gave back, and may still hold if `is_shared`."""
         environment, kind = self.environment, type(result)
         if is_atom(result) or environment.is_inside(result):
             return result
-        if kind is np.ndarray and is_supported(result.dtype):
+        if kind is np.ndarray and is_supported(result.dtype) and result.dtype.isnative:
             tracer = wrap_concrete(result)
-            if trust is Trust.NONE:  # its owner may still hold it
+            if is_shared:
                 self.loans.append(tracer.storage.lend(result))
             return tracer
         if kind is tuple or is_named_tuple(kind):
-            return tuple.__new__(kind, [self.adopt(item, trust, label) for item in result])
+            return tuple.__new__(
+                kind, [self.adopt(item, trust, label, is_shared=is_shared) for item in result]
+            )
         if kind is list and trust is not Trust.NONE:
-            return [self.adopt(item, trust, label) for item in result]
+            return [self.adopt(item, trust, label, is_shared=is_shared) for item in result]
         is_code = issubclass(kind, type | types.ModuleType)
-        if is_code or origin_of(result) is Origin.USER or environment.is_captured_kind(result):
+        if (
+            is_code
+            or origin_of(result) is Origin.USER
+            or (kind is not np.ndarray and environment.is_captured_kind(result))
+        ):
             return environment.substitute(result)
         return self.proxy(result, trust, label)
 
 
-def _compiled_call(target: Target, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _zeroed(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Arbitrary contents would differ from trace to trace, and a plan would have to store them."""
+
+    def make_zeros(*args: Any, **kwargs: Any) -> Any:
+        array = make(*args, **kwargs)
+        if is_supported(array.dtype):
+            array.fill(0)
+        return array
+
+    return make_zeros
+
+
+def _compiled_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     owner = getattr(function, "__self__", function)
     if type(owner) is np.ufunc:
         # NumPy does not look for overrides inside a list. The second argument of `at` is an index.
@@ -212,6 +234,8 @@ def _compiled_call(target: Target, function: Any, args: tuple[Any, ...], kwargs:
             for k, part in enumerate(args)
         ]
         return function(*operands, **kwargs)
+    if (method := distribution_method(function)) is not None:
+        return operation(method)(*args, **kwargs)
     if owner is np.r_ or owner is np.c_:
         return _join(owner, args[0] if type(args[0]) is tuple else args)
     return NotImplemented if find(function) is None else call_function(function, args, kwargs)

@@ -61,7 +61,8 @@ def _double(number: Any) -> Tracer:
 
 
 def _primitive(name: str, *operands: Any) -> Tracer:
-    result: Any = wrap(ops.call(PRIMITIVES.get(name, name), *[operand.value for operand in operands]))
+    op, values = PRIMITIVES.get(name, name), [operand.value for operand in operands]
+    result: Any = getattr(np, op)(*operands) if hasattr(np, op) else wrap(ops.ELEMENTWISE[op](*values))
     if name not in NEVER_RAISING:
         _require_in_range(name, result, operands)
     return _python(result)
@@ -86,6 +87,10 @@ def _python(number: Any) -> Tracer:
     return wrap(value, Kind.PYTHON)
 
 
+def _test(ufunc: np.ufunc, x: Any) -> Tracer:
+    return _python(ufunc(x))
+
+
 def _log(x: Any, base: Any = None) -> Any:
     return _primitive("log", x) if base is None else _primitive("log", x) / _primitive("log", base)
 
@@ -97,7 +102,7 @@ def _hypot(*coordinates: Any) -> Tracer:
 for _name in PRIMITIVES:
     _register(_name, functools.partial(_primitive, _name))
 for _name in ("isnan", "isinf", "isfinite"):
-    _register(_name, lambda x, test=getattr(np, _name): _python(test(x)))
+    _register(_name, functools.partial(_test, getattr(np, _name)))
 _register("log", _log)
 _register("hypot", _hypot)
 
@@ -133,4 +138,4 @@ def fsum(numbers: Iterable[Any], /) -> Tracer:
 
 # These ask their argument's own methods, which is all that a traced number needs.
 for _function in (math.floor, math.ceil, math.trunc, math.prod, np.iterable):
-    implements(_function)(lambda *args, function=_function, **kwargs: function(*args, **kwargs))
+    implements(_function)(_function)

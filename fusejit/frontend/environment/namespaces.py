@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fusejit.frontend.environment.call_sites import is_loading_callee
+from fusejit.frontend.environment.bytecode import is_loading_callee
 from fusejit.frontend.environment.converters import converter_for
 from fusejit.frontend.environment.writes import MISSING, Write, bind
 from fusejit.frontend.trace import refuse

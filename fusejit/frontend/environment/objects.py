@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusejit.frontend.environment import storage
 from fusejit.frontend.environment.atoms import are_atoms, identical_items, same_items
-from fusejit.frontend.environment.guards import Source
+from fusejit.frontend.environment.guards import Link, Source
 from fusejit.frontend.environment.writes import MISSING, Write, changed_names
 
 if TYPE_CHECKING:
@@ -48,6 +48,15 @@ def substitute_object(environment: Environment, real: Any, source: Source) -> An
         environment.tracked.append(attributes)
         if kind is type(real):  # only a mirror class reports which attributes are read
             attributes.load_all()
+    return stand_in
+
+
+def substitute_attribute_dict(environment: Environment, real: dict[str, Any], source: Source) -> Any:
+    """A function's `__dict__`, which nothing else refers to."""
+    stand_in: dict[str, Any] = {}
+    environment.links[id(stand_in)] = Link(real, stand_in, source)
+    storage.add_contents(stand_in, *_substitute_contents(environment, real, source))
+    environment.tracked.append(Items(stand_in, source.label))
     return stand_in
 
 

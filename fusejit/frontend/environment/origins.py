@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import enum
 import inspect
 import sys
@@ -22,32 +23,34 @@ class Origin(enum.Enum):
     OPAQUE = enum.auto()  # may read or change anything
 
 
-def _origins(origin: Origin, names: str) -> dict[str, Origin]:
-    return dict.fromkeys(names.split(), origin)
+def _each(origin: Origin, *lines: str) -> dict[str, Origin]:
+    return dict.fromkeys(" ".join(lines).split(), origin)
 
 
 # The longest matching prefix of a module's name decides.
 MODULES = {
     **dict.fromkeys(sys.stdlib_module_names - {"__main__"}, Origin.OPAQUE),
-    **_origins(
+    **_each(
         Origin.OPAQUE,
-        "numpy.ctypeslib numpy.lib._npyio_impl numpy.ma numpy.testing scipy.datasets scipy.io scipy.stats._qmc "
-        "IPython _pytest cupy cupyx dask distributed h5py ipywidgets jax jaxlib joblib loguru matplotlib mpmath "
-        "numba numexpr pandas polars pytest rich sympy tensorflow torch tqdm xarray",
+        "numpy.ctypeslib numpy.lib._npyio_impl numpy.ma numpy.testing",
+        "scipy.datasets scipy.io scipy.stats._qmc",
+        "IPython _pytest cupy cupyx dask distributed h5py ipywidgets jax jaxlib joblib loguru matplotlib",
+        "mpmath numba numexpr pandas polars pytest rich sympy tensorflow torch tqdm xarray",
     ),
-    **_origins(Origin.NUMERIC, "numpy scipy ml_dtypes math cmath statistics fractions colorsys"),
-    **_origins(
+    **_each(Origin.NUMERIC, "numpy scipy ml_dtypes math cmath statistics fractions colorsys"),
+    **_each(
         Origin.NEUTRAL,
-        "fusejit builtins __future__ abc _abc bisect _bisect collections _collections contextlib copy copyreg "
-        "dataclasses enum functools _functools heapq _heapq itertools logging numbers operator _operator pprint "
-        "re reprlib string textwrap types typing typing_extensions warnings _warnings",
+        "fusejit builtins __future__ abc _abc bisect _bisect collections _collections contextlib copy",
+        "copyreg dataclasses enum functools _functools heapq _heapq itertools logging numbers operator",
+        "_operator pprint re reprlib string textwrap types typing typing_extensions warnings _warnings",
     ),
-    **_origins(Origin.RANDOM, "numpy.random random _random"),
+    **_each(Origin.RANDOM, "numpy.random random _random"),
 }
 # Members of trusted packages that touch files or process-wide settings.
-IMPURE_NAMES = frozenset(
-    "breakpoint fromfile fromregex genfromtxt get_printoptions geterr input load load_npz loadtxt memmap open "
-    "open_memmap save save_npz savetxt savez savez_compressed set_printoptions seterr seterrcall".split()
+IMPURE_MEMBERS = _each(
+    Origin.OPAQUE,
+    "breakpoint fromfile fromregex genfromtxt get_printoptions geterr input load load_npz loadtxt memmap",
+    "open open_memmap save save_npz savetxt savez savez_compressed set_printoptions seterr seterrcall",
 )
 RANDOM_PARAMETERS = frozenset({"rng", "seed", "random_state"})
 CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque, tuple)
@@ -85,7 +88,7 @@ def origin_of(thing: Any) -> Origin:
     origin = origin_of_module(module if isinstance(module, str) else "")
     if origin is Origin.USER:
         return origin if kind is types.FunctionType or is_python_class(thing) else Origin.OPAQUE
-    return Origin.OPAQUE if getattr(thing, "__name__", None) in IMPURE_NAMES else origin
+    return IMPURE_MEMBERS.get(getattr(thing, "__name__", ""), origin)
 
 
 def is_native_function(thing: Any) -> bool:
@@ -121,6 +124,8 @@ def _is_plain_base(kind: type) -> bool:
 def is_library_constant(thing: Any) -> bool:
     """Whether an instance is part of its library, like `np.mgrid` and `scipy.stats.norm`."""
     module = sys.modules.get(type(thing).__module__)
+    if module is builtins:  # its `_` is the last result in an interactive session
+        return False
     return module is not None and any(member is thing for member in list(vars(module).values()))
 
 

@@ -100,6 +100,7 @@ class Exporter:
         def build(leaves: Sequence[Any], built: dict[int, Any]) -> Any:
             if number in built:
                 return built[number]
+            made: Any
             if is_tuple:
                 made = built[number] = tuple.__new__(kind, [make(leaves, built) for make in items])
             else:

@@ -1,8 +1,4 @@
-"""Tells whether the name that a frame is loading is about to be called.
-
-`float` and `np.float32` are both converters and dtypes. Only a call needs a stand-in, and everywhere
-else the real type keeps `x.dtype.type is np.float32`, `astype(float)` and `match` exact.
-"""
+"""The two facts that are read from the user's bytecode, which is never changed."""
 
 from __future__ import annotations
 
@@ -15,7 +11,21 @@ from types import CodeType, FrameType
 NULL_FOLLOWS_CALLEE = sys.version_info >= (3, 13)
 
 
+@lru_cache(maxsize=1024)
+def compares_identities(code: CodeType) -> bool:
+    """Whether the code has an `is` whose right side is not a constant."""
+    steps = pairwise(dis.get_instructions(code))
+    if any(step.opname == "IS_OP" and before.opname != "LOAD_CONST" for before, step in steps):
+        return True
+    return any(compares_identities(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+
+
 def is_loading_callee(frame: FrameType) -> bool:
+    """Whether the name that `frame` is loading is about to be called.
+
+    `float` and `np.float32` are both converters and dtypes. Only a call needs a stand-in, and everywhere
+    else the real type keeps `x.dtype.type is np.float32`, `astype(float)` and `match` exact.
+    """
     return frame.f_lasti in _callee_offsets(frame.f_code)
 
 
