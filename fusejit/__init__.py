@@ -8,6 +8,8 @@ from fusejit.counters import stats
 from fusejit.errors import FallbackWarning, TraceError
 from fusejit.frontend.control import barrier, checkpoint, cond, custom_vjp, scan, stop_gradient, while_loop
 from fusejit.gradient_check import check_grad
+from fusejit.interop import torch_hooks as _torch_hooks  # noqa: F401
+from fusejit.report import explain
 
 __all__ = [
     "FallbackWarning",
@@ -17,6 +19,7 @@ __all__ = [
     "checkpoint",
     "cond",
     "custom_vjp",
+    "explain",
     "grad",
     "jit",
     "scan",

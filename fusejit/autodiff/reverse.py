@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fusejit import ops
 from fusejit.ir import Cotangent, Graph, Value, sourced
+from fusejit.ir.graph import GradientSource
 
 
 def active_values(graph: Graph, wanted: Sequence[bool]) -> set[Value]:
@@ -33,7 +34,7 @@ def backpropagate(
     for node in reversed(graph.nodes):
         incoming = [totals.pop(value, None) for value in node.outputs]
         if any(cotangent is not None for cotangent in incoming):
-            with sourced(node.source):
+            with sourced(node.source and GradientSource(*node.source)):
                 contribute(
                     node.inputs, node.op.vjp(node, incoming, [value in active for value in node.inputs])
                 )

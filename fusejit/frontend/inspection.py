@@ -10,7 +10,7 @@ from fusejit.errors import TraceError
 from fusejit.frontend.calls import Arguments, trace_call, tracing
 from fusejit.frontend.dispatch import Compiled, check_backend
 from fusejit.frontend.pullbacks import Pullback
-from fusejit.frontend.steps import Run, Segment
+from fusejit.frontend.steps import Run, Segment, Step
 from fusejit.frontend.trace import Trace
 from fusejit.runtime.program import Options
 
@@ -25,6 +25,7 @@ class Inspection:
     saved: tuple[Any, ...] = ()  # the arrays that a pullback holds
     fallback: str | None = None
     retrace_reason: str | None = None
+    steps: list[Step] = field(default_factory=list)  # the host's, whose first slots hold the arguments
 
 
 def inspect_call(
@@ -61,4 +62,6 @@ def inspect_call(
     traced = [step.segment for step in trace.recording.steps if isinstance(step, Run)]
     segments = [Segment(each.graph, each.strides, options, each.overwrite) for each in traced]
     reason = trace.retrace_reason or compiled.history(arguments).retrace_reason
-    return Inspection(compiled.label, backend, segments, saved, retrace_reason=reason)
+    return Inspection(
+        compiled.label, backend, segments, saved, retrace_reason=reason, steps=trace.recording.steps
+    )

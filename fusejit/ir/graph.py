@@ -32,6 +32,10 @@ class Source(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+class GradientSource(Source):
+    """The line whose gradient an op computes. It equals that line, so only reports tell the two apart."""
+
+
 current_source: ContextVar[Source | None] = ContextVar("current_source", default=None)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusejit import ops
+from fusejit.autodiff import journal
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.saving import values_to_save
 from fusejit.ir import Cotangent, Graph, Value, inline, rewrite
@@ -23,10 +24,13 @@ def differentiate(
 ) -> tuple[list[Value], list[Cotangent | None]]:
     """Apply `graph` to `arguments` and pull `cotangents` back: its outputs, and a cotangent an argument."""
     fused = fused_for_gradient(graph)
+    journal.note("traced", graph)
+    journal.note("fused", fused)
     # The walk runs on placeholders, so that it cannot leak into whatever made the arguments.
     seeds = [value.placeholder() for value in values_of(cotangents)]
     gradients = backpropagate(fused, with_values(cotangents, seeds), wanted)
     joint = Graph([*fused.inputs, *seeds], [*fused.outputs, *values_of(gradients)])
+    journal.note("expanded", joint)
     results = inline(joint, [*arguments, *values_of(cotangents)])
     count = len(graph.outputs)
     return results[:count], with_values(gradients, results[count:])

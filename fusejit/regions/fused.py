@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from fusejit.autodiff import journal
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.saving import values_to_save
 from fusejit.ir import Cotangent, Graph, Host, Node, Op, Type, Value, apply_many, inline
@@ -61,6 +62,7 @@ class Fused(Op):
     ) -> Sequence[Cotangent | None]:
         """Derive the gradient on the inner graph, and expand it into the outer one as ordinary ops."""
         gradient = inner_gradient(self.graph, cotangents, wanted)
+        journal.note("inner gradient", gradient.graph)
         outer = dict(
             zip((*self.graph.outputs, *self.graph.inputs), (*node.outputs, *node.inputs), strict=True)
         )

@@ -41,6 +41,8 @@ class Program:
     run: Function
     fused: Graph
     kernels: list[KernelInfo] = field(default_factory=list)
+    # The programs of loop bodies and branches that run between kernels. `kernels` holds theirs too.
+    nested: list[tuple[Graph, Program]] = field(default_factory=list)
 
 
 def prepare(
@@ -82,8 +84,8 @@ def prepare(
                 program.run = lambda *arrays: on_cpu.run(*arrays)
         return program.run(*arrays)
 
-    program = Program(first_run, fused, planner.kernels)
-    planner.kernels += host.kernels
+    program = Program(first_run, fused, planner.kernels, list(host.programs))
+    planner.kernels += [kernel for _, inner in program.nested for kernel in inner.kernels]
     return program
 
 
@@ -127,7 +129,7 @@ class Nested:
 
     def __init__(self, device: Device, options: Options) -> None:
         self.device, self.options = device, options
-        self.kernels: list[KernelInfo] = []
+        self.programs: list[tuple[Graph, Program]] = []
 
     @property
     def xp(self) -> Any:
@@ -135,5 +137,5 @@ class Nested:
 
     def compile(self, graph: Graph) -> Function:
         program = prepare(graph, [row_major_strides(value.shape) for value in graph.inputs], self.options)
-        self.kernels += program.kernels
+        self.programs.append((graph, program))
         return lambda *arrays: program.run(*arrays)

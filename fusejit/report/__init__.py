@@ -1,0 +1,5 @@
+"""What a call runs and what it costs, as text and as HTML."""
+
+from fusejit.report.explanation import explain
+
+__all__ = ["explain"]

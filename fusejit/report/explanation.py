@@ -1,0 +1,163 @@
+"""`explain`: trace a call without running it, and gather what it would do."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from fusejit import ops
+from fusejit.autodiff import journal
+from fusejit.frontend.calls import Arguments
+from fusejit.frontend.inspection import Inspection, inspect_call
+from fusejit.frontend.pullbacks import Pullback
+from fusejit.frontend.steps import Call, Fetch, Run, Segment
+from fusejit.ir import Node, Source
+from fusejit.regions.fused import Fused
+from fusejit.regions.while_loop import WhileGradient
+from fusejit.report import text
+from fusejit.report.model import (
+    Findings,
+    Kernel,
+    Part,
+    Plan,
+    Saved,
+    Stage,
+    Step,
+    is_backward,
+    without_views,
+    work_in,
+)
+from fusejit.report.traffic import node_bytes, repeats
+from fusejit.report.wording import place
+from fusejit.runtime.info import KernelInfo, op_name
+from fusejit.runtime.program import Program, prepare
+
+
+class Report(Findings):
+    """What a call runs. It prints as text, and shows as a page in a notebook."""
+
+    def __repr__(self) -> str:
+        return text.render(self)
+
+
+def explain(f: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any) -> Report:
+    """The kernels that `f(*args, **kwargs)` runs as, and why. It writes to no argument and needs no GPU.
+
+    `f` is a plain function, a jitted one, a gradient or a pullback.
+    """
+    with journal.keeping() as derivation:
+        inspection = inspect_call(f, args, kwargs, backend)
+    report = Report(inspection.name, inspection.backend, definition_of(f))
+    report.fallback, report.retrace_reason = inspection.fallback, inspection.retrace_reason
+    if inspection.fallback is not None:
+        return report
+
+    names = input_names(inspection, argument_names(f, args, kwargs))
+    for segment, program, inputs in zip(
+        inspection.segments, programs(inspection.segments), names, strict=True
+    ):
+        report.parts.append(Part(segment.graph, plan_of(program, report.kernels, 1), inputs))
+    report.saved = [Saved(a.shape, a.dtype, a.nbytes, "held by the pullback") for a in inspection.saved]
+    if not isinstance(f, Pullback):
+        report.saved += [saved for part in report.parts for saved in saved_in(part.plan)]
+
+    is_derived = bool(derivation) or isinstance(f, Pullback)
+    first, last = ("expanded", "fused again") if is_derived else ("traced", "fused")
+    before = derivation or [(first, part.traced) for part in report.parts]
+    report.stages = [Stage(*entry) for entry in before] + [Stage(last, p.plan.graph) for p in report.parts]
+    return report
+
+
+def programs(segments: Sequence[Segment]) -> Iterator[Program]:
+    """Not the cached programs: one of those may come from an equal graph on other source lines."""
+    known: dict[Hashable, Program] = {}
+    for segment in segments:
+        lines = tuple(node.source for node in segment.graph.nodes)
+        key = segment.graph.fingerprint, lines, segment.strides
+        if key not in known:
+            known[key] = prepare(segment.graph, segment.strides, segment.options, segment.overwrite)
+        yield known[key]
+
+
+def plan_of(program: Program, kernels: list[Kernel], launches: int) -> Plan:
+    """Pair the program's kernels with the nodes of its graph, and add them to `kernels` in running order."""
+    steps = {node: Step(node) for node in work_in(program.fused)}
+    borrowed = {id(info) for _, inner in program.nested for info in inner.kernels}
+    own: dict[Node, list[KernelInfo]] = {}
+    for info in program.kernels:
+        if info.node in steps:
+            latest = own[info.node] = [info]
+        elif id(info) not in borrowed:
+            latest.append(info)
+    nested = list(program.nested)
+    for node, step in steps.items():
+        for info in own.get(node, ()):
+            step.kernels.append(Kernel(len(kernels), info, launches))
+            kernels.append(step.kernels[-1])
+        if not step.kernels and not isinstance(node.op, WhileGradient):
+            while nested and any(nested[0][0] is graph for graph in node.op.graphs[len(step.inner) :]):
+                step.inner.append(plan_of(nested.pop(0)[1], kernels, launches * repeats(node)))
+        step.bytes_moved = bytes_of(step)
+    # A fused op whose results are all empty launches nothing.
+    return Plan(program.fused, [s for s in steps.values() if s.kernels or not isinstance(s.node.op, Fused)])
+
+
+def bytes_of(step: Step) -> int:
+    if step.kernels:
+        return sum(kernel.bytes_moved for kernel in step.kernels)
+    if step.inner:
+        return repeats(step.node) * max(sum(each.bytes_moved for each in plan.steps) for plan in step.inner)
+    return node_bytes(step.node)
+
+
+def saved_in(plan: Plan) -> Iterator[Saved]:
+    """The forward results that a later step of the backward pass loads. Arguments cost nothing to keep."""
+    backward = [step.node for step in plan.steps if is_backward(step.node)]
+    for value in dict.fromkeys(without_views(value) for node in backward for value in node.inputs):
+        maker = value.node
+        if maker is not None and isinstance(maker.op, Fused):
+            maker = without_views(maker.op.graph.outputs[maker.outputs.index(value)]).node
+        if (
+            maker
+            and maker.source
+            and not is_backward(maker)
+            and not isinstance(maker.op, ops.Table | ops.Const)
+        ):
+            yield Saved(value.shape, value.dtype, value.nbytes, f"{op_name(maker)} at {place(maker.source)}")
+
+
+def definition_of(f: Any) -> Source | None:
+    code = getattr(inspect.unwrap(f), "__code__", None)
+    return None if code is None else Source(code.co_filename, code.co_firstlineno)
+
+
+def argument_names(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """A name for each leaf of the arguments, in the order of their slots."""
+    if isinstance(f, Pullback):
+        count = len(f.backward_arguments(*args, **kwargs)) - len(f.saved)
+        return ["saved"] * len(f.saved) + ["cotangent"] * count
+    if inspect.ismethod(f) and hasattr(f.__func__, "transform"):
+        f, args = f.__func__, (f.__self__, *args)
+    code = getattr(inspect.unwrap(f), "__code__", None)
+    declared = code.co_varnames[inspect.ismethod(f) : code.co_argcount] if code else ()
+    roots = [declared[k] if k < len(declared) else f"argument {k}" for k in range(len(args))]
+    positional, named = Arguments(args, kwargs).tree.children
+    children = zip([*roots, *kwargs], (*positional.children, *named.children), strict=True)
+    return [path for root, child in children for path in child.paths(root)]
+
+
+def input_names(inspection: Inspection, arguments: Sequence[str]) -> Iterator[list[str]]:
+    """For each segment, where each input of its graph comes from."""
+    names: dict[Any, str] = dict(enumerate(arguments))
+    for step in inspection.steps:
+        if isinstance(step, Fetch):
+            names[step.result] = "captured"
+        elif isinstance(step, Call):
+            sources = [names[slot] for slot in step.arguments if isinstance(slot, int) and slot in names]
+            names[step.result] = sources[0] if len(sources) == 1 else "number"
+        elif isinstance(step, Run):
+            names |= dict.fromkeys(step.results, "earlier result")
+            yield [
+                names.get(slot, "number") if isinstance(slot, int) else "constant" for slot in step.arguments
+            ]

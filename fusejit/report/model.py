@@ -1,0 +1,169 @@
+"""The parts of a report."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from fusejit import ops
+from fusejit.ir import DType, Graph, Node, Shape, Source, Value, format_graph
+from fusejit.ir.graph import GradientSource
+from fusejit.passes.accesses import FREE, Copy
+from fusejit.passes.simplify import simplify
+from fusejit.report.traffic import unfused_bytes
+from fusejit.runtime.info import KernelInfo
+
+
+class Kernel:
+    """One launch. `number` is its place in `report.kernels`; in a loop it runs `launches` times."""
+
+    def __init__(self, number: int, info: KernelInfo, launches: int) -> None:
+        self.number = number
+        self.launches = launches
+        self.ops = info.ops
+        self.lines = info.lines
+        self.bytes_moved = info.bytes_moved
+        self.schedule = info.schedule
+        self.reasons = info.reasons
+        self.graph = info.graph
+        self._info = info
+
+    @cached_property
+    def source(self) -> str:
+        """numba.cuda source, or LLVM IR on the CPU."""
+        return self._info.source()
+
+    @cached_property
+    def assembly(self) -> str:
+        """PTX, or the host's assembly."""
+        return self._info.assembly()
+
+    @cached_property
+    def direction(self) -> str:
+        found = {is_backward(node) for node in work_in(self.graph) if node.source}
+        return "both" if len(found) == 2 else "backward" if True in found else "forward"
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.number}: {len(self.ops)} ops, {self.schedule}>"
+
+
+@dataclass(eq=False)
+class Step:
+    """A node of a fused graph that does work: kernels, a library call, or a loop around more steps."""
+
+    node: Node
+    kernels: list[Kernel] = field(default_factory=list)  # a second one finishes the first one's sums
+    inner: list[Plan] = field(default_factory=list)
+    bytes_moved: int = 0
+
+
+@dataclass
+class Plan:
+    """A fused graph with its steps in running order."""
+
+    graph: Graph
+    steps: list[Step]
+
+    def walk(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield step
+            for plan in step.inner:
+                yield from plan.walk()
+
+
+@dataclass
+class Part:
+    """The stretch of a call up to the next point at which Python needs a value."""
+
+    traced: Graph
+    plan: Plan
+    input_names: list[str]
+
+
+class Saved(NamedTuple):
+    """An array that the forward pass keeps in memory for the backward pass."""
+
+    shape: Shape
+    dtype: DType
+    nbytes: int
+    origin: str
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    graph: Graph
+
+    def __str__(self) -> str:
+        return format_graph(self.graph, self.name.replace(" ", "_"))
+
+
+@dataclass(repr=False)
+class Findings:
+    name: str
+    backend: str
+    definition: Source | None = None
+    parts: list[Part] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    saved: list[Saved] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    fallback: str | None = None
+    retrace_reason: str | None = None
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [step for part in self.parts for step in part.plan.walk()]
+
+    @property
+    def library_calls(self) -> list[str]:
+        return [step.node.op.name for step in self.steps if not step.kernels and not step.node.op.graphs]
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(step.bytes_moved for part in self.parts for step in part.plan.steps)
+
+    @cached_property
+    def numpy_bytes_moved(self) -> int:
+        return sum(unfused_bytes(simplify(part.traced)) for part in self.parts)
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(saved.nbytes for saved in self.saved)
+
+    @cached_property
+    def is_gradient(self) -> bool:
+        return any(is_backward(step.node) for step in self.steps)
+
+
+def likeness(step: Step) -> Hashable:
+    """Equal for the steps that the turns of a Python loop make, which are shown as one."""
+    node = step.node
+    inner = [(each.op.name, each.source) for graph in node.op.graphs for each in work_in(graph)]
+    shapes = tuple(value.shape for value in node.outputs)
+    return node.op.name, is_backward(node), frozenset(inner or [node.source]), shapes
+
+
+def folded(steps: Iterable[Step]) -> list[list[Step]]:
+    families: dict[Hashable, list[Step]] = {}
+    for step in steps:
+        families.setdefault(likeness(step), []).append(step)
+    return list(families.values())
+
+
+def work_in(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if not isinstance(node.op, (*FREE, Copy, ops.Table))]
+
+
+def is_backward(node: Node) -> bool:
+    """Whether the node, or anything inside it, computes part of a gradient."""
+    if node.op.graphs and node.op.name != "while_gradient":
+        return any(is_backward(inner) for graph in node.op.graphs for inner in work_in(graph))
+    return isinstance(node.source, GradientSource)
+
+
+def without_views(value: Value) -> Value:
+    while isinstance(value.op, ops.View | Copy):
+        value = value.operands[0]
+    return value

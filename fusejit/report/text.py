@@ -1,0 +1,53 @@
+"""A report for a terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from fusejit.report import wording
+from fusejit.report.model import Findings, Step, folded
+
+WIDTH = 100
+MOST_STEPS = 40
+MOST_SAVED = 12
+
+
+def render(report: Findings) -> str:
+    lines = [f"{report.name}: {wording.headline(report)}"]
+    if report.parts:
+        lines.append(wording.traffic(report))
+    lines += [f"{title}: {cause}" for title, cause in wording.notices(report)]
+    lines += describe([step for part in report.parts for step in part.plan.steps], report.is_gradient, "")
+    if report.is_gradient:
+        lines += ["", wording.saved_summary(report)]
+        for saved, count in Counter(report.saved).most_common(MOST_SAVED):
+            times = f", {count:,} times" * (count > 1)
+            lines.append(
+                f"  {saved.dtype}{list(saved.shape)}, {wording.size(saved.nbytes)}: {saved.origin}{times}"
+            )
+    return "\n".join(lines)
+
+
+def describe(steps: Sequence[Step], is_gradient: bool, indent: str) -> Iterator[str]:
+    families = folded(steps)
+    for family in families[:MOST_STEPS]:
+        step, moved = family[0], wording.size(sum(each.bytes_moved for each in family))
+        facts = filter(None, [wording.places(family), wording.nature(family, is_gradient), moved])
+        details = [wording.operations(kernel.ops) for kernel in step.kernels[:1]]
+        details += [f"- {reason}" for reason in wording.reasons(family)]
+        yield ""
+        yield from wrapped(f"{wording.title(family)}: {'; '.join(facts)}", indent)
+        for detail in details:
+            yield from wrapped(detail, indent + "  ")
+        yield from describe(
+            [each for plan in step.inner for each in plan.steps], is_gradient, indent + "    "
+        )
+    if len(families) > MOST_STEPS:
+        yield ""
+        yield f"{indent}… and {wording.counted(sum(map(len, families[MOST_STEPS:])), 'more step')}"
+
+
+def wrapped(line: str, indent: str) -> list[str]:
+    return textwrap.wrap(line, WIDTH, initial_indent=indent, subsequent_indent=indent + "    ")

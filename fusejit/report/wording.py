@@ -1,0 +1,141 @@
+"""The phrases that the text and the HTML of a report share."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from fusejit.ir import Source
+from fusejit.regions.cond import Cond
+from fusejit.regions.scan import Scan
+from fusejit.regions.while_loop import While, WhileGradient
+from fusejit.report.model import Findings, Step, is_backward
+
+MOST_OPS_LISTED = 24
+MOST_REASONS = 4
+
+# The file in which IPython keeps a cell's text, whose name says nothing to a reader.
+_CELL = re.compile(r".*ipykernel_\d+.\d+\.py|<ipython-input-.*>")
+_PLACE = re.compile(r"\(([^()]+):(\d+)\)")
+_DIRECTIONS = {"forward": "forward", "backward": "backward", "both": "forward and backward"}
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def file_name(file: str) -> str:
+    return "cell" if _CELL.fullmatch(file) else os.path.basename(file)
+
+
+def place(source: Source | None) -> str:
+    return f"{file_name(source.file)}:{source.line}" if source else ""
+
+
+def headline(report: Findings) -> str:
+    if report.fallback is not None:
+        return "not compiled"
+    work = [counted(len(report.kernels), "kernel")]
+    if calls := report.library_calls:
+        work.append(counted(len(calls), "library call"))
+    return f"{' and '.join(work)} on {report.backend}"
+
+
+def traffic(report: Findings) -> str:
+    ours, theirs = report.bytes_moved, report.numpy_bytes_moved
+    ratio = f" ({theirs / ours:.1f} times as much)" if ours and theirs else ""
+    has_while = any(isinstance(step.node.op, While | WhileGradient) for step in report.steps)
+    note = ", counting one step of each while_loop" if has_while else ""
+    return f"Moves {size(ours)}; NumPy, op by op, moves {size(theirs)}{ratio}{note}."
+
+
+def notices(report: Findings) -> list[tuple[str, str]]:
+    """What keeps the call from being one cached program, each as a title and a cause."""
+    found = []
+    if report.fallback is not None:
+        found.append(("Runs as the plain function", report.fallback))
+    if report.retrace_reason is not None:
+        found.append(("Traced again on every call", report.retrace_reason))
+    makers = [part.traced.outputs[0].node for part in report.parts[:-1]]
+    pauses = Counter(place(node and node.source) for node in makers)
+    for where, count in pauses.most_common(MOST_REASONS):
+        value = f"the value computed at {where}" if where else "a value"
+        times = f" ({count:,} times)" if count > 1 else ""
+        found.append(("Split", f"Python needs {value} for a branch, a size or a check{times}."))
+    return found
+
+
+def title(family: Sequence[Step]) -> str:
+    step, op = family[0], family[0].node.op
+    if step.kernels:
+        numbers = [kernel.number for each in family for kernel in each.kernels]
+        listed = ", ".join(map(str, numbers)) if len(numbers) < 4 else f"{numbers[0]} … {numbers[-1]}"
+        return f"kernel{'s' * (len(numbers) > 1)} {listed}"
+    name = "while_loop" if isinstance(op, While) else op.name
+    return name if len(family) == 1 else f"{name}, {len(family):,} times"
+
+
+def nature(family: Sequence[Step], is_gradient: bool) -> str:
+    """How the step runs."""
+    step, op = family[0], family[0].node.op
+    notes = []
+    if is_gradient and places(family):
+        direction = "backward" if is_backward(step.node) else "forward"
+        notes.append(_DIRECTIONS[step.kernels[0].direction if step.kernels else direction])
+    if step.kernels:
+        notes.append(step.kernels[0].schedule)
+        notes += [f"{len(family):,} alike"] * (len(family) > 1)
+        notes += ["then its partial sums are added"] * (len(step.kernels) > 1)
+    elif isinstance(op, WhileGradient):
+        notes.append("planned when the number of steps is known")
+    elif isinstance(op, Cond):
+        notes.append("runs one branch")
+    else:
+        notes.append("a loop around kernels" if op.graphs else "library call")
+    if isinstance(op, Scan):
+        notes.append(counted(op.length, "step"))
+    return ", ".join(notes)
+
+
+def operations(names: Sequence[str]) -> str:
+    """Few ops are listed in order, many are counted."""
+    if len(names) <= MOST_OPS_LISTED:
+        return ", ".join(names) or "copy or fill"
+    counts = Counter(names).most_common()
+    listed = ", ".join(f"{count} {name}" for name, count in counts[:8])
+    return f"{len(names):,} ops: {listed}{', …' * (len(counts) > 8)}"
+
+
+def reasons(family: Sequence[Step]) -> list[str]:
+    """Why the work that feeds these kernels is not inside them."""
+    every = dict.fromkeys(reason for step in family for kernel in step.kernels for reason in kernel.reasons)
+    short = [_PLACE.sub(lambda at: f"({file_name(at[1])}:{at[2]})", reason) for reason in every]
+    extra = len(short) - MOST_REASONS
+    return short[:MOST_REASONS] + [f"… and {extra:,} more"] * (extra > 0)
+
+
+def places(family: Sequence[Step]) -> str:
+    step = family[0]
+    lines = step.kernels[0].lines if step.kernels else [step.node.source] if step.node.source else []
+    by_file: dict[str, list[int]] = {}
+    for file, line in sorted(lines):
+        by_file.setdefault(file, []).append(line)
+    return ", ".join(
+        f"{file_name(file)}:{found[0]}{f'-{found[-1]}' * (len(found) > 1)}" for file, found in by_file.items()
+    )
+
+
+def saved_summary(report: Findings) -> str:
+    if not report.saved:
+        return "Saves nothing for the backward pass."
+    return f"Saves {counted(len(report.saved), 'array')} for the backward pass, {size(report.saved_bytes)}."
