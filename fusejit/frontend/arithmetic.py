@@ -241,7 +241,8 @@ def _loop(ufunc: np.ufunc, kinds: tuple[tuple[type, Any], ...], signature: Any, 
 
 def _resolve(ufunc: np.ufunc, kinds: Sequence[Any], signature: Any, casting: str) -> list[DType]:
     # Keyed on types too, because a dtype compares equal to the Python type that it defaults to.
-    loop = _loop(ufunc, tuple([(type(kind), kind) for kind in kinds]), signature, casting)
+    key: Any = tuple([(type(kind), kind) for kind in kinds])
+    loop = _loop(ufunc, key, signature, casting)
     return [checked_dtype(dtype) for dtype in loop]
 
 

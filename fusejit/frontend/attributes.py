@@ -27,6 +27,7 @@ class Flags:
     """`x.flags`, as far as a tracer knows them."""
 
     __slots__ = ("_array",)
+    _array: Tracer
 
     def __init__(self, array: Tracer) -> None:
         object.__setattr__(self, "_array", array)
@@ -52,11 +53,17 @@ def _matrix_transpose(x: Tracer) -> Tracer:
     return shaping.transpose(x, (*range(x.ndim - 2), -1, -2))
 
 
+def _device(x: Tracer) -> str:
+    if x.storage.trace.on_device:
+        raise refuse("the attribute .device of a traced CuPy array cannot be compiled.")
+    return "cpu"
+
+
 _PROPERTIES: dict[str, Callable[[Tracer], Any]] = {
-    "T": shaping.transpose,
+    "T": lambda x: shaping.transpose(x),
     "mT": _matrix_transpose,
     "flags": Flags,
-    "device": lambda x: "cpu",
+    "device": _device,
 }
 
 

@@ -61,6 +61,7 @@ def trace_call(
     transform: Callable[[Any], Callable[..., Any]],
     arguments: Arguments,
     definition: Source | None,
+    conclude: Callable[..., Ending] = Ending,
 ) -> Ending:
     """Run `transform(function)` on tracers, up to the point where its results are computed."""
     environment = trace.environment
@@ -77,4 +78,4 @@ def trace_call(
     result = transform(environment.substitute(function))(*args, **kwargs)
     trace.raise_if_failed()
     with trace.blaming(definition):
-        return Ending(trace, *finish(result))
+        return conclude(trace, *finish(result))

@@ -5,15 +5,16 @@ The text holds only slot numbers and fixed words. Every object reaches it as a b
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fusejit.frontend.results import as_scalar
-from fusejit.frontend.signature import ArrayType, Identical, ScalarType, describe
+from fusejit.frontend.signature import ArrayType, Identical, OfType, describe
 from fusejit.frontend.steps import Admit, Argument, Call, Commit, Expect, Fetch, Return, Run, Step
-from fusejit.tree import Structure
+from fusejit.tree import MAPPINGS, Structure
 
 MISS: Any = object()
 
@@ -36,13 +37,13 @@ class Branch:
     forks: dict[int, list[Branch]] = field(default_factory=dict)
 
 
-def generate(root: Branch, leaf_count: int) -> Callable[[Sequence[Any]], Any]:
+def generate(root: Branch, input_count: int) -> Callable[[Sequence[Any]], Any]:
     """A function from the arguments' leaves to the result, or to `MISS` with nothing changed."""
     writer = _Writer()
-    leaves = "".join(f"s{number}, " for number in range(leaf_count))
+    leaves = "".join(f"s{number}, " for number in range(input_count))
     lines = [
-        "def plan(leaves):",
-        f" if len(leaves) != {leaf_count}: return MISS",
+        "def generated(leaves):",
+        f" if len(leaves) != {input_count}: return MISS",
         f" ({leaves}) = leaves",
         " committed = False",
         " try:",
@@ -52,9 +53,32 @@ def generate(root: Branch, leaf_count: int) -> Callable[[Sequence[Any]], Any]:
         "  if committed: raise",
         "  return MISS",
     ]
-    exec(compile("\n".join(lines), "<fusejit plan>", "exec"), writer.constants)
-    plan: Callable[[Sequence[Any]], Any] = writer.constants.pop("plan")
-    return plan
+    return writer.function(lines)
+
+
+def generate_flattening(structure: Structure) -> Callable[[Any], Any]:
+    """A function from `(args, kwargs)` to a plan's inputs. It gives () unless they have this structure."""
+    writer, numbers = _Writer(), itertools.count(1)
+    lines, leaves, pending = ["def generated(n0):"], [], [("n0", structure)]
+    while pending:
+        node, shape = pending.pop()
+        if shape.kind is None:
+            leaves.append(node)
+            continue
+        keys = writer.bind(shape.keys)
+        if issubclass(shape.kind, tuple | list):
+            test, parts = f"len({node}) == {len(shape.children)}", node
+        elif shape.kind is dict and all(type(key) is str for key in shape.keys):
+            test, parts = f"tuple({node}) == {keys}", f"{node}.values()"
+        elif shape.kind not in MAPPINGS and shape.kind.__dictoffset__:
+            test, parts = f"tuple(vars({node})) == {keys}", f"[getattr({node}, key) for key in {keys}]"
+        else:
+            return lambda arguments: ()
+        children = [(f"n{next(numbers)}", child) for child in shape.children]
+        lines.append(f" if not (type({node}) is {writer.bind(shape.kind)} and {test}): return ()")
+        lines.append(f" ({''.join(f'{name}, ' for name, _ in children)}) = {parts}")
+        pending.extend(reversed(children))
+    return writer.function([*lines, f" return ({''.join(f'{name}, ' for name in leaves)}n0,)"])
 
 
 class _Writer:
@@ -65,6 +89,11 @@ class _Writer:
         name = f"c{len(self.constants)}"
         self.constants[name] = item
         return name
+
+    def function(self, lines: Sequence[str]) -> Callable[[Any], Any]:
+        exec(compile("\n".join(lines), "<fusejit plan>", "exec"), self.constants)
+        generated: Callable[[Any], Any] = self.constants.pop("generated")
+        return generated
 
     def name(self, argument: Argument) -> str:
         return f"s{argument}" if isinstance(argument, int) else self.bind(argument.value)
@@ -91,7 +120,7 @@ class _Writer:
         slot, outcome, bind = f"s{guard.slot}", guard.outcome, self.bind
         if not isinstance(guard, Admit):
             return f"{slot} == {bind(outcome)}"
-        if isinstance(outcome, ScalarType):
+        if isinstance(outcome, OfType):
             return f"type({slot}) is {bind(outcome.kind)}"
         if isinstance(outcome, Identical):
             return f"{slot} is {bind(outcome.value)}"
@@ -113,7 +142,9 @@ class _Writer:
         names = [self.name(argument) for argument in step.arguments]
         if isinstance(step, Return):
             tree = self.tree(step.structure, iter(names))
-            return f"return {tree}" if step.deliver is None else f"return {self.bind(step.deliver)}({tree})"
+            if step.deliver is None:
+                return f"return {tree}"
+            return f"committed = True; return {self.bind(step.deliver)}({tree})"
         if isinstance(step, Run):
             results = "".join(f"s{number}, " for number in step.results)
             return f"{results}= {self.bind(step.segment.program)}.run({', '.join(names)})"

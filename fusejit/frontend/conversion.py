@@ -213,7 +213,7 @@ def run_concrete(
 
     def wrapped(result: Any) -> Any:
         if type(result) is not np.ndarray or not is_supported(result.dtype) or not result.dtype.isnative:
-            owner = owner_of(np.asarray(result)) if isinstance(result, np.ndarray) else None
+            owner = owner_of(np.asarray(result)) if issubclass(type(result), np.ndarray) else None
             if isinstance(owner, Tracer):
                 owner.storage.loans += (weakref.ref(result),)
             return result

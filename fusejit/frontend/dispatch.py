@@ -16,11 +16,13 @@ from fusejit import config
 from fusejit.counters import count
 from fusejit.errors import FallbackWarning, TraceError
 from fusejit.frontend.calls import Arguments, trace_call, tracing
-from fusejit.frontend.codegen import MISS
+from fusejit.frontend.codegen import MISS, generate_flattening
 from fusejit.frontend.plans import MAX_PATHS, Plan
 from fusejit.frontend.results import Ending
+from fusejit.frontend.scalars import Number
 from fusejit.frontend.signature import describe, is_foreign_array
-from fusejit.frontend.trace import Trace, current, describe_problem, is_library_file
+from fusejit.frontend.trace import Trace, current, describe_problem, escaped, is_library_file
+from fusejit.frontend.tracer import Tracer
 from fusejit.ir import Source
 from fusejit.lru import RecentlyUsed
 from fusejit.runtime.program import BACKENDS
@@ -34,6 +36,14 @@ FOREIGN_CALLS: list[Callable[[Compiled, tuple[Any, ...], dict[str, Any]], Any]] 
 _current_trace = current.get
 
 
+class Reroute(TraceError):
+    """The trace met outside data of another library. Such calls go to `claim`, as in `FOREIGN_CALLS`."""
+
+    def __init__(self, cause: str, claim: Callable[..., Any]) -> None:
+        super().__init__(cause)
+        self.claim = claim
+
+
 @dataclass
 class History:
     """What the calls with one signature have shown."""
@@ -42,6 +52,8 @@ class History:
     fallback: str | None = None
     retrace_reason: str | None = None
     is_impure: bool = False
+    claim: Callable[..., Any] | None = None
+    flatten: Callable[[Any], Any] | None = None
 
 
 def _no_plan(leaves: Sequence[Any]) -> Any:
@@ -53,8 +65,8 @@ class Compiled:
 
     # Slots keep these apart from __dict__, which holds the function's own attributes.
     __slots__ = (
-        *("__dict__", "__weakref__", "_histories", "_latest", "_warned"),
-        *("backend", "fastmath", "function", "strict"),
+        *("__dict__", "__weakref__", "_histories", "_latest", "_latest_nested", "_warned"),
+        *("backend", "fastmath", "function", "strict", "variants"),
     )
 
     has_plain_form = True
@@ -71,12 +83,19 @@ class Compiled:
         self.strict = strict
         self.fastmath = fastmath
         self._histories: RecentlyUsed[History] = RecentlyUsed(MAX_SIGNATURES)
+        # The plans that the last warm calls took: without keywords or containers, and with them.
         self._latest: Callable[[Sequence[Any]], Any] = _no_plan
+        self._latest_nested: tuple[Callable[[Any], Any], Callable[[Any], Any]] = (_no_plan, _no_plan)
         self._warned: set[Hashable] = set()
+        self.variants: RecentlyUsed[Compiled] = RecentlyUsed(MAX_SIGNATURES)  # for other libraries' arrays
 
     def transform(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """What a call means inside a trace, given the stand-in for `self.function`."""
         return function
+
+    def conclude(self, trace: Trace, result: Any, deliver: Callable[[Any], Any] | None) -> Ending:
+        """How a traced call ends."""
+        return Ending(trace, result, deliver)
 
     def settings(self) -> tuple[Any, ...]:
         """The constructor's arguments after the function."""
@@ -98,7 +117,9 @@ class Compiled:
     def __reduce__(self) -> str | tuple[Any, ...]:
         # A decorated function is found under its own name, and the function inside it is not.
         name, module = self.__dict__.get("__qualname__", ""), sys.modules.get(self.__module__)
-        found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+        found: object = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), module
+        )
         if found is self and not _is_pickled_by_value(self.__module__):
             return str(name)
         return type(self), (self.function, *self.settings())
@@ -119,19 +140,30 @@ class Compiled:
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (trace := current.get()) is not None:
             return self.transform(trace.substitute(self.function))(*args, **kwargs)
+        flatten, run = self._latest_nested
+        if (result := run(flatten((args, kwargs)))) is not MISS:
+            return result
         if self.has_plain_form and config.disabled():
             return self.function(*args, **kwargs)
         arguments = Arguments(args, kwargs)
-        history = self.history(arguments)
-        for plan in history.plans:
-            if plan.is_confirmed and (result := plan.run(arguments.leaves)) is not MISS:
-                if arguments.structure is None:
-                    self._latest = plan.run
-                return result
+        for leaf in arguments.leaves:
+            if isinstance(leaf, Tracer | Number):
+                raise escaped(leaf.storage.trace if isinstance(leaf, Tracer) else leaf.trace)
         if FOREIGN_CALLS and any(map(is_foreign_array, arguments.leaves)):
             for claim in FOREIGN_CALLS:
                 if (result := claim(self, args, kwargs)) is not NotImplemented:
                     return result
+        history = self.history(arguments)
+        for plan in history.plans:
+            if plan.is_confirmed and (result := plan.run(arguments.inputs)) is not MISS:
+                if arguments.structure is None:
+                    self._latest = plan.run
+                else:
+                    history.flatten = history.flatten or generate_flattening(arguments.structure)
+                    self._latest_nested = history.flatten, plan.run
+                return result
+        if history.claim is not None:
+            return history.claim(self, args, kwargs)
         if history.fallback is not None:
             count("fallback", f"{self.label}: {history.fallback}")
             return self.function(*args, **kwargs)
@@ -141,35 +173,40 @@ class Compiled:
         count("trace", f"{self.label}: {_why_trace(history)}")
         trace = Trace("numpy" if config.disabled() else self.backend, self.fastmath)
         plan = next((plan for plan in history.plans if plan.root.holds()), None)
-        ending: Ending | None = None
         try:
             with tracing(trace):
-                ending = trace_call(trace, self.function, self.transform, arguments, self.definition)
+                ending = trace_call(
+                    trace, self.function, self.transform, arguments, self.definition, self.conclude
+                )
                 result = ending.run()
         except Exception as error:
-            if not self.has_plain_form or isinstance(error, MemoryError) or (ending and ending.is_committed):
+            if isinstance(trace.failure, Reroute):
+                history.claim = trace.failure.claim
+                return history.claim(self, arguments.args, arguments.kwargs)
+            if not self.has_plain_form or isinstance(error, MemoryError) or trace.recording.is_committed:
                 raise
             problem = error
         else:
-            self._remember(trace, plan, history, len(arguments.leaves))
+            self._remember(trace, plan, history, len(arguments.inputs))
+            result = result if ending.deliver is None else ending.deliver(result)
             for message in trace.unreached:
                 self._warn_once(message, UserWarning, message)
-            return result if ending.deliver is None else ending.deliver(result)
+            return result
         return self._recover(problem, trace, arguments, history)
 
-    def _remember(self, trace: Trace, plan: Plan | None, history: History, leaf_count: int) -> None:
+    def _remember(self, trace: Trace, plan: Plan | None, history: History, input_count: int) -> None:
         if history.is_impure:
             return
         history.retrace_reason = trace.retrace_reason
         if trace.retrace_reason is not None:
             return
         steps, holds = trace.recording.steps, trace.environment.guards()
-        self._latest = _no_plan
+        self._latest, self._latest_nested = _no_plan, (_no_plan, _no_plan)
         if plan is None:
             if history.plans and not history.plans[0].is_confirmed:
                 history.retrace_reason = "something that it reads from outside changes between calls"
             confirmed = [each for each in history.plans if each.is_confirmed]
-            history.plans = [Plan(steps, holds, leaf_count), *confirmed][:PLANS_PER_SIGNATURE]
+            history.plans = [Plan(steps, holds, input_count), *confirmed][:PLANS_PER_SIGNATURE]
         elif not plan.absorb(steps, holds):
             history.plans, history.is_impure = [], True
             history.retrace_reason = "two calls with the same inputs traced differently"

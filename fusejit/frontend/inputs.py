@@ -14,7 +14,7 @@ from fusejit.frontend import overlap
 from fusejit.frontend.layout import Order, copy_order, is_identity, is_supported
 from fusejit.frontend.recording import Slot
 from fusejit.frontend.scalars import Number
-from fusejit.frontend.signature import NUMBERS, ArrayType, ScalarType, describe, is_foreign_array
+from fusejit.frontend.signature import NUMBERS, ArrayType, OfType, describe, is_foreign_array
 from fusejit.frontend.steps import Admit
 from fusejit.frontend.storage import Storage
 from fusejit.frontend.trace import Trace, refuse
@@ -58,11 +58,11 @@ class Inputs:
             )
         if type(item) in NUMBERS:
             return Number(self.trace, slot)
-        if not isinstance(described, ArrayType | ScalarType):
+        if not isinstance(described, ArrayType | OfType):
             return item
         if not is_supported(item.dtype):
             raise refuse(f"{name} has dtype {item.dtype}, which cannot be compiled.")
-        if isinstance(described, ScalarType):
+        if isinstance(described, OfType):
             memory = recording.call(np.asarray, slot)
             scalar = Tracer.over(Storage(self.trace, recording.bind(memory, None)), (), Kind.SCALAR)
             return _as_input(scalar, slot, memory, is_direct=False).tracer

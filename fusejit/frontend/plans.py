@@ -14,9 +14,9 @@ MAX_PATHS = 40
 class Plan:
     """It runs only once a second trace has agreed with the first, which shows up most impure functions."""
 
-    def __init__(self, steps: Sequence[Step], holds: Callable[[], bool], leaf_count: int) -> None:
+    def __init__(self, steps: Sequence[Step], holds: Callable[[], bool], input_count: int) -> None:
         self.root = Branch(steps, holds)
-        self.leaf_count = leaf_count
+        self.input_count = input_count
         self.paths = 1
         self.is_confirmed = False
         self.is_crowded = False  # it had too many paths, and waits for one that comes twice in a row
@@ -26,7 +26,7 @@ class Plan:
     def run(self) -> Callable[[Sequence[Any]], Any]:
         run = self._run
         if run is None:
-            run = self._run = generate(self.root, self.leaf_count)
+            run = self._run = generate(self.root, self.input_count)
         return run
 
     def absorb(self, steps: Sequence[Step], holds: Callable[[], bool]) -> bool:

@@ -23,6 +23,7 @@ class Backward(Compiled):
     __slots__ = ("arguments", "graph", "layouts", "output_shapes", "outputs")
 
     has_plain_form = False
+    is_plan_constant = True  # a forward plan returns this one object from every call
 
     def __init__(
         self,
@@ -50,6 +51,9 @@ class Backward(Compiled):
 
     def __hash__(self) -> int:
         return hash(self.output_shapes)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        raise TypeError("a pullback cannot be pickled; pickle the function and call vjp on the other side")
 
     def _trees(self) -> tuple[Any, ...]:
         return self.outputs, self.output_shapes, self.arguments, self.layouts

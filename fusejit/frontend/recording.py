@@ -8,7 +8,18 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from fusejit import ops
-from fusejit.frontend.steps import Argument, Call, Constant, Expect, Fetch, Run, Segment, Step, constant
+from fusejit.frontend.steps import (
+    Argument,
+    Call,
+    Commit,
+    Constant,
+    Expect,
+    Fetch,
+    Run,
+    Segment,
+    Step,
+    constant,
+)
 from fusejit.ir import Graph, Value, rewrite
 from fusejit.ir.affine import row_major_strides
 from fusejit.ir.graph import nodes_behind
@@ -44,6 +55,7 @@ class Recording:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.computed: WeakKeyDictionary[Value, tuple[Slot, Strides]] = WeakKeyDictionary()
+        self.is_committed = False
         self._numbers = itertools.count()
         self._slots: WeakSet[Slot] = WeakSet()
 
@@ -70,6 +82,12 @@ class Recording:
     def guard(self, function: Callable[..., Any], *items: Any) -> Any:
         """The function's result, which the rest of the trace may rely on."""
         return self.expect(self.call(function, *items))
+
+    def commit(self) -> None:
+        """The caller's arrays are about to change: from here on, the call cannot be made again."""
+        if not self.is_committed:
+            self.steps.append(Commit())
+            self.is_committed = True
 
     def bind(self, slot: Slot, strides: Strides) -> Value:
         """A placeholder for the array in `slot`."""
@@ -99,7 +117,12 @@ class Recording:
         sources = [self._source(value) for value in inputs]
         targets = {output: inputs.index(value) for output, value in overwrite.items()}
         segment = Segment(rewrite(Graph(inputs, outputs)), [s for _, s in sources], options, targets)
-        arrays = [None] * len(outputs) if dry else segment.program.run(*[content_of(s) for s, _ in sources])
+        arrays: Sequence[Any] = [None] * len(outputs)
+        if not dry:
+            program = segment.program
+            if overwrite:
+                self.commit()
+            arrays = program.run(*[content_of(source) for source, _ in sources])
         results = [self.slot(array) for array in arrays]
         arguments = tuple(argument_of(source) for source, _ in sources)
         self.steps.append(Run(tuple(slot.number for slot in results), segment, arguments))

@@ -38,7 +38,7 @@ def implements(*functions: Callable[..., Any] | str, method: str | None = None) 
 
 
 def hook(name: str) -> Callable[[F], F]:
-    """Register advanced indexing ("get_item", "set_item", "lazy_ufunc") or a ufunc method ("reduce", ...)."""
+    """Register indexing ("get_item", "set_item"), `x[mask]`'s calls ("lazy_*") or a ufunc method ("at")."""
 
     def register(implementation: F) -> F:
         HOOKS[name] = implementation
@@ -66,6 +66,8 @@ def name_of(function: Callable[..., Any]) -> str:
 
 @operation
 def call_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if (lazy := HOOKS["lazy_function"](function, args, kwargs)) is not NotImplemented:
+        return lazy
     return call_implementation(find(function), function, name_of(function), args, kwargs)
 
 

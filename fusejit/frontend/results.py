@@ -15,17 +15,22 @@ from fusejit.frontend.lenses import Picked, Stretched, view_of
 from fusejit.frontend.operand import Operand
 from fusejit.frontend.recording import Slot, Unbound, argument_of, content_of
 from fusejit.frontend.scalars import Number
-from fusejit.frontend.steps import Commit, Constant, Return
+from fusejit.frontend.scopes import Parameter
+from fusejit.frontend.steps import Constant, Return
 from fusejit.frontend.storage import Storage, snapshot
 from fusejit.frontend.trace import Trace, refuse
 from fusejit.frontend.tracer import TEXT_MARK, Kind, Tracer, wrap
 from fusejit.ir import Array, Value
 from fusejit.ir.graph import nodes_behind
+from fusejit.ops.matmul import Matmul
 from fusejit.ops.views import inverse
 from fusejit.tree import flatten
 
 # Ops that cannot raise while they run, so that an argument may be overwritten before they are done.
-INFALLIBLE = (ops.Pointwise, ops.View, ops.Update, ops.Reduce, ops.Gather, ops.Scatter, ops.Const, ops.Iota, ops.Table)  # fmt: skip
+INFALLIBLE = (
+    *(ops.Pointwise, ops.View, ops.Update, ops.Reduce, ops.Gather, ops.Scatter),
+    *(ops.Const, ops.Iota, ops.Table, Matmul, Parameter),
+)
 
 
 class Ending:
@@ -35,18 +40,17 @@ class Ending:
         self.trace = trace
         self.deliver = deliver
         leaves, self.structure = flatten(result)
-        same: dict[int, Any] = {}
-        self.leaves = [same.get(id(x)) or same.setdefault(id(x), [_as_result(x)]) for x in leaves]
+        distinct = {key: _as_result(leaf) for key, leaf in {id(leaf): leaf for leaf in leaves}.items()}
+        self.leaves = [distinct[id(leaf)] for leaf in leaves]
         self.outputs: list[Value] = []
         self.builders: dict[int, Callable[[Sequence[Slot]], Slot]] = {}
         sharers: defaultdict[Storage, list[Tracer]] = defaultdict(list)
-        for (leaf,) in same.values():
+        for leaf in distinct.values():
             if isinstance(leaf, Tracer):
                 sharers[leaf.storage].append(leaf)
         for storage, tracers in sharers.items():
             self._plan(storage, tracers)
         self.written = {self._output(each.tracer.storage.value): each for each in trace.inputs.written}
-        self.is_committed = False
 
     def _output(self, value: Value) -> int:
         self.outputs.append(value)
@@ -101,7 +105,7 @@ class Ending:
             raise refuse("a value from inside a loop body or a branch is used outside it.") from None
         recording = self.trace.recording
         built = {key: build(slots) for key, build in self.builders.items()}
-        items = [leaf.slot if type(leaf) is Number else built.get(id(leaf), leaf) for (leaf,) in self.leaves]
+        items = [leaf.slot if type(leaf) is Number else built.get(id(leaf), leaf) for leaf in self.leaves]
         recording.steps.append(Return(self.structure, tuple(map(argument_of, items)), self.deliver))
         return self.structure.unflatten(map(content_of, items))
 
@@ -114,24 +118,19 @@ class Ending:
         }
         if in_place and self._cannot_fail():
             trace.run([])  # the checks that are due
-            self._commit()
             slots = recording.run(self.outputs, trace.options, in_place)
         else:
             in_place = {}
             slots = trace.run(self.outputs)
-            self._commit()
         for output, each in self.written.items():
             if output not in in_place:
+                recording.commit()
                 recording.call(_write_back, each.memory, slots[output])
         return slots
 
     def _cannot_fail(self) -> bool:
         nodes = nodes_behind(self.outputs, self.trace.recording.computed.__contains__)
-        return all(isinstance(n.op, INFALLIBLE) or n.op.name in ("matmul", "parameter") for n in nodes)
-
-    def _commit(self) -> None:
-        self.trace.recording.steps.append(Commit())
-        self.is_committed = bool(self.written)
+        return all(isinstance(node.op, INFALLIBLE) for node in nodes)
 
 
 def _as_result(leaf: Any) -> Any:

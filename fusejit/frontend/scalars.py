@@ -18,7 +18,7 @@ PYTHON_NUMBERS = (float, int, bool, complex)
 
 
 class Number(Operand):
-    """Stands for an `int`, `float`, `bool` or `complex` that may differ in the next call."""
+    """Stands for an `int`, `float` or `complex` that may differ in the next call."""
 
     __slots__ = ("_casts", "is_pinned", "known", "slot", "trace")
 
@@ -59,8 +59,6 @@ class Number(Operand):
         return self._casts[dtype]
 
     def __bool__(self) -> bool:
-        if type(self.known) is bool or self.is_pinned:
-            return bool(self.pin())
         return bool(on_host(bool, self))
 
     def __index__(self) -> int:
@@ -148,6 +146,8 @@ def on_host(function: Callable[..., Any], *items: Any) -> Any:
     result = _call(trace, function, *items)
     if function not in _TYPE_STABLE:
         trace.recording.guard(type, result)
+    if type(result.content) is bool:
+        return trace.recording.expect(result)  # nearly always for a branch, and `is True` needs the real one
     if type(result.content) in PYTHON_NUMBERS:
         return Number(trace, result)
     if type(result.content) is tuple:

@@ -56,7 +56,7 @@ class Region:
         return value
 
     def enclose(self, parameters: Sequence[Value], outputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
-        """The nested graph and the outer values that it captures. Its inputs are the parameters, then those."""
+        """The nested graph and the outer values that it captures, which follow its parameters as inputs."""
         return enclose(parameters, outputs, self.since)
 
     def reaches(self, value: Value) -> bool:

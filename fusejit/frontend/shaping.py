@@ -13,7 +13,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fusejit import ops
 from fusejit.frontend import conversion
 from fusejit.frontend.conversion import asarray, checked_dtype, python_float, shape_of, value_of
-from fusejit.frontend.layout import Order, copy_order, is_contiguous, permuted, reshaped_strides
+from fusejit.frontend.layout import (
+    Order,
+    copy_order,
+    elementwise_order,
+    is_contiguous,
+    permuted,
+    reshaped_strides,
+)
 from fusejit.frontend.lenses import ComplexPart, Diagonal, Reinterpreted, Reshaped, Stretched, Window
 from fusejit.frontend.registry import implements
 from fusejit.frontend.scalars import Number, pinned
@@ -111,7 +118,9 @@ def _reshape_method(x: Tracer, *shape: Any, order: str | None = "C", copy: bool 
 @implements(np.ravel, method="ravel")
 def ravel(a: Any, order: str | None = "C") -> Tracer:
     x = asarray(a)
-    turned = transpose(x, _order(x, order, "C"))
+    # Unlike a copy, "K" here follows the iterator, for which a broadcast axis has no place in memory.
+    is_kept = _letter(x, order, "C") == "K" and x.ndim > 1
+    turned = transpose(x, elementwise_order(((x.shape, x.strides),)) if is_kept else _order(x, order, "C"))
     return reshape(turned, x.size, copy=None if is_c_contiguous(turned) else True)
 
 

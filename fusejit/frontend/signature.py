@@ -25,8 +25,8 @@ class ArrayType(NamedTuple):
     device: int | None  # None for NumPy
 
 
-class ScalarType(NamedTuple):
-    """A Python number or a NumPy scalar, whose value is an input."""
+class OfType(NamedTuple):
+    """Only the type counts: of a Python number, a NumPy scalar or a foreign array."""
 
     kind: type
 
@@ -52,14 +52,14 @@ def describe(item: Any) -> Hashable:
     if kind is np.ndarray:
         return ArrayType(kind, item.dtype, item.shape, item.strides, item.flags.aligned, None)
     if kind in NUMBERS or (issubclass(kind, np.generic) and kind is not np.str_):
-        return ScalarType(kind)
+        return OfType(kind)
     if kind in _COMPARED_BY_VALUE or issubclass(kind, np.dtype | np.str_):
         return Exactly(kind, item)
     if kind in (range, slice) and all(type(part) in (int, type(None)) for part in _bounds(item)):
         return Exactly(kind, _bounds(item))
     if is_device_array(item):
         return ArrayType(kind, item.dtype, item.shape, item.strides, True, item.device.id)
-    return Identical(item)
+    return OfType(kind) if is_foreign_array(item) else Identical(item)
 
 
 def _bounds(span: range | slice) -> tuple[Any, ...]:

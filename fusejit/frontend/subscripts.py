@@ -25,6 +25,8 @@ from fusejit.ops.sources import INDEX
 def get_item(x: Tracer, key: Any) -> Any:
     if x.kind is Kind.PYTHON:
         return x.example()[key]
+    if _is_element(x, key) and x.concrete is not None:
+        return x.concrete[key]
     x = asarray(x)
     items = _basic_items(x, key)
     if items is None:
@@ -40,6 +42,10 @@ def set_item(x: Tracer, key: Any, value: Any) -> None:
     if x.kind is not Kind.ARRAY:
         x.example()[key] = value
     x.check_writeable()
+    if _is_element(x, key) and x.concrete is not None and is_concrete(value, numbers=False):
+        x.concrete[key] = unwrapped(value)
+        x.storage.version += 1
+        return
     items = _basic_items(x, key)
     if items is None:
         _advanced("set_item", operator.setitem, x, key, value)
@@ -54,6 +60,12 @@ def set_item(x: Tracer, key: Any, value: Any) -> None:
         view.write(assigned_value(value, view.shape, view.dtype))
 
 
+def _is_element(x: Tracer, key: Any) -> bool:
+    """The commonest key in a Python loop."""
+    items = key if type(key) is tuple else (key,)
+    return len(items) == x.ndim and all(type(item) is int for item in items)
+
+
 def assigned_value(value: Any, shape: Shape, dtype: DType) -> Value:
     """The right-hand side of an assignment, converted and broadcast as NumPy does."""
     if isinstance(value, np.generic) and not isinstance(value, Operand):
@@ -62,6 +74,8 @@ def assigned_value(value: Any, shape: Shape, dtype: DType) -> Value:
         value = cell
     converted = value_of(value, dtype)
     given = converted.shape
+    if issubclass(type(value), list | tuple) and len(given) > len(shape):
+        raise ValueError("setting an array element with a sequence.")
     trimmed = given
     while len(trimmed) > len(shape) and trimmed[0] == 1:
         trimmed = trimmed[1:]
@@ -98,7 +112,7 @@ def _basic_items(x: Tracer, key: Any) -> list[Any] | None:
 
 
 def _slice_end(end: Any) -> Any:
-    return operator.index(end) if isinstance(end, Operand) else end
+    return operator.index(end) if isinstance(end, Tracer | Number) else end
 
 
 def _is_integer(item: Any) -> bool:

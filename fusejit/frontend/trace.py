@@ -34,7 +34,10 @@ MAX_OPERATIONS = 250_000
 LARGEST_GUARD = 4096
 
 _PACKAGES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(np.__file__))
-_LIBRARIES = (*[folder + os.sep for folder in _PACKAGES], "<fusejit", contextlib.__file__)
+_LIBRARIES = (*[folder + os.sep for folder in _PACKAGES], "<fusejit", contextlib.__file__, functools.__file__)
+
+# Each gets outside data that a trace reads, and gives its stand-in or NotImplemented.
+FOREIGN_CAPTURES: list[Callable[[Trace, Slot], Any]] = []
 
 current: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 
@@ -55,6 +58,7 @@ class Trace:
         self.blamed: Source | None = None
         self.failure: TraceError | None = None  # kept even if the user's code catches it
         self.failed_check: Exception | None = None
+        self.run_error: Exception | None = None
         self.retrace_reason: str | None = None
         self.unreached: list[str] = []  # differentiated arguments that their loss does not depend on
 
@@ -66,17 +70,26 @@ class Trace:
     def options(self) -> Options:
         return Options(self.backend or ("cuda" if self.on_device else "cpu"), self.on_device, self.fastmath)
 
+    def raise_if_failed(self) -> None:
+        """These errors come from tracing, or from an earlier line, so no `except` of the user's is for them."""
+        if error := self.failure or self.failed_check or self.run_error:
+            raise error
+
     def count_operation(self) -> None:
         self.operations += 1
         if self.operations > MAX_OPERATIONS:
             raise refuse(
-                f"the function runs more than {MAX_OPERATIONS:,} array operations, and tracing unrolls loops.",
+                f"the function runs over {MAX_OPERATIONS:,} array operations, and tracing unrolls loops.",
                 "Write the long loop with fusejit.scan or fusejit.while_loop.",
             )
 
     def capture(self, item: Any, fetch: Callable[[], Any]) -> Any:
         """Make outside data an input of the plan. `fetch` reads it again on every call."""
-        return self.inputs.admit(self.recording.fetch(item, fetch), "an array from outside the function")
+        slot = self.recording.fetch(item, fetch)
+        for claim in FOREIGN_CAPTURES:
+            if (tracer := claim(self, slot)) is not NotImplemented:
+                return tracer
+        return self.inputs.admit(slot, "an array from outside the function")
 
     def substitute(self, item: Any) -> Any:
         """The stand-in for a function or an object, through which all that it reads is guarded."""
@@ -153,6 +166,9 @@ class Trace:
                 f"Python needs the value of an array that differs between runs of {self._innermost()}.",
                 "Use np.where or fusejit.cond in place of `if`, and fixed sizes.",
             ) from None
+        except Exception as error:
+            self.run_error = error
+            raise
         for output, slot in slots.items():
             computed.setdefault(output, (slot, row_major_strides(output.shape)))
         if not self.regions:

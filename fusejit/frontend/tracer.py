@@ -263,11 +263,11 @@ class Tracer(Operand):
 
     def __floor__(self) -> int:
         math.floor(self.example())
-        return math.floor(self._rounded(np.floor))
+        return int(self._rounded(np.floor))
 
     def __ceil__(self) -> int:
         math.ceil(self.example())
-        return math.ceil(self._rounded(np.ceil))
+        return int(self._rounded(np.ceil))
 
     def __trunc__(self) -> int:
         math.trunc(self.example())
