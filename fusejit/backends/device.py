@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fusejit.ir import Array, DType, Shape
 from fusejit.loops.kernel import Launch
+
+Function: TypeAlias = Callable[..., Sequence[Array]]
 
 
 class Scheduled(ABC):
@@ -56,6 +58,6 @@ class Device(ABC):
         """A host scalar as a 0-d array of the device."""
         return scalar
 
-    def checked(self, run: Callable[..., Sequence[Array]]) -> Callable[..., Sequence[Array]]:
-        """A program's function, with whatever the device does around it."""
-        return run
+    def load(self, build: Callable[[], Function]) -> Function:
+        """Build a program's function, with whatever the device does around it."""
+        return build()

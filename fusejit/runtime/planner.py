@@ -154,12 +154,12 @@ class Planner:
         target = lifetimes.destination.get(value)
         is_blank = base is None
         candidates = (
-            [node.inputs[base]] if base is not None else [*([target] if target else []), *node.inputs]
+            [node.inputs[base]] if base is not None else [*([] if target is None else [target]), *node.inputs]
         )
         found = []
         for candidate in candidates:
             place = self.places[candidate]
-            is_ours = place.owned and not (is_blank and target)
+            is_ours = place.owned and not (is_blank and target is not None)
             is_target = target is not None and place.name == self.places[target].name and not place.on_host
             same_type = (candidate.shape, candidate.dtype) == (value.shape, value.dtype)
             if (is_ours or is_target) and same_type and lifetimes.dies_at(candidate, node):

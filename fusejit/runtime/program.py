@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusejit.backends.device import Device
+from fusejit.backends.device import Device, Function
 from fusejit.backends.reference import Reference
 from fusejit.ir import Array, Graph
 from fusejit.ir.affine import row_major_strides
@@ -22,16 +22,16 @@ from fusejit.runtime.planner import Planner
 BACKENDS = ("cpu", "cuda", "cuda-emulator", "numpy")
 
 Strides: TypeAlias = tuple[int, ...] | None
-Function: TypeAlias = Callable[..., Sequence[Array]]
 
 
 @dataclass(frozen=True)
 class Options:
-    """`backend` is one of `BACKENDS`. `on_device`: the arrays are CuPy's, in and out."""
+    """`backend` is one of `BACKENDS`. `on_device`: the arrays are CuPy's, on the GPU numbered `gpu`."""
 
     backend: str
     on_device: bool = False
     fastmath: bool = False
+    gpu: int = 0
 
 
 @dataclass
@@ -60,25 +60,26 @@ def prepare(
     if options.backend == "numpy":
         return Program(writing_back(Reference(namespace(options)).compile(simplified), overwrite), simplified)
     fused = fuse(simplified)
-    device = choose_device(options.backend)
+    device = choose_device(options.backend, options.gpu)
     is_staged = options.backend == "cuda" and not options.on_device
     if is_staged:
-        packed = [
-            None if given is None else row_major_strides(v.shape)
-            for v, given in zip(graph.inputs, strides, strict=True)
+        on_host = [given is None for given in strides]
+        copied = [
+            None if stays else row_major_strides(v.shape)
+            for v, stays in zip(graph.inputs, on_host, strict=True)
         ]
-    host = Nested(device, Options(options.backend, options.backend == "cuda", options.fastmath))
+    host = Nested(device, replace(options, on_device=options.backend == "cuda"))
     planner = Planner(device, host, options.fastmath)
-    build = planner.plan(fused, packed if is_staged else strides, {} if is_staged else overwrite)
+    build = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)
 
     def first_run(*arrays: Array) -> Sequence[Array]:
         if not is_staged:
-            program.run = device.checked(build())
+            program.run = device.load(build)
         else:
             from fusejit.backends.cuda.staging import gpu_is_usable, staged
 
             if gpu_is_usable():
-                program.run = writing_back(staged(device.checked(build()), strides), overwrite)
+                program.run = writing_back(staged(device.load(build), on_host), overwrite)
             else:
                 on_cpu = prepare(graph, strides, Options("cpu", False, options.fastmath), overwrite)
                 program.run = lambda *arrays: on_cpu.run(*arrays)
@@ -109,7 +110,7 @@ def writing_back(run: Function, overwrite: Mapping[int, int]) -> Function:
 
 
 @functools.cache
-def choose_device(backend: str) -> Device:
+def choose_device(backend: str, gpu: int) -> Device:
     """Back ends are imported when first used, which keeps `import fusejit` light."""
     if backend == "cpu":
         from fusejit.backends.cpu.device import Cpu
@@ -121,7 +122,7 @@ def choose_device(backend: str) -> Device:
         return EmulatedGpu()
     from fusejit.backends.cuda.gpu import Gpu
 
-    return Gpu()
+    return Gpu(gpu)
 
 
 class Nested:

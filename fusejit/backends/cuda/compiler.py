@@ -1,0 +1,103 @@
+"""numba.cuda source to PTX, and PTX to a cubin. Neither needs a GPU, and a hit in the cache imports no Numba."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fusejit.backends import cache
+from fusejit.ir import DType
+
+ENTRY = "kernel"
+TOOLS = (
+    "numba-cuda",
+    "numba",
+    "nvidia-nvvm",
+    "nvidia-cuda-nvcc-cu12",
+    "nvidia-nvjitlink",
+    "nvidia-nvjitlink-cu12",
+)
+
+Capability = tuple[int, int]
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: DType
+    is_pointer: bool = False
+
+
+class Source(NamedTuple):
+    text: str
+    parameters: Sequence[Parameter]
+    threads: int
+
+
+@functools.cache
+def toolchain() -> str:
+    """All that decides the code beside the source: the tools' versions, and what the intrinsics expand to."""
+    parts = [
+        Path(__file__).with_name(f"{name}.py").read_text() for name in ("intrinsics", "accesses", "compiler")
+    ]
+    for tool in TOOLS:
+        try:
+            parts.append(importlib.metadata.version(tool))
+        except importlib.metadata.PackageNotFoundError:
+            parts.append("")
+    return "\0".join(parts)
+
+
+def key(kind: str, source: Source, capability: Capability) -> list[str]:
+    return [kind, repr(source), repr(capability), toolchain()]
+
+
+def ptx(source: Source, capability: Capability, cause: str | None = None) -> str:
+    return cache.fetch(
+        key("ptx", source, capability), lambda: compile_ptx(source, capability).encode(), cause
+    ).decode()
+
+
+def cubin(source: Source, capability: Capability, cause: str | None = None) -> bytes:
+    """A driver rejects PTX that is newer than itself, but loads machine code."""
+    return cache.fetch(
+        key("cubin", source, capability), lambda: link(ptx(source, capability, cause), capability)[0], None
+    )
+
+
+def compile_ptx(source: Source, capability: Capability) -> str:
+    import fusejit.backends.cuda.accesses  # noqa: F401  (adds to the namespace)
+    from fusejit.backends.cuda.intrinsics import NAMESPACE
+    from fusejit.backends.cuda.numba_cuda import cuda, types
+
+    namespace = dict(NAMESPACE, __name__="fusejit_kernels")
+    exec(compile(source.text, "<fusejit kernel>", "exec"), namespace)
+    scalars = [getattr(types, parameter.dtype.name) for parameter in source.parameters]
+    signature = tuple(
+        types.CPointer(t) if p.is_pointer else t for t, p in zip(scalars, source.parameters, strict=True)
+    )
+    text: str = cuda.compile_ptx(namespace[ENTRY], signature, cc=capability, launch_bounds=source.threads)[0]
+    (mangled,) = re.findall(r"\.entry (\w+)", text)
+    return text.replace(mangled, ENTRY)
+
+
+def link(text: str, capability: Capability) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report of registers and spills."""
+    from fusejit.backends.cuda.numba_cuda import nvjitlink
+
+    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        data = text.encode() + b"\0"
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "kernel.ptx")
+        nvjitlink.complete(linker)
+        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, code)
+        report = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_info_log(linker, report)
+        return bytes(code), report.decode().rstrip("\0")
+    finally:
+        nvjitlink.destroy(linker)

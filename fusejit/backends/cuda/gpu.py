@@ -1,0 +1,70 @@
+"""A real GPU, through CuPy: its memory pool and its current stream.
+
+This module and `staging` hold all the code that only a GPU can run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusejit.backends.cuda import availability, compiler
+from fusejit.backends.cuda.compiler import Capability, Source
+from fusejit.backends.cuda.launches import REFERENCE_CAPABILITY, CudaDevice, Start
+from fusejit.backends.device import Function
+from fusejit.ir import Array, DType, Shape
+from fusejit.lru import RecentlyUsed
+
+
+class Gpu(CudaDevice):
+    """Planning needs neither CuPy nor a GPU, so `explain` works anywhere."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.functions: RecentlyUsed[Start] = RecentlyUsed(1024)
+
+    @property
+    def xp(self) -> Any:
+        import cupy
+
+        return cupy
+
+    def capability(self) -> Capability:
+        if availability.problem():
+            return REFERENCE_CAPABILITY
+        return availability.compute_capability(self.number)
+
+    def starter(self, source: Source, cause: str) -> Start:
+        def load() -> Any:
+            module = self.xp.cuda.Module()
+            module.load(compiler.cubin(source, self.capability(), cause))
+            return module.get_function(compiler.ENTRY)
+
+        return self.functions.get(source, load)
+
+    def load(self, build: Callable[[], Function]) -> Function:
+        if problem := availability.problem():
+            raise RuntimeError(f"fusejit cannot run on the GPU: {problem}")
+        cuda, number = self.xp.cuda, self.number
+        with cuda.Device(number):
+            run = build()
+        if cuda.runtime.getDeviceCount() == 1:
+            return run
+
+        def run_on_own_device(*arrays: Array) -> Sequence[Array]:
+            with cuda.Device(number):
+                return run(*arrays)
+
+        return run_on_own_device
+
+    def address(self, array: Array) -> int:
+        address: int = array.data.ptr
+        return address
+
+    def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
+        empty: Callable[[Shape, DType], Array] = self.xp.ndarray
+        return empty
+
+    def upload(self, scalar: Array) -> Array:
+        # A fill is a kernel: unlike a copy from the host, it waits for nothing and can be captured in a graph.
+        return self.xp.full(scalar.shape, scalar.flat[0], scalar.dtype)

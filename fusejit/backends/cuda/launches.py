@@ -1,0 +1,144 @@
+"""Launches as plain data, shared by the GPU and the emulator, which differ only in how they start a kernel."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusejit.backends.cuda import compiler
+from fusejit.backends.cuda.codegen import generate
+from fusejit.backends.cuda.compiler import Capability, Source
+from fusejit.backends.cuda.geometry import ACCESS_BYTES, MOST_BLOCKS, Geometry, Plan, plan
+from fusejit.backends.device import Device, Scheduled
+from fusejit.errors import TraceError
+from fusejit.ir import Array
+from fusejit.loops.arithmetic import memory_dtype
+from fusejit.loops.kernel import Kernel, Launch
+
+REFERENCE_CAPABILITY = (9, 0)
+PARAMETER_BYTES = 4096
+
+# start(grid, block, arguments)
+Start: TypeAlias = Callable[[tuple[int], tuple[int], tuple[Any, ...]], Any]
+
+
+class CudaDevice(Device):
+    @abstractmethod
+    def starter(self, source: Source, cause: str) -> Start: ...
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    def capability(self) -> Capability:
+        return REFERENCE_CAPABILITY
+
+    def schedule(self, launch: Launch) -> Scheduled:
+        return CudaLaunch(self, launch)
+
+
+@functools.lru_cache(maxsize=1024)
+def source_of(kernel: Kernel, geometry: Geometry, capability: Capability) -> Source:
+    source = generate(kernel, geometry, capability)
+    if sum(8 if p.is_pointer else max(p.dtype.itemsize, 4) for p in source.parameters) + 4 > PARAMETER_BYTES:
+        raise TraceError("a kernel needs more arguments than CUDA allows. Split it with fusejit.barrier.")
+    return source
+
+
+def magic(divisor: int) -> tuple[int, int]:
+    """`x // divisor == (x + (x * magic >> 32)) >> shift` for every x below 2**31."""
+    shift = (divisor - 1).bit_length()
+    return (((1 << shift) - divisor) << 32) // divisor + 1, shift
+
+
+def argument(name: str, dtype: np.dtype[Any], numbers: dict[str, int], launch: Launch) -> Any:
+    if name.startswith("constant"):
+        return np.asarray(launch.constants[int(name.removeprefix("constant"))]).view(dtype)[()]
+    stem, _, part = name.rpartition("_")
+    value = magic(numbers[stem])[part == "shift"] if part in ("magic", "shift") else numbers[name]
+    return np.int64(value).astype(dtype)
+
+
+class CudaLaunch(Scheduled):
+    def __init__(self, device: CudaDevice, launch: Launch) -> None:
+        self.device, self.launch = device, launch
+        self.plan = self.unaligned_plan = plan(launch)
+        self.row_blocks = self.plan.numbers.get("partial_rows", 1)
+        if self.plan.geometry.aligned:
+            self.unaligned_plan = plan(launch, may_vectorise=False, partial_rows=self.row_blocks)
+        self.workspace_bytes = max(self.plan.workspace_bytes, self.unaligned_plan.workspace_bytes)
+
+    def source_for(self, chosen: Plan, capability: Capability | None = None) -> Source:
+        return source_of(self.launch.kernel, chosen.geometry, capability or self.device.capability())
+
+    def runner(self, chosen: Plan, cause: str) -> Callable[[tuple[Any, ...]], None]:
+        source = self.source_for(chosen)
+        start, block = self.device.starter(source, cause), (chosen.geometry.threads,)
+        count = len(self.launch.kernel.buffers) + chosen.geometry.split
+        launches = [
+            (
+                (blocks,),
+                tuple(
+                    argument(p.name, p.dtype, chosen.numbers | own, self.launch)
+                    for p in source.parameters[count:]
+                ),
+            )
+            for blocks, own in chosen.phases
+        ]
+        if max(blocks for blocks, _ in chosen.phases) > MOST_BLOCKS:
+            raise TraceError("a kernel needs more blocks than CUDA allows. Work on the array in pieces.")
+
+        def run(buffers: tuple[Any, ...]) -> None:
+            for grid, numbers in launches:
+                start(grid, block, buffers[:count] + numbers)
+
+        return run
+
+    def load(self, cause: str) -> Callable[..., None]:
+        kernel, address = self.launch.kernel, self.device.address
+        # Each variant compiles when it is first needed: most programs never see a misaligned view.
+        usual = functools.cache(lambda: self.runner(self.plan, cause))
+        unaligned = functools.cache(lambda: self.runner(self.unaligned_plan, cause))
+        vectorised = sorted({access.buffer for access in self.plan.geometry.aligned})
+        scalars = [
+            (k, memory_dtype(buffer.dtype)) for k, buffer in enumerate(kernel.buffers) if buffer.host_scalar
+        ]
+
+        def launch(*buffers: Array) -> None:
+            low_bits = 0
+            for k in vectorised:
+                low_bits |= address(buffers[k])
+            if scalars:
+                buffers = by_value(buffers, scalars)
+            (unaligned if low_bits % ACCESS_BYTES else usual)()(buffers)
+
+        return launch
+
+    def describe(self) -> str:
+        kernel, geometry = self.launch.kernel, self.plan.geometry
+        notes = [
+            "recurrence, a thread a row" if kernel.steps else "" if kernel.swept else "elementwise",
+            f"{geometry.sweep_threads} threads a row" if kernel.swept and not kernel.steps else "",
+            "rows held in registers" if geometry.resident else "",
+            f"rows split between blocks, {len(self.plan.phases)} launches" if geometry.split else "",
+            "transposing tiles" if geometry.tile_axis is not None else "",
+            f"{geometry.unroll} x {geometry.run} elements a thread",
+            f"{self.plan.phases[0][0]} blocks of {geometry.threads}",
+        ]
+        return ", ".join(filter(None, notes))
+
+    def source(self) -> str:
+        return self.source_for(self.plan).text
+
+    def assembly(self) -> str:
+        return compiler.ptx(self.source_for(self.plan), self.device.capability())
+
+
+def by_value(buffers: Sequence[Array], scalars: Sequence[tuple[int, np.dtype[Any]]]) -> tuple[Any, ...]:
+    passed = list(buffers)
+    for k, dtype in scalars:
+        passed[k] = passed[k].view(dtype).flat[0]
+    return tuple(passed)
