@@ -9,6 +9,7 @@ import pytest
 from like_numpy import assert_same, check, check_calls, grid
 
 import fusejit
+from fusejit.frontend.plans import MAX_PATHS
 
 
 def traces_of(action):
@@ -85,11 +86,39 @@ def test_a_plan_with_too_many_paths_recovers_when_the_calls_settle():
     assert traces_of(lambda: assert_same(compiled(x, 7), x[:7] * 2)) == 0
 
 
+def test_a_plan_holds_as_many_nested_paths_as_it_promises():
+    def steps_to_zero(n):
+        return 0 if n <= 0 else 1 + steps_to_zero(n - 1)
+
+    compiled = check_calls(steps_to_zero, [lambda n=n: (n,) for n in range(MAX_PATHS)])
+    assert traces_of(lambda: assert_same([compiled(n) for n in range(MAX_PATHS)], [*range(MAX_PATHS)])) == 0
+
+
+def test_a_caught_error_of_python_arithmetic_leaves_the_plan_intact():
+    def f(x, s):
+        try:
+            return x * (1 / s)
+        except ZeroDivisionError:
+            return x
+
+    compiled = check_calls(f, [lambda s=s: (grid(3), s) for s in (1.0, 2.0, 0.0, 0.0, 0.0)])
+    assert traces_of(lambda: assert_same(compiled(grid(3), 4.0), grid(3) / 4)) == 0
+
+
 def test_a_function_that_traces_differently_each_time_is_always_traced():
     ticks = itertools.count()
     compiled = fusejit.jit(lambda x: x + next(ticks), strict=True)
     for tick in range(5):
         assert_same(compiled(grid(3)), grid(3) + tick)
+
+
+def test_comparing_traces_catches_a_change_that_no_guard_sees(monkeypatch):
+    monkeypatch.setattr("fusejit.frontend.trace.Trace.retrace_always", lambda trace, reason: None)
+    ticks = itertools.count()
+    compiled = fusejit.jit(lambda x: x + next(ticks), strict=True)
+    for tick in range(7):
+        assert_same(compiled(grid(3)), grid(3) + tick)
+    assert "traced differently" in fusejit.explain(compiled, grid(3)).retrace_reason
 
 
 def test_an_error_on_one_branch_is_raised_only_there():

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,6 +89,23 @@ def test_arrays_with_other_rules_fall_back_with_the_cause(make, cause):
     with pytest.warns(fusejit.FallbackWarning, match=f"test_fallback.py:.*argument 0 .*{cause}"):
         result = fusejit.jit(lambda x: x + x)(make())
     assert (type(result), result.tolist()) == (type(make()), (make() + make()).tolist())
+
+
+def test_arrays_on_different_devices_get_a_clear_error(monkeypatch):
+    class DeviceArray:
+        dtype, shape, strides = np.dtype(float), (3,), (8,)
+
+        def __init__(self, device):
+            self.device = types.SimpleNamespace(id=device)
+
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(ndarray=DeviceArray))
+    add = lambda a, b: a + b
+    with pytest.raises(TypeError, match="argument 1 is a NumPy array, but another is on GPU 0"):
+        fusejit.jit(add)(DeviceArray(0), grid(3))
+    with pytest.raises(TypeError, match="argument 1 is on GPU 1, but another is on GPU 0"):
+        fusejit.jit(add)(DeviceArray(0), DeviceArray(1))
+    with pytest.raises(TypeError, match="backend='cpu' takes NumPy arrays"):
+        fusejit.jit(add, backend="cpu")(DeviceArray(0), 1.0)
 
 
 def test_an_escaped_tracer_says_so():

@@ -28,7 +28,8 @@ def test_a_first_function(backend):
     check(lambda a, b, s: (2 * a + s * b, (a > b)[::-1].T), lambda: (grid(3, 4), grid(4), 0.5), backend)
 
 
-BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and_", "or_", "xor", "lt", "le", "gt", "ge", "eq", "ne"]
+BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and_", "or_", "xor"]
+BINARY += ["lt", "le", "gt", "ge", "eq", "ne"]
 OPERANDS = [
     *(np.array([3, 0, 1], dtype) for dtype in ("?", "i1", "u2", "i8", "u8", "f2", "f4", "f8")),
     *(True, 2, -1, 300, 2**63, 2**70, 1.5, np.float32(2), np.int8(3), np.array(2.0)),
@@ -190,6 +191,24 @@ def test_array_attributes():
     check(f, lambda: (grid(2, 3),))
 
 
+def test_scalars_as_text_and_beside_none():
+    def f(x):
+        first = x[0]
+        return (
+            f"{first:.2f} {first}",
+            str(first),
+            operator.eq(first, None),
+            operator.ne(x, None),
+            (float(first) < 0) is True,
+        )
+
+    check_calls(f, [lambda k=k: (grid(3) + k,) for k in (0, 0, 0, 5, 0)])
+
+
+def test_an_integer_past_64_bits_makes_the_array_that_numpy_makes():
+    check_calls(lambda n: np.asarray(n), [lambda n=n: (n,) for n in (1, 2, 3, 2**63, 4)])
+
+
 def test_copies_and_reinterpretations():
     def f(x, z):
         return (
@@ -314,7 +333,7 @@ def test_bad_calls_raise_numpys_own_error(name):
 
 def test_an_unknown_backend_is_refused_at_once():
     for decorate in (fusejit.jit, fusejit.grad, fusejit.value_and_grad, fusejit.vjp):
-        with pytest.raises(ValueError, match="'cuda-emulator'.*not 'gpu'"):
+        with pytest.raises(ValueError, match=r"'cuda-emulator'.*not 'gpu'"):
             decorate(np.sum, backend="gpu")
     with pytest.raises(ValueError, match="not 'gpu'"):
         fusejit.jit(backend="gpu")

@@ -87,10 +87,19 @@ def copies_do_not_alias(x):
         other += 1
 
 
-def setting_the_shape(x):
-    y = x * 2
+def through_flat(x):
+    x.flat[::5] += 1
+    x.T.flat[1:3] = [7, 8]
+    x[:, ::2].flat[-1] = 9
+    return x.flat[2], x.flat[1:4], sum(x.T.flat)
+
+
+def setting_the_shape_and_flags(x):
+    y, z = x * 2, np.zeros(3)
     y.shape = (2, -1)
-    return y
+    y.flags.writeable = False
+    z.setflags(write=False)
+    return y, z
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
@@ -98,15 +107,16 @@ def setting_the_shape(x):
     "function",
     [
         *(through_views, shifted, into_concrete_buffers, through_a_view_that_numpy_took, casting),
-        *(scalars_are_immutable, parts_and_bits, copies_do_not_alias),
+        *(scalars_are_immutable, parts_and_bits, copies_do_not_alias, through_flat),
     ],
 )
 def test_writes_mean_what_they_do_in_numpy(function, order):
     check(function, lambda: (np.array(grid(3, 4), order=order),), "cpu")
 
 
-def test_setting_the_shape():
-    check(setting_the_shape, lambda: (grid(3, 4),))
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # NumPy 2.5 deprecates setting the shape
+def test_setting_the_shape_and_flags():
+    check(setting_the_shape_and_flags, lambda: (grid(3, 4),))
 
 
 def test_writes_reach_arguments_that_kernels_cannot_read_directly():

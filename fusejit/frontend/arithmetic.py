@@ -68,11 +68,9 @@ def _with_stranger(
         return ufunc(*operands)
     (own,) = [operand for operand in operands if operand is not stranger]
     if ufunc in (np.equal, np.not_equal) and (stranger is None or isinstance(stranger, str)):
-        return (
-            NotImplemented
-            if is_python_number(own)
-            else wrap(ops.const(ufunc is np.not_equal, bool, own.shape))
-        )
+        if own.is_mutable:
+            return wrap(ops.const(ufunc is np.not_equal, bool, own.shape), Kind.ARRAY)
+        return function(*example_of(operands))
     if type(own) is Number:
         return function(*map(pinned, operands))
     repeats = ufunc is np.multiply and not own.is_mutable and isinstance(stranger, Sequence)
@@ -99,7 +97,9 @@ def _python_arithmetic(ufunc: np.ufunc, function: Callable[..., Any], operands: 
         require(~(finite & ufuncs.isinf(result)), lambda: OverflowError("the power is out of range"))
         not_real = ValueError("a negative number to a fractional power is complex")
         require(~(finite & ufuncs.isnan(result)), lambda: not_real)
-    return wrap(result, Kind.PYTHON)
+    number = wrap(result, Kind.PYTHON)
+    # As for an argument: a bool is nearly always for a branch, and `is True` needs the real one.
+    return bool(number) if type(outcome) is bool and active_trace().can_force else number
 
 
 @operation

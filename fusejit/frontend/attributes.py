@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from fusejit.frontend import registry, shaping
+from fusejit.frontend import conversion, registry, shaping
 from fusejit.frontend.trace import operation, refuse
 from fusejit.frontend.tracer import Kind, Tracer
 
@@ -47,6 +49,37 @@ class Flags:
         array.frozen = True
 
 
+class Flat:
+    """`x.flat`, for indexing and for one pass of iteration."""
+
+    def __init__(self, array: Tracer) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return self._array.size
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._array[index] for index in np.ndindex(self._array.shape))
+
+    def __getitem__(self, key: Any) -> Any:
+        return copy.copy(shaping.ravel(self._array)[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        flat = shaping.ravel(self._array)
+        shape = flat[key].shape
+        if given := conversion.shape_of(value):
+            if math.prod(given) not in (1, math.prod(shape)):
+                raise refuse("an assignment through .flat that repeats or drops values cannot be compiled.")
+            value = shaping.reshape(value, shape if math.prod(given) > 1 else ())
+        flat[key] = value
+        if flat.storage is not self._array.storage:
+            self._array[...] = shaping.reshape(flat, self._array.shape)
+
+
+def _set_flags(x: Tracer, write: bool) -> None:
+    Flags(x).writeable = write
+
+
 def _matrix_transpose(x: Tracer) -> Tracer:
     if x.ndim < 2:
         raise ValueError("matrix transpose with ndim < 2 is undefined")
@@ -63,6 +96,7 @@ _PROPERTIES: dict[str, Callable[[Tracer], Any]] = {
     "T": lambda x: shaping.transpose(x),
     "mT": _matrix_transpose,
     "flags": Flags,
+    "flat": Flat,
     "device": _device,
 }
 
@@ -86,6 +120,8 @@ def get_attribute(x: Tracer, name: str) -> Any:
 def _call_method(x: Tracer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if x.kind is not Kind.ARRAY and not hasattr(np.ndarray, name):
         return getattr(x.forced(), name)(*args, **kwargs)
+    if name == "setflags":  # on a real array it would mark that one view, and not the tracer
+        return _set_flags(x, *args, **kwargs)
     plain = getattr(np.ndarray, name)
     return registry.call_implementation(
         registry.METHODS.get(name), plain, f"the array method .{name}()", (x, *args), kwargs

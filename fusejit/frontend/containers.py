@@ -37,6 +37,10 @@ def _are_distinct(arguments: Any, structure: Structure) -> bool:
     return len(set(map(id, containers))) == len(containers)
 
 
+def _holds_any(arguments: Any, structure: Structure, *others: Any) -> bool:
+    return not set(map(id, others)).isdisjoint(map(id, _mutable_containers(arguments, structure)))
+
+
 def _refill(container: Any, like: Any) -> None:
     if type(container) is list:
         container[:] = like
@@ -69,10 +73,24 @@ class ContainerCopies:
                 changed[position] = shape.unflatten(parts)
         return changed
 
+    def _refuse_outside_aliases(self) -> None:
+        """A container that is also a global or an attribute has two copies, blind to each other."""
+        recording = self.trace.recording
+        kinds = set(map(type, _mutable_containers(self.originals.content, self.structure)))
+        links = [link for link in self.trace.environment.links.values() if type(link.real) in kinds]
+        slots = [recording.fetch(link.real, link.source.fetch) for link in links]
+        if slots and recording.guard(_holds_any, self.originals, self.structure, *slots):
+            raise refuse(
+                "a list, dict or dataclass that the function reads from outside is also an argument.",
+                "Reach it in one way only, if the function writes to containers or uses `is`.",
+            )
+
     def finish(self, result: Any) -> tuple[Any, Deliver | None]:
         """As `Environment.finish`, with the changes to containers in the delivery."""
         environment, structure = self.trace.environment, self.structure
         changed, positions = self._changed(), {id(copy): k for k, copy in enumerate(self.copies)}
+        if changed or environment.sees_aliases():
+            self._refuse_outside_aliases()
         leaves, outline = flatten(
             (result, changed), lambda x: id(x) in positions or id(x) in environment.links
         )
@@ -80,12 +98,7 @@ class ContainerCopies:
         if not changed and not given:
             unchanged: tuple[Any, Deliver | None] = environment.finish(result)
             return unchanged
-        is_also_outside = any(
-            id(each) in environment.seen for each in _mutable_containers(self.originals.content, structure)
-        )
-        if changed and (
-            is_also_outside or not self.trace.recording.guard(_are_distinct, self.originals, structure)
-        ):
+        if changed and not self.trace.recording.guard(_are_distinct, self.originals, structure):
             raise refuse("the function changes a list, dict or dataclass that it reaches under two names.")
         skeleton = outline.unflatten(range(len(leaves)))
         tree, export = environment.finish(

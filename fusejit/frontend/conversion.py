@@ -121,7 +121,7 @@ def value_of(item: Any, dtype: Any = None) -> Value:
     if isinstance(item, Tracer | Value):
         value = item.value if isinstance(item, Tracer) else item
         return value if dtype is None else ops.cast(value, dtype)
-    if kind is Number and not item.is_pinned:
+    if kind is Number and not item.is_pinned and (dtype is not None or _has_default_dtype(item)):
         converted: Value = item.as_value(checked_dtype(type(item.known)) if dtype is None else dtype)
         return converted
     if kind in PYTHON_NUMBERS and dtype is not None:
@@ -131,6 +131,15 @@ def value_of(item: Any, dtype: Any = None) -> Value:
         rows = [ops.reshape(value_of(row, example.dtype), (1, *example.shape[1:])) for row in item]
         return ops.concatenate(rows, 0)
     return snapshot(_plain_array(item, dtype))
+
+
+def _has_default_dtype(number: Number) -> bool:
+    """An int past 64 signed bits makes an array of another dtype."""
+    return type(number.known) is not int or bool(on_host(_fits_int64, number))
+
+
+def _fits_int64(number: int) -> bool:
+    return -(2**63) <= number < 2**63
 
 
 def _plain_array(item: Any, dtype: DType | None) -> Array:

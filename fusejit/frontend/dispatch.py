@@ -17,6 +17,7 @@ from fusejit.counters import count
 from fusejit.errors import FallbackWarning, TraceError
 from fusejit.frontend.calls import Arguments, trace_call, tracing
 from fusejit.frontend.codegen import MISS, generate_flattening
+from fusejit.frontend.inputs import MisplacedArray
 from fusejit.frontend.plans import MAX_PATHS, Plan
 from fusejit.frontend.results import Ending
 from fusejit.frontend.scalars import Number
@@ -29,6 +30,7 @@ from fusejit.runtime.program import BACKENDS
 
 MAX_SIGNATURES = 128
 PLANS_PER_SIGNATURE = 4  # for as many states of the globals and attributes that the function reads
+FORGIVEN_DISAGREEMENTS = 1  # between two traces: a first call may fill a cache that later ones find
 
 # Each gets (compiled, args, kwargs) for a call with a foreign array, and gives its result or NotImplemented.
 FOREIGN_CALLS: list[Callable[[Compiled, tuple[Any, ...], dict[str, Any]], Any]] = []
@@ -51,7 +53,7 @@ class History:
     plans: list[Plan] = field(default_factory=list)
     fallback: str | None = None
     retrace_reason: str | None = None
-    is_impure: bool = False
+    disagreements: int = 0
     claim: Callable[..., Any] | None = None
     flatten: Callable[[Any], Any] | None = None
 
@@ -183,7 +185,8 @@ class Compiled:
             if isinstance(trace.failure, Reroute):
                 history.claim = trace.failure.claim
                 return history.claim(self, arguments.args, arguments.kwargs)
-            if not self.has_plain_form or isinstance(error, MemoryError) or trace.recording.is_committed:
+            is_final = isinstance(error, MemoryError | MisplacedArray) or trace.recording.is_committed
+            if is_final or not self.has_plain_form:
                 raise
             problem = error
         else:
@@ -195,7 +198,7 @@ class Compiled:
         return self._recover(problem, trace, arguments, history)
 
     def _remember(self, trace: Trace, plan: Plan | None, history: History, input_count: int) -> None:
-        if history.is_impure:
+        if history.disagreements > FORGIVEN_DISAGREEMENTS:
             return
         history.retrace_reason = trace.retrace_reason
         if trace.retrace_reason is not None:
@@ -208,7 +211,8 @@ class Compiled:
             confirmed = [each for each in history.plans if each.is_confirmed]
             history.plans = [Plan(steps, holds, input_count), *confirmed][:PLANS_PER_SIGNATURE]
         elif not plan.absorb(steps, holds):
-            history.plans, history.is_impure = [], True
+            history.plans = []
+            history.disagreements += 1
             history.retrace_reason = "two calls with the same inputs traced differently"
         elif plan.is_crowded:
             history.retrace_reason = f"Python's branches and sizes took over {MAX_PATHS} different paths"

@@ -25,6 +25,10 @@ from fusejit.ir import Array, Value
 IDENTITY_WINDOW = 8
 
 
+class MisplacedArray(TypeError):
+    """An input is not on the device that the call runs on."""
+
+
 @dataclass(eq=False)
 class Input:
     original: Slot  # the caller's object
@@ -92,9 +96,11 @@ class Inputs:
     def _place(self, device: int | None, name: str) -> None:
         if self.arrays and device != self.device:
             here, there = ("a NumPy array" if d is None else f"on GPU {d}" for d in (device, self.device))
-            raise TypeError(f"{name} is {here}, but another is {there}. Move them to one device.")
+            raise MisplacedArray(f"{name} is {here}, but another is {there}. Move them to one device.")
         if device is not None and self.trace.backend in ("cpu", "cuda-emulator"):
-            raise TypeError(f"{name} is a CuPy array, but backend={self.trace.backend!r} takes NumPy arrays.")
+            raise MisplacedArray(
+                f"{name} is a CuPy array, but backend={self.trace.backend!r} takes NumPy arrays."
+            )
         self.device = device
 
     def is_writeable(self, admitted: Input) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusejit.frontend.operand import Operand
 from fusejit.frontend.recording import Slot
-from fusejit.frontend.trace import Trace, active_trace, current, escaped
+from fusejit.frontend.trace import Trace, active_trace, current, escaped, user_line
 from fusejit.ir import Array, DType, Value
 
 PYTHON_NUMBERS = (float, int, bool, complex)
@@ -120,9 +120,8 @@ def _call(trace: Trace, function: Callable[..., Any], *items: Any) -> Slot:
     try:
         return trace.recording.call(function, *[i.slot if type(i) is Number else i for i in items])
     except Exception:
-        # The user's code may catch this, and what it does next is right only for such values.
-        for item in items:
-            pinned(item)
+        # The user's code may catch this. A plan has no guard for it, so such a call is always traced.
+        trace.retrace_always(f"{user_line()}: it catches an error from arithmetic on its arguments")
         raise
 
 

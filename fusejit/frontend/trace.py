@@ -68,12 +68,18 @@ class Trace:
 
     @property
     def options(self) -> Options:
-        return Options(self.backend or ("cuda" if self.on_device else "cpu"), self.on_device, self.fastmath)
+        backend = self.backend or ("cuda" if self.on_device else "cpu")
+        return Options(backend, self.on_device, self.fastmath, self.inputs.device or 0)
 
     def raise_if_failed(self) -> None:
-        """These errors come from tracing, or from an earlier line, so no `except` of the user's is for them."""
+        """These come from tracing, or from an earlier line: no `except` of the user's is meant for them."""
         if error := self.failure or self.failed_check or self.run_error:
             raise error
+
+    @property
+    def can_force(self) -> bool:
+        """Whether every value has contents in this call, unlike those of a loop body."""
+        return all(region.differentiated for region in self.regions)
 
     def count_operation(self) -> None:
         self.operations += 1
@@ -89,7 +95,10 @@ class Trace:
         for claim in FOREIGN_CAPTURES:
             if (tracer := claim(self, slot)) is not NotImplemented:
                 return tracer
-        return self.inputs.admit(slot, "an array from outside the function")
+        try:
+            return self.inputs.admit(slot, "an array from outside the function")
+        except frontend.inputs.MisplacedArray as error:
+            raise refuse(str(error)) from None  # the plain function may well move it itself
 
     def substitute(self, item: Any) -> Any:
         """The stand-in for a function or an object, through which all that it reads is guarded."""
@@ -156,8 +165,7 @@ class Trace:
         if value in computed and not self.checks:
             return computed[value][0]
         # What the function still holds is computed too, or every later segment would start from the inputs.
-        isolated = any(not region.differentiated for region in self.regions)
-        held = [] if isolated else [storage for storage in self.live.values() if storage.is_pending()]
+        held = [storage for storage in self.live.values() if storage.is_pending()] if self.can_force else []
         outputs = list(dict.fromkeys([value, *[storage.value for storage in held]]))
         try:
             slots = dict(zip(outputs, self.run(outputs), strict=True))

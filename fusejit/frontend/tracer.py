@@ -15,7 +15,7 @@ from fusejit.frontend.layout import Order, Strides, copy_order, dense_strides, d
 from fusejit.frontend.lenses import Lens, Picked, Window, extended, view_of
 from fusejit.frontend.operand import Operand
 from fusejit.frontend.storage import Storage, snapshot
-from fusejit.frontend.trace import active_trace, refuse
+from fusejit.frontend.trace import active_trace, current, refuse
 from fusejit.ir import Array, DType, Shape, Value
 from fusejit.ops import boxes
 from fusejit.ops.views import inverse
@@ -306,9 +306,16 @@ class Tracer(Operand):
     def __repr__(self) -> str:
         return f"{TEXT_MARK}{self.dtype}{list(self.shape)}>"
 
+    def __str__(self) -> str:
+        return format(self)
+
     def __format__(self, spec: str) -> str:
         format(self.example() if spec else "", spec)
-        return format(self.forced(keep_gradient=False), spec) if spec else repr(self)
+        trace = self.storage.trace
+        is_known = trace is current.get() and (
+            self.concrete is not None or (trace.can_force and not self.shape)
+        )
+        return format(self.forced(keep_gradient=False), spec) if spec or is_known else repr(self)
 
 
 def wrap(value: Value, kind: Kind | None = None, order: Sequence[int] | None = None) -> Tracer:
