@@ -1,0 +1,1 @@
+"""Calls with other libraries' arrays."""

@@ -1,0 +1,60 @@
+"""Tensors as NumPy or CuPy arrays over the same memory, and back. Imported only once the caller has torch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from fusejit.errors import TraceError
+from fusejit.ir import Array
+
+
+def as_array(tensor: Any) -> Array:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise TraceError("forward-mode differentiation cannot pass through a compiled function.")
+    if tensor.dtype is torch.bfloat16:
+        import ml_dtypes
+
+        # Not every version of the exchange protocols has this dtype, so its bits travel as integers.
+        return as_array(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+    if tensor.is_cpu:
+        return tensor.numpy(force=True)
+    if not tensor.is_cuda:
+        raise TraceError(f"a tensor on the device {tensor.device} cannot be compiled.")
+    import cupy
+
+    return cupy.from_dlpack(tensor.detach().resolve_conj().resolve_neg())
+
+
+def as_tensor(array: Array) -> Any:
+    if array.dtype.kind not in "biufc":
+        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+
+
+def on_stream_of(tensors: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    """CuPy works on PyTorch's current stream inside, so that neither library waits for the other."""
+    for tensor in tensors:
+        if tensor.is_cuda:
+            return _on_current_stream(tensor.device.index)
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _on_current_stream(device: int) -> Iterator[None]:
+    import cupy
+
+    stream = torch.cuda.current_stream(device)
+    has_protocol = hasattr(cupy.cuda.Stream, "from_external") and hasattr(stream, "__cuda_stream__")
+    with (
+        cupy.cuda.Device(device),
+        cupy.cuda.Stream.from_external(stream)
+        if has_protocol
+        else cupy.cuda.ExternalStream(stream.cuda_stream),
+    ):
+        yield
