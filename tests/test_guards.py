@@ -197,6 +197,23 @@ EDITS = {
         """,
         ["k = 2.0", "k = 3.0", "g = np.cos"],
     ),
+    "attribute of a jitted helper": (
+        "import fusejit\nk = 1\ng = fusejit.jit(lambda x: x * k)\ng.k = 1\nf = lambda x: g.__wrapped__(x) + g.k",
+        ["g.k = 2", "k = 3"],
+    ),
+    "all attributes of a class": (
+        "class C:\n    a: int = 1\n    b = 'b'\nf = lambda x: ([v for v in vars(C).values() if type(v) is int and v < 5], list(C.__annotations__))",
+        ["C.a = 2", "C.c = 3"],
+    ),
+    "identity of containers": ("a, b = [1], [1]\ndef f(x): return x if a is b else -x", ["a = b", "a = [1]"]),
+    "dtype": (
+        "class A: kind = np.float32\na, kind = A(), np.float32\nf = lambda x: (x.astype(kind), kind(x), a.kind(x), kind)",
+        ["kind = np.float16", "a.kind = np.float64"],
+    ),
+    "callback of a library": (
+        "from scipy.integrate import quad\nk = 1.5\nf = lambda x: x * quad(lambda t: np.exp(-k * t), 0, 1)[0]",
+        ["k = 2.5", "k = 3.5"],
+    ),
     "enum": ("Mode = enum.Enum('Mode', 'A B')\nm = Mode.A\ndef f(x): return x if m is Mode.A else x * m.value", ["m = Mode.B"]),
     "class body and eval": (
         "k = 1\ndef f(x):\n    class Local:\n        j = k\n    return eval('x * k') + Local.j + globals()['k']",
@@ -378,6 +395,11 @@ WRITES = {
         "d",
     ),
     "queue and set": ("q, s = collections.deque(maxlen=2), set()\ndef f(x):\n    q.append(x * len(s))\n    s.add(len(s))", "list(q), s"),
+    "list appended to and then read": (
+        "log = same = []\ndef f(x):\n    log.append(x.sum())\n    last = same[-1]\n    log.append(last * len(log))",
+        "log",
+    ),
+    "default dict": ("d = collections.defaultdict(list)\ndef f(x): d[len(d) % 2].append(x.sum())", "d, d[9]"),
     "optimiser": (
         """
         class Adam:
@@ -429,6 +451,34 @@ def test_state_kept_in_an_attribute_needs_no_new_trace():
     twins.agree("f(x) is a.m")
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        "log = []\ndef f(x): log.append(x * 2)",
+        "class A: pass\na = A()\nlog = a.log = []\ndef f(x): a.log.append(x * 2)",
+        "log = []\nf = (lambda kept: lambda x: kept.append(x * 2))(log)",
+    ],
+)
+def test_list_that_is_only_appended_to_grows_with_no_new_trace(program):
+    twins = Twins(program)
+    twins.warm()
+
+    assert twins.traces(calls=3) == 0
+    twins.agree("log, log[-1] is log[-2]")
+
+
+def test_argument_compared_with_a_global_by_identity():
+    twins = Twins(
+        "default = {'k': 1}\ndef f(x, options): return x if options is default else -x", strict=False
+    )
+    twins.call = "f(x, {'k': 1})"
+    twins.warm()
+    assert twins.traces() == 0
+
+    with pytest.warns(fusejit.FallbackWarning, match="also an argument"):
+        twins.agree("f(x, default)")
+
+
 def test_containers_that_become_one_see_each_others_writes():
     twins = Twins("a, b = [0], [0]\ndef f(x):\n    a[0] = 5\n    return x * b[0]")
     twins.warm()
@@ -458,6 +508,8 @@ def test_returned_objects_are_real_and_new_in_each_call():
         ("return lambda: x", "returns f.<locals>.<lambda>"),
         ("kept.append(v for v in x)", "stores in kept a generator"),
         ("kept.append(str(x))", "text of a traced array"),
+        ("return object.__subclasses__()[0]", "subclasses"),
+        ("return np.errstate(all='raise')", "floating-point errors"),
         ("box.put(x)", "handed to box.put"),
         ("return x * masked", "MaskedArray"),
     ],

@@ -6,11 +6,14 @@ user's classes gain no subclasses and run no registration hooks.
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from fusejit.frontend.environment.bytecode import is_loading_to_append
+from fusejit.frontend.environment.converters import for_frame
 from fusejit.frontend.environment.guards import Source
 from fusejit.frontend.environment.origins import Origin, origin_of
 from fusejit.frontend.environment.writes import MISSING, Write, changed_names
@@ -19,9 +22,7 @@ if TYPE_CHECKING:
     from fusejit.frontend.environment.environment import Environment
 
 # Python keeps these for each class by itself.
-MACHINERY = frozenset(
-    {"__dict__", "__weakref__", "__slotnames__", "__annotations__", "__abstractmethods__", "_abc_impl"}
-)
+MACHINERY = frozenset({"__dict__", "__weakref__", "__slotnames__", "__abstractmethods__", "_abc_impl"})
 # A stand-in's birth or death is no event in the user's program.
 LIFE_CYCLE = frozenset({"__init_subclass__", "__del__"})
 # These read the attribute dict without going through the instance.
@@ -84,7 +85,11 @@ def mirror_class(environment: Environment, real: type, source: Source) -> type:
         type.__setattr__(mirror, "__abstractmethods__", members["__abstractmethods__"])
     for name in ("__getattribute__", "__delattr__"):
         _load_before(name, environment, mirror, own.get(name))
-    environment.tracked.append(ClassWrites(real, mirror))
+    watched = Mirror(real, mirror)
+    environment.tracked.append(watched)
+    environment.mirrors.append(watched)
+    if environment.lists_attributes:
+        watched.load_all()
     return mirror
 
 
@@ -98,26 +103,42 @@ def _load_before(method: str, environment: Environment, mirror: type, own: Class
     instances = environment.instances
 
     def load_and_proceed(self: Any, name: str) -> Any:
+        frame = sys._getframe(1)
         if (attributes := instances.get(id(self))) is not None:
+            if (
+                own is None
+                and is_loading_to_append(frame)
+                and (log := attributes.unread_list(name)) is not None
+            ):
+                return log
             if name in READS_EVERY_ATTRIBUTE:
                 attributes.load_all()
             elif name != "__class__":
                 attributes.load(name)
         inherited: Any = super(mirror, self)  # type: ignore[arg-type]
         proceed = getattr(inherited, method) if own is None else own.__get__(self, type(self))
-        return proceed(name)
+        return for_frame(environment, proceed(name), frame)
 
     type.__setattr__(mirror, method, load_and_proceed)
 
 
-class ClassWrites:
+class Mirror:
+    """Watches a mirror class."""
+
     def __init__(self, real: type, mirror: type) -> None:
         self.real, self.mirror = real, mirror
         self.before = dict(vars(mirror))
 
+    def load_all(self) -> None:
+        """Put the stand-ins themselves in the class, for code that goes through `vars` of it."""
+        for name, member in list(vars(self.mirror).items()):
+            if isinstance(member, ClassAttribute) and not name.startswith("__"):
+                self.before[name] = member.stand_in()
+                type.__setattr__(self.mirror, name, self.before[name])
+
     def writes(self) -> Iterator[Write]:
         for name, value in changed_names(self.before, vars(self.mirror)):
-            if name not in MACHINERY:
+            if name not in MACHINERY and name != "__annotations__":  # made when first asked for
                 yield Write(
                     f"{self.real.__name__}.{name}", partial(_bind_in_class, self.real, name), (value,)
                 )

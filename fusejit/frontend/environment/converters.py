@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from fusejit.frontend.conversion import asarray, python_float
 from fusejit.frontend.environment import cupy_names
 from fusejit.frontend.environment.atoms import NUMPY_SCALARS
+from fusejit.frontend.environment.bytecode import is_loading_callee
 from fusejit.frontend.environment.foreign import Trust, is_foreign
 from fusejit.frontend.environment.library import is_traced, objects_in, varies
 from fusejit.frontend.scalars import Number, on_host
@@ -23,7 +25,13 @@ if TYPE_CHECKING:
 NUMERIC_SCALARS = frozenset(kind for kind in NUMPY_SCALARS if np.dtype(kind).kind in "biufc")
 
 
-def converter_for(environment: Environment, kind: type) -> Callable[..., Any] | None:
+def for_frame(environment: Environment, value: Any, frame: FrameType) -> Any:
+    """What to give a frame that is loading `value` by name."""
+    converter = _converter(environment, value) if issubclass(type(value), type) else None
+    return converter if converter is not None and is_loading_callee(frame) else value
+
+
+def _converter(environment: Environment, kind: type) -> Callable[..., Any] | None:
     if kind is float or kind is int or kind is complex:
         return partial(_python_number, kind)
     if kind is type or kind is map:
@@ -65,7 +73,7 @@ def _type(environment: Environment, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _map(environment: Environment, function: Any, /, *iterables: Any, **options: Any) -> Any:
-    converter = converter_for(environment, function) if issubclass(type(function), type) else None
+    converter = _converter(environment, function) if issubclass(type(function), type) else None
     return map(converter or function, *iterables, **options)
 
 

@@ -6,7 +6,7 @@ import enum
 import logging
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,12 +21,13 @@ from fusejit.frontend.environment import (
     objects,
 )
 from fusejit.frontend.environment.atoms import is_atom, is_inexact, same
-from fusejit.frontend.environment.bytecode import compares_identities
+from fusejit.frontend.environment.bytecode import compares_identities, mentions
 from fusejit.frontend.environment.foreign import Trust, is_foreign, real_of
 from fusejit.frontend.environment.generators import Generators
 from fusejit.frontend.environment.guards import Guards, Link, Source
 from fusejit.frontend.environment.history import History, history_of
 from fusejit.frontend.environment.library import Library, is_traced
+from fusejit.frontend.environment.logs import Log
 from fusejit.frontend.environment.origins import (
     Origin,
     is_followed,
@@ -77,11 +78,12 @@ class Environment:
         self.namespaces: dict[int, namespaces.Namespace] = {}
         self.cells: dict[int, functions.Cell] = {}
         self.instances: dict[int, objects.Attributes] = {}
-        self.containers: list[Source] = []
+        self.containers: dict[int, Source] = {}  # the mutable ones, by the real object's id
+        self.logs: dict[int, Log] = {}
+        self.mirrors: list[classes.Mirror] = []
         self.tracked: list[Tracked] = []
-        self.given: dict[int, Any] = {}  # the containers among the arguments
         self.history: History | None = None
-        self.reads_floats = self.compares_identities = False
+        self.reads_floats = self.compares_identities = self.lists_attributes = False
         self.repeated: list[str] = []
 
     def substitute(self, real: Any) -> Any:
@@ -151,6 +153,8 @@ class Environment:
         if origin is Origin.NEUTRAL:
             if hasattr(kind, "_stand_in"):
                 return real._stand_in(self._read_attribute)
+            if kind.__module__.startswith("fusejit.") and "__wrapped__" in (instance_dict(real) or ()):
+                return objects.substitute_compiled(self, real, source)
             is_ours = kind.__module__.startswith("fusejit.") or kind.__module__ == "typing"
             if is_fixed or is_ours or issubclass(kind, STATELESS) or is_library_constant(real):
                 return real
@@ -207,6 +211,12 @@ class Environment:
     def note_function(self, function: types.FunctionType) -> None:
         self.history = self.history or history_of(function)
         self.compares_identities = self.compares_identities or compares_identities(function.__code__)
+        if mentions(function.__code__, "__subclasses__"):
+            raise refuse(f"{function.__name__} looks for the subclasses of a class, which cannot be guarded.")
+        if not self.lists_attributes and mentions(function.__code__, "vars", "__dict__"):
+            self.lists_attributes = True
+            for mirror in list(self.mirrors):
+                mirror.load_all()
 
     def pinned(self, real: Any, source: Source) -> Source:
         """Guard that `source` still gives this very object."""
@@ -235,13 +245,6 @@ class Environment:
         """The structure of the arguments, with stand-ins for its classes and keys."""
         return _converted(structure, self.substitute)
 
-    def note_arguments(self, arguments: Iterable[Any], leaves: Iterable[Any]) -> None:
-        """Note the containers that the caller passed, of which the function sees only copies."""
-        parts: dict[int, Any] = {}
-        for argument in arguments:
-            flatten(argument, is_leaf=lambda part: bool(parts.update({id(part): part})))
-        self.given = {key: parts[key] for key in parts.keys() - {*map(id, leaves), id(None)}}
-
     def impure(self, reason: str) -> None:
         if self.repeated:
             raise refuse(
@@ -268,10 +271,10 @@ class Environment:
         return [write for tracked in self.tracked for write in tracked.writes()]
 
     def finish(self, result: Any) -> tuple[Any, Deliver | None]:
-        """A plain tree for the plan to compute and, unless that tree is all, what turns it into the answer."""
+        """A plain tree for the plan to compute and, unless that is all, what turns it into the answer."""
         writes = self._writes()
-        if writes or self.compares_identities:
-            self._guard_aliases()
+        if len(self.containers) > 1 and self.sees_aliases():
+            self.conditions.require_distinct(list(self.containers.values()))
         if not writes:
             leaves, structure = flatten(result, is_leaf=lambda part: id(part) in self.links)
             if all(is_traced(leaf) or is_atom(leaf) for leaf in leaves):
@@ -280,22 +283,9 @@ class Environment:
         deliver = exporter.delivery(result, writes)
         return tuple(exporter.leaves), deliver
 
-    def _guard_aliases(self) -> None:
-        """Containers are followed by their contents, so `is` and writes need to know which are one object."""
-        if len(self.containers) > 1:
-            self.conditions.require_distinct(self.containers)
-        kinds = set(map(type, self.given.values()))
-        for link in self.seen.values():
-            if id(link.real) in self.given and (self.compares_identities or self._is_written(link)):
-                raise refuse(
-                    f"{link.source.label} is also an argument, and the function writes to it or uses `is`.",
-                    "Reach it in one way only.",
-                )
-            if self.compares_identities and type(link.real) in kinds:
-                self.trace.retrace_always(f"it may ask whether an argument `is` {link.source.label}")
-
-    def _is_written(self, link: Link) -> bool:
-        return any(write.operands[0] is link.stand_in for write in self._writes())
+    def sees_aliases(self) -> bool:
+        """Whether it matters which containers are one object, and not only what they hold."""
+        return self.compares_identities or bool(self._writes())
 
     def guards(self) -> Callable[[], bool]:
         """A check that everything read so far is unchanged."""

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fusejit.frontend.environment.atoms import is_atom
+from fusejit.frontend.environment.bytecode import only_appends_to
 from fusejit.frontend.environment.foreign import Trust, is_foreign
 from fusejit.frontend.environment.guards import Source
+from fusejit.frontend.environment.logs import Log, appendable
 from fusejit.frontend.environment.objects import substitute_attribute_dict
 from fusejit.frontend.environment.origins import Origin, origin_of
 from fusejit.frontend.environment.writes import MISSING, Write
@@ -26,17 +28,16 @@ def copy_function(environment: Environment, real: types.FunctionType, source: So
     # IPython's autoreload swaps the code of a live function.
     guards.require("{}.__code__ is {}", source, real.__code__)
     environment.note_function(real)
-    originals = real.__closure__ or ()
-    named = zip(originals, real.__code__.co_freevars, strict=True)
-    new = {id(cell): Cell(cell, label) for cell, label in named if id(cell) not in environment.cells}
-    environment.cells.update(new)
-    cells = tuple(environment.cells[id(cell)].stand_in for cell in originals)
+    originals = zip(real.__closure__ or (), real.__code__.co_freevars, strict=True)
+    variables = [environment.cells.setdefault(id(cell), Cell(cell, label)) for cell, label in originals]
+    cells = tuple(variable.stand_in for variable in variables)
     copy = types.FunctionType(real.__code__, environment.namespace(real.__globals__), name, None, cells)
     copy.__qualname__, copy.__module__, copy.__doc__ = real.__qualname__, real.__module__, real.__doc__
+    copy.__annotations__ = real.__annotations__
     # Before the cells are filled: a recursive function is in its own.
     environment.remember(real, copy, source)
-    for cell in new.values():
-        cell.fill(environment)
+    for variable in variables:
+        variable.fill(environment, to_append=only_appends_to(real.__code__, variable.label))
     for field in ("__defaults__", "__kwdefaults__"):
         if (value := getattr(real, field)) is not None:
             setattr(copy, field, environment.read(value, guards.field(real, field, f"{name}.{field}")))
@@ -52,12 +53,19 @@ class Cell:
         self.real, self.label = real, label
         self.stand_in = types.CellType()
         self.before = MISSING
+        self.is_tracked = False
 
-    def fill(self, environment: Environment) -> None:
-        guards = environment.conditions
-        environment.tracked.append(self)
+    def fill(self, environment: Environment, *, to_append: bool) -> None:
+        if not self.is_tracked:
+            self.is_tracked = True
+            environment.tracked.append(self)
+        elif type(self.before) is not Log or to_append:
+            return
         if (value := _cell_contents(self.real)) is not MISSING:
-            self.before = environment.read(value, guards.field(self.real, "cell_contents", self.label))
+            source = environment.conditions.field(self.real, "cell_contents", self.label)
+            self.before = (
+                appendable(environment, value, source) if to_append else environment.read(value, source)
+            )
             self.stand_in.cell_contents = self.before
 
     def writes(self) -> Iterator[Write]:

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fusejit.frontend.environment.bytecode import is_loading_callee
-from fusejit.frontend.environment.converters import converter_for
+from fusejit.frontend.environment.bytecode import is_loading_to_append
+from fusejit.frontend.environment.converters import for_frame
+from fusejit.frontend.environment.guards import Source
+from fusejit.frontend.environment.logs import appendable
 from fusejit.frontend.environment.writes import MISSING, Write, bind
 from fusejit.frontend.trace import refuse
 
@@ -35,21 +37,26 @@ class Namespace(dict[str, Any]):
         self.read: dict[str, Any] = {}
 
     def __missing__(self, name: str) -> Any:
+        frame = sys._getframe(1)
+        if name in self.real and is_loading_to_append(frame):
+            return appendable(self.environment, self.real[name], self._place(name))
         value = self.find(name)
         if value is MISSING:
             value = self._find_builtin(name)
-        return _for_frame(self.environment, value, sys._getframe(1))
+        return for_frame(self.environment, value, frame)
+
+    def _place(self, name: str) -> Source:
+        return self.environment.conditions.item(self.source, name, name)
 
     def find(self, name: str) -> Any:
         """The stand-in of a global, or MISSING."""
         if dict.__contains__(self, name):
             return dict.__getitem__(self, name)
         if name not in self.read:
-            guards = self.environment.conditions
             if name in self.real:
-                self.read[name] = self.environment.read(self.real[name], guards.item(self.source, name, name))
+                self.read[name] = self.environment.read(self.real[name], self._place(name))
             else:
-                guards.require("{} not in {}", name, self.source)
+                self.environment.conditions.require("{} not in {}", name, self.source)
                 self.read[name] = MISSING
         return self.read[name]
 
@@ -113,16 +120,10 @@ class Module(types.ModuleType):
             value = environment.read(made, guards.call(getattr, guards.pin(real, name), name, label=name))
         if value is MISSING:
             return getattr(real, name)
-        return _for_frame(environment, value, sys._getframe(1))
+        return for_frame(environment, value, sys._getframe(1))
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__getattribute__(self, "link")[1][name] = value
 
     def __delattr__(self, name: str) -> None:
         raise refuse(f"the function deletes the global {name}.")
-
-
-def _for_frame(environment: Environment, value: Any, frame: types.FrameType) -> Any:
-    if issubclass(type(value), type) and (converter := converter_for(environment, value)) is not None:
-        return converter if is_loading_callee(frame) else value
-    return value

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fusejit.frontend.environment import storage
 from fusejit.frontend.environment.atoms import are_atoms, identical_items, same_items
 from fusejit.frontend.environment.guards import Link, Source
+from fusejit.frontend.environment.logs import appendable
 from fusejit.frontend.environment.writes import MISSING, Write, changed_names
 
 if TYPE_CHECKING:
@@ -39,8 +40,11 @@ def substitute_object(environment: Environment, real: Any, source: Source) -> An
     if storage.is_container(kind):
         items = _substitute_contents(environment, real, source)
         storage.add_contents(stand_in, *items)
-        environment.containers.append(source)
+        environment.containers[id(real)] = source
         environment.tracked.append(Items(stand_in, source.label))
+        if (log := environment.logs.get(id(real))) is not None:
+            environment.conditions.require("{} is {}", source, log.source)
+            log.merge_into(stand_in)
     if not is_plain:
         if storage.is_own_dict(real):
             object.__setattr__(stand_in, "__dict__", stand_in)
@@ -48,6 +52,19 @@ def substitute_object(environment: Environment, real: Any, source: Source) -> An
         environment.tracked.append(attributes)
         if kind is type(real):  # only a mirror class reports which attributes are read
             attributes.load_all()
+    return stand_in
+
+
+def substitute_compiled(environment: Environment, real: Any, source: Source) -> Any:
+    """A jitted function substitutes what it wraps when called, but may have attributes of the user's."""
+    stand_in = environment.remember(real, object.__new__(type(real)), source)
+    attributes = Attributes(environment, real, stand_in, source)
+    environment.tracked.append(attributes)
+    for name, value in storage.attributes_of(real).items():
+        if name in attributes.slots or (name.startswith("__") and name != "__wrapped__"):
+            storage.store_attribute(stand_in, name, value)
+            attributes.before[name] = value
+    attributes.load_all()
     return stand_in
 
 
@@ -138,13 +155,30 @@ class Attributes:
         self.before: dict[str, Any] = {}
         self.is_complete = False
         environment.conditions.require("{}({}) is {}", type, source, type(real))
+        # Such as a defaultdict's factory: there from the start, and read by C code.
+        for name in storage.attributes_of(stand_in):
+            self._copy(name)
+
+    def unread_list(self, name: str) -> Any:
+        """Something to append to, if the attribute is a list that traced code has not touched. Else None."""
+        if self.dict is None or name in self.before or name in storage.attributes_of(self.stand_in):
+            return None
+        if type(self.dict.get(name)) is not list or any(
+            name in vars(base) for base in type(self.real).__mro__
+        ):
+            return None
+        source = self.environment.conditions.item(self._dict_source(), name, f"{self.source.label}.{name}")
+        return appendable(self.environment, self.dict[name], source)
 
     def load(self, name: str) -> None:
         if name in self.before or (self.dict is None and name not in self.slots):
             return
         if name in storage.attributes_of(self.stand_in):
             self.before[name] = UNREAD
-            return
+        else:
+            self._copy(name)
+
+    def _copy(self, name: str) -> None:
         guards, label = self.environment.conditions, f"{self.source.label}.{name}"
         if name in self.slots:
             value = storage.read_slot(self.real, self.slots[name])

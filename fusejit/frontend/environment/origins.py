@@ -32,12 +32,12 @@ MODULES = {
     **dict.fromkeys(sys.stdlib_module_names - {"__main__"}, Origin.OPAQUE),
     **_each(
         Origin.OPAQUE,
-        "numpy.ctypeslib numpy.lib._npyio_impl numpy.ma numpy.testing",
+        "numpy.ctypeslib numpy.lib._npyio_impl numpy.ma numpy.matlib numpy.testing",
         "scipy.datasets scipy.io scipy.stats._qmc",
         "IPython _pytest cupy cupyx dask distributed h5py ipywidgets jax jaxlib joblib loguru matplotlib",
         "mpmath numba numexpr pandas polars pytest rich sympy tensorflow torch tqdm xarray",
     ),
-    **_each(Origin.NUMERIC, "numpy scipy ml_dtypes math cmath statistics fractions colorsys"),
+    **_each(Origin.NUMERIC, "numpy scipy uarray ml_dtypes math cmath statistics fractions colorsys"),
     **_each(
         Origin.NEUTRAL,
         "fusejit builtins __future__ abc _abc bisect _bisect collections _collections contextlib copy",
@@ -131,7 +131,7 @@ def is_library_constant(thing: Any) -> bool:
 
 def draws_random_numbers(function: Any) -> bool:
     """Whether a function of a numeric library may use a generator that it was not given."""
-    if getattr(function, "__name__", None) in ("rvs", "resample") and hasattr(function, "__self__"):
+    if getattr(function, "__name__", None) in ("rvs", "resample", "random") and hasattr(function, "__self__"):
         return True
     if not str(getattr(function, "__module__", "")).startswith("scipy"):
         return False

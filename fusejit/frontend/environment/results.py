@@ -63,10 +63,12 @@ class Exporter:
             raise refuse(f"the function {use} the text of a traced array, whose contents are not known yet.")
         if is_atom(thing) and not (kind is tuple and any(type(part) is str for part in thing)):
             return lambda leaves, built: thing
+        if self._is_real(thing):
+            return lambda leaves, built: thing
         if (link := self.environment.links.get(id(thing))) is not None:
             fetch = link.source.fetch
             return lambda leaves, built: fetch()
-        if is_traced(thing) or kind is np.ndarray:
+        if is_traced(thing) or kind is np.ndarray or hasattr(kind, "is_plan_constant"):
             position = len(self.leaves)
             self.leaves.append(wrap_concrete(thing) if kind is np.ndarray else thing)
             return lambda leaves, built: leaves[position]
@@ -84,6 +86,12 @@ class Exporter:
                 "Make it outside the function.",
             )
         return self._object_recipe(thing, original, use)
+
+    def _is_real(self, thing: Any) -> bool:
+        """Whether `thing` is an outside object that needed no stand-in."""
+        if id(thing) in self.environment.seen:
+            return self.environment.seen[id(thing)].stand_in is thing
+        return issubclass(type(thing), type) and origin_of(thing) is not Origin.USER
 
     def _object_recipe(self, thing: Any, kind: type, use: str) -> Recipe:
         number = id(thing)
