@@ -16,7 +16,7 @@ from fusejit.ops.promotion import where
 from fusejit.ops.views import pad, positions
 
 # A transform's adjoint is the opposite transform with the same scale factor.
-OPPOSITE_NORM = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
+OPPOSITE_NORM: dict[str, Any] = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 
 
 @dataclass(frozen=True)

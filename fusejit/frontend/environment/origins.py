@@ -93,7 +93,7 @@ def origin_of(thing: Any) -> Origin:
 
 def is_native_function(thing: Any) -> bool:
     names = ("builtin_function_or_method", "_ArrayFunctionDispatcher", "cython_function_or_method")
-    return type(thing).__name__ in (*names, "fused_cython_function")
+    return type(thing).__name__ in (*names, "fused_cython_function") or type(thing).__module__ == "uarray"
 
 
 def is_python_class(thing: Any) -> bool:

@@ -53,7 +53,7 @@ def concatenate(
     if axis is None:
         given = [operand(x) for x in arrays]
         dtype = result_type(*given) if dtype is None and out is None else dtype
-        pieces, axis = [np.ravel(traced(x)) for x in given], 0
+        pieces, axis = [traced(x).ravel() for x in given], 0
     else:
         pieces = [traced(x) for x in arrays]
     if len({x.ndim for x in pieces}) != 1 or not pieces[0].ndim:

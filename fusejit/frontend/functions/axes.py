@@ -30,7 +30,9 @@ from fusejit.ir import Array, Shape, Value
 def squeeze(a: Traced, axis: Any = None) -> Traced:
     x = traced(a)
     shape = np.squeeze(hollow(x), static(axis)).shape
-    return x if shape == x.shape else x.reshape(shape)
+    if shape != x.shape:
+        return x.reshape(shape)
+    return a if isinstance(a, np.generic) else x
 
 
 @implements(np.expand_dims)
@@ -158,7 +160,7 @@ def meshgrid(*xi: Traced, copy: Any = True, sparse: Any = False, indexing: str =
     shapes = [x.shape for x in np.meshgrid(*map(hollow, vectors), copy=False, sparse=True, indexing=indexing)]  # type: ignore[call-overload, unused-ignore]
     grids = [x.reshape(shape) for x, shape in zip(vectors, shapes, strict=True)]
     grids = grids if static(sparse) else list(broadcast_arrays(*grids))
-    container = type(np.meshgrid([0], copy=bool(copy), sparse=bool(sparse)))
+    container: Any = type(np.meshgrid([0], copy=bool(copy), sparse=bool(sparse)))
     return container(x.copy() if static(copy) else x for x in grids)
 
 

@@ -125,9 +125,7 @@ def einsum(
     *operands: Any, out: Any = None, dtype: Any = None, casting: Any = "safe", optimize: Any = False
 ) -> Traced:
     subscripts, arrays = _as_subscripts(operands)
-    sample = np.einsum(
-        subscripts, *map(miniature, arrays), dtype=dtype, casting=casting, optimize=bool(optimize)
-    )
+    sample = np.einsum(subscripts, *map(miniature, arrays), dtype=dtype, casting=casting, optimize=False)
     inputs, output = _labels(subscripts, arrays)
     plain = [_without_repeats(x, labels) for x, labels in zip(arrays, inputs, strict=True)]
     if len(plain) == 1 and out is None and output and len(output) == len(plain[0][1]):

@@ -19,9 +19,9 @@ from fusejit.frontend.functions.support import (
     static,
     traced,
 )
+from fusejit.frontend.operand import Operand
 from fusejit.frontend.registry import implements
 from fusejit.frontend.scalars import Number
-from fusejit.frontend.tracer import Operand
 
 
 def operand(x: Any) -> Any:
@@ -177,7 +177,7 @@ def angle(z: Traced, deg: Any = False) -> Traced:
 @implements(np.sinc)
 def sinc(x: Traced) -> Traced:
     y = np.pi * traced(x)
-    # Near zero the quotient's derivative cancels to noise, and at zero it is undefined; the series has neither fault.
+    # The quotient's derivative cancels to noise near zero, and is undefined at it.
     square = y * y
     series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42 * (1 - square / 72 * (1 - square / 110))))
     return np.where(abs(y) < 0.2, series, np.sin(y) / y)[()]

@@ -84,7 +84,8 @@ class Subscript:
                 f"too many indices for array: array is {x.ndim}-dimensional, but {used} were indexed"
             )
         basic: list[Any] = []
-        arrays, advanced, place, axis = {}, [], 0, 0
+        advanced: list[int] = []
+        arrays, place, axis = {}, 0, 0
         for k, entry in enumerate(entries):
             if entry is None or entry is Ellipsis or type(entry) is slice:
                 basic.append(entry)
@@ -103,7 +104,9 @@ class Subscript:
                 raise IndexError(
                     f"boolean index did not match indexed array: its shape is {array.shape}, not {extents}"
                 )
-        return Subscript(view, arrays, place if advanced[-1] - advanced[0] < len(advanced) else 0)
+        return Subscript(
+            view, arrays, place if advanced and advanced[-1] - advanced[0] < len(advanced) else 0
+        )
 
     @property
     def lone_mask(self) -> Traced:
@@ -111,7 +114,7 @@ class Subscript:
         return array if array.dtype == bool and not others else None
 
     def _flattening(self) -> tuple[Shape, list[int]]:
-        """The view's shape with the lone mask's axes as one, and the order that moves that axis to its place."""
+        """The view's shape with the mask's axes as one, and the order that moves that axis to its place."""
         ((axis, mask),) = self.arrays.items()
         shape = (*self.view.shape[:axis], mask.size, *self.view.shape[axis + mask.ndim :])
         order = [k for k in range(len(shape)) if k != axis]
@@ -119,7 +122,7 @@ class Subscript:
 
     def selection(self) -> Selection:
         shape, order = self._flattening()
-        whole = np.transpose(self.view.reshape(shape), order)
+        whole = self.view.reshape(shape).transpose(order)
         mask = ops.reshape(self.lone_mask.value, (self.lone_mask.size,))
         return Selection(new_array(whole.value, order_of(whole)), mask, self.place)
 
@@ -200,7 +203,7 @@ class Positions:
 
 
 def _result_order(subscript: Subscript, positions: Positions) -> tuple[int, ...]:
-    """NumPy's, from a miniature; a leading dummy index puts the arrays' axes first where they belong there."""
+    """NumPy's, from a miniature. A separate leading index moves the arrays' axes to the front."""
     view, arrays = subscript.view, positions.arrays
     key = tuple(miniature(arrays[axis]) if axis in arrays else EVERYTHING for axis in range(view.ndim))
     sample = miniature(view)[key] if subscript.place else miniature(view)[None, None][(0, EVERYTHING, *key)]

@@ -29,9 +29,9 @@ from fusejit.ops import linalg
 from fusejit.ops.matmul import adjoint
 
 # NumPy exports the classes of its named results only by returning them.
-SlogdetResult, EighResult, SVDResult, QRResult = (
-    type(function(np.eye(1))) for function in (np.linalg.slogdet, np.linalg.eigh, np.linalg.svd, np.linalg.qr)
-)
+RESULTS: dict[str, Any] = {
+    name: type(getattr(np.linalg, name)(np.eye(1))) for name in ("slogdet", "eigh", "svd", "qr")
+}
 
 
 def _matrices(a: Traced, square: bool = True) -> Value:
@@ -86,7 +86,7 @@ def det(a: Traced) -> Traced:
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Traced) -> Traced:
-    return SlogdetResult(*map(wrap, apply_many(linalg.Slogdet(), _matrices(a))))
+    return RESULTS["slogdet"](*map(wrap, apply_many(linalg.Slogdet(), _matrices(a))))
 
 
 def _spectrum(a: Traced, side: str, vectors: bool) -> list[Traced]:
@@ -98,7 +98,7 @@ def _spectrum(a: Traced, side: str, vectors: bool) -> list[Traced]:
 
 @implements(np.linalg.eigh)
 def eigh(a: Traced, UPLO: str = "L") -> Traced:
-    return EighResult(*_spectrum(a, UPLO, vectors=True))
+    return RESULTS["eigh"](*_spectrum(a, UPLO, vectors=True))
 
 
 @implements(np.linalg.eigvalsh)
@@ -111,7 +111,7 @@ def svd(a: Traced, full_matrices: Any = True, compute_uv: Any = True, hermitian:
     only_defaults("svd", hermitian=static(hermitian))
     op = linalg.Svd(bool(static(compute_uv)), bool(static(full_matrices)))
     s, *factors = map(new_array, checked(op, "SVD did not converge", _matrices(a, square=False)))
-    return SVDResult(factors[0], s, factors[1]) if factors else s
+    return RESULTS["svd"](factors[0], s, factors[1]) if factors else s
 
 
 @implements(np.linalg.svdvals)
@@ -123,7 +123,7 @@ def svdvals(x: Traced, /) -> Traced:
 def qr(a: Traced, mode: str = "reduced") -> Traced:
     only_defaults("qr", mode=mode not in ("reduced", "r"))
     q, r = map(new_array, apply_many(linalg.Qr(), _matrices(a, square=False)))
-    return r if mode == "r" else QRResult(q, r)
+    return r if mode == "r" else RESULTS["qr"](q, r)
 
 
 def _pseudo_inverse(a: Traced, cutoff: Any) -> tuple[Traced, Traced, Traced]:
@@ -159,7 +159,7 @@ def matrix_power(a: Traced, n: Any) -> Traced:
         reject(np.linalg.matrix_power, x, n)
     if n == 0:
         return np.full_like(x, np.eye(x.shape[-1], dtype=x.dtype))
-    square, remaining, result = inv(x) if n < 0 else x, abs(n), None
+    square, remaining, result = inv(x) if n < 0 else x, abs(int(n)), None
     while remaining:
         if remaining % 2:
             result = square if result is None else result @ square

@@ -131,7 +131,7 @@ def fill_diagonal(a: Traced, val: Any, wrap: Any = False) -> None:
     x = written(a)
     if x.ndim < 2 or (x.ndim > 2 and len(set(x.shape)) > 1):
         reject(np.fill_diagonal, x, 0)
-    values = np.ravel(traced(val))
+    values = traced(val).ravel()
     if not values.size:
         return
     if x.ndim == 2 and values.size == 1 and not static(wrap):

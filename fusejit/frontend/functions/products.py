@@ -63,7 +63,7 @@ def _contracted(a: Traced, b: Traced, of_a: tuple[int, ...], of_b: tuple[int, ..
 def dot(a: Traced, b: Traced, out: Any = None) -> Traced:
     a, b = traced(a), traced(b)
     if not (a.ndim and b.ndim):
-        return deliver(a * b, out, "no")
+        return deliver(wrap((a * b).value, order=order_of(np.dot(miniature(a), miniature(b)))), out, "no")
     if a.shape[-1] != b.shape[-2:][0]:
         reject(np.dot, a, b)
     return deliver(wrap(_contracted(a, b, (a.ndim - 1,), (max(b.ndim - 2, 0),))), out, "no")
@@ -73,7 +73,7 @@ def dot(a: Traced, b: Traced, out: Any = None) -> Traced:
 def inner(a: Traced, b: Traced, /) -> Traced:
     a, b = traced(a), traced(b)
     if not (a.ndim and b.ndim):
-        return a * b
+        return dot(a, b)
     if a.shape[-1] != b.shape[-1]:
         reject(np.inner, a, b)
     return wrap(_contracted(a, b, (a.ndim - 1,), (b.ndim - 1,)))
@@ -82,7 +82,7 @@ def inner(a: Traced, b: Traced, /) -> Traced:
 @implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Traced, b: Traced, axes: Any = 2) -> Traced:
     a, b, axes = traced(a), traced(b), static(axes)
-    pairs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    pairs: Any = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     of_a, of_b = some_axes(pairs[0], a.ndim), some_axes(pairs[1], b.ndim)
     if [a.shape[k] for k in of_a] != [b.shape[k] for k in of_b]:
         reject(np.tensordot, a, b, axes)

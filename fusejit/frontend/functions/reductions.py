@@ -104,7 +104,7 @@ def reduce(
 ) -> Traced:
     x, axis = traced(array), static(axis)
     mask = None if where is True else traced(np.broadcast_to(traced(where), x.shape))
-    options = {} if initial is None else {"initial": 0}
+    options: dict[str, Any] = {} if initial is None else {"initial": 0}
     with np.errstate(all="ignore"):
         sample = ufunc.reduce(
             miniature(x),

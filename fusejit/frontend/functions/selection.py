@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from fusejit import frontend, ops
 from fusejit.frontend import registry
 from fusejit.frontend.functions.support import Traced, new_array, require, some_axes, static
 from fusejit.frontend.layout import copy_order
-from fusejit.frontend.trace import active_trace, operation
+from fusejit.frontend.trace import active_trace
 from fusejit.frontend.tracer import Kind, Tracer
 from fusejit.ir import Value
 from fusejit.ops.cumulative import cumulative
@@ -31,7 +32,11 @@ REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, *EXTREME
 REDUCTIONS |= {np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd}
 # An element that is left out counts for as much as a zero.
 ZERO_BLIND = {np.linalg.norm, np.count_nonzero}
-METHODS = {function.__name__: function for function in (*REDUCTIONS, np.clip, np.round)}
+METHODS: dict[str, Any] = {
+    function.__name__: function
+    for function in (*REDUCTIONS, np.clip, np.round)
+    if hasattr(np.ndarray, function.__name__)
+}
 
 
 def count_of(mask: Value) -> Value:
@@ -120,16 +125,10 @@ class Selection(Tracer):
             self._settle()
             return getattr(self, name)
         if self.is_lazy and name in METHODS:
-            return lambda *args, **options: METHODS[name](self, *args, **options)
+            return partial(METHODS[name], self)
         if self.is_lazy and name in ("astype", "copy"):
             return lambda *args, **options: self._after(getattr(self.whole, name)(*args, **options))
         return super().__getattr__(name)
-
-    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        result = _call_function(function, args, kwargs)
-        return (
-            super().__array_function__(function, types, args, kwargs) if result is NotImplemented else result
-        )
 
     def _after(self, result: Traced) -> Traced:
         """The selection that is `result`, made by elementwise work on the whole."""
@@ -145,9 +144,9 @@ class Selection(Tracer):
         keeps_rows = type(first) is slice and all(
             end is None for end in (first.start, first.stop, first.step)
         )
-        if self.is_lazy and self.axis == 0 and keeps_rows:
-            if all(entry is None or type(entry) in (int, slice) for entry in entries):
-                return Selection(self.whole[key], self.mask, 0, (self, key))
+        is_basic = all(entry is None or type(entry) in (int, slice) for entry in entries)
+        if self.is_lazy and self.axis == 0 and keeps_rows and is_basic:
+            return Selection(self.whole[key], self.mask, 0, (self, key))
         return super().__getitem__(key)
 
     def lines_up_with(self, other: Any) -> bool:
@@ -200,7 +199,7 @@ def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], options: dict[str, Any
     return tuple(map(chosen._after, results)) if ufunc.nout > 1 else chosen._after(results)
 
 
-@operation
+@registry.hook("lazy_function")
 def _call_function(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """As `_call_ufunc`, for a NumPy function."""
     operands = (*args, *options.values())

@@ -29,7 +29,7 @@ from fusejit.ops.sorting import Argsort, Searchsorted, Sort
 
 @implements(np.sort)
 def sort(a: Traced, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Traced:
-    x, axis = (np.ravel(traced(a)), 0) if axis is None else (traced(a), static(axis))
+    x, axis = (traced(a).ravel(), 0) if axis is None else (traced(a), static(axis))
     np.sort(miniature(x), axis, kind, order, stable=stable)
     return like(apply(Sort(one_axis(axis, x.ndim), "stable" if stable else kind or "quicksort"), x.value), x)
 
@@ -46,7 +46,7 @@ implements(method="sort")(sort_in_place)
 @implements(np.argsort, method="argsort")
 def argsort(a: Traced, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Traced:
     x = traced(a)
-    x, axis = (np.ravel(x), 0) if axis is None or not x.ndim else (x, static(axis))
+    x, axis = (x.ravel(), 0) if axis is None or not x.ndim else (x, static(axis))
     np.argsort(miniature(x), axis, kind, order, stable=stable)
     return new_array(
         apply(Argsort(one_axis(axis, x.ndim), "stable" if stable else kind or "quicksort"), x.value)
@@ -95,7 +95,7 @@ def bincount(x: Traced, /, weights: Any = None, minlength: Any = 0) -> Traced:
 def histogram(
     a: Traced, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Traced:
-    x = np.ravel(traced(a))
+    x = traced(a).ravel()
     only_defaults("histogram", bins=isinstance(bins, str), range=range is None and np.ndim(bins) == 0)
     if np.ndim(bins) == 0:
         edges = traced(np.histogram_bin_edges(miniature(x), static(bins), static(range))).copy()
@@ -104,7 +104,7 @@ def histogram(
         require(edges[:-1] <= edges[1:], ValueError, "`bins` must increase monotonically, when an array")
     if weights is not None and np.shape(weights) != np.shape(a):
         raise ValueError("weights should have the same shape as a.")
-    amounts = np.ones_like(x, np.intp) if weights is None else np.ravel(traced(weights))
+    amounts = traced(np.ones_like(x, np.intp) if weights is None else weights).ravel()
     count = edges.size - 1
     place = ops.clamp_index((searchsorted(edges, x, "right") - 1).value, count)
     inside = (x >= edges[0]) & (x <= edges[-1])

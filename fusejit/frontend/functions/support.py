@@ -59,7 +59,7 @@ def miniature(x: Traced) -> Any:
     """Zeros with the dtype and memory order of `x`, and no axis longer than two."""
     shape = [min(extent, 2) for extent in x.shape]
     strides, step = [0] * x.ndim, x.dtype.itemsize
-    for axis in sorted(reversed(range(x.ndim)), key=lambda axis: abs(x.strides[axis])):
+    for axis in sorted(range(x.ndim), key=lambda axis: (abs(x.strides[axis]), -axis)):
         if x.strides[axis]:
             strides[axis], step = step, step * max(shape[axis], 1)
     return np.ndarray(shape, x.dtype, np.zeros(step, np.uint8), strides=strides)

@@ -1,0 +1,180 @@
+"""Index arrays and masks: reads, writes, `ufunc.at`, and what a mask must not cost."""
+
+import numpy as np
+import pytest
+from agreement import as_loss, assert_calls_agree, assert_gradients_match_differences, on_each_backend
+
+import fusejit
+
+ALL = slice(None)
+
+
+def arguments():
+    rng = np.random.default_rng(5)
+    return (
+        rng.standard_normal((4, 5, 6)),
+        np.array([3, -1, 0, 3]),
+        np.array([[1], [-4]], np.int8),
+        rng.random((4, 5)) < 0.5,
+    )
+
+
+KEYS = {
+    "rows": lambda i, j, m: i,
+    "list": lambda i, j, m: [2, 0, 2],
+    "empty_list": lambda i, j, m: ([], 1),
+    "middle": lambda i, j, m: (ALL, j),
+    "last": lambda i, j, m: (..., i),
+    "adjacent": lambda i, j, m: (ALL, i, j),
+    "separated": lambda i, j, m: (i, slice(None, None, -2), j),
+    "separated_by_integer": lambda i, j, m: (1, ALL, i),
+    "separated_by_new_axis": lambda i, j, m: (ALL, i, None, j),
+    "traced_integer": lambda i, j, m: (i[0], i),
+    "every_axis": lambda i, j, m: (i, j, i),
+    "open_mesh": lambda i, j, m: np.ix_([0, 2], [1, 3, 4]),
+    "known_mask": lambda i, j, m: np.eye(4, 5, dtype=bool),
+    "true": lambda i, j, m: (ALL, True),
+    "mask": lambda i, j, m: m,
+    "mask_on_middle": lambda i, j, m: (ALL, m[0]),
+    "mask_with_integer": lambda i, j, m: (m, 2),
+    "mask_apart_from_integer": lambda i, j, m: (0, None, m[0]),
+    "mask_with_array": lambda i, j, m: (m[:, 0] | (i == 0), j),
+    "scalar_mask": lambda i, j, m: m.any(),
+    "masked_index": lambda i, j, m: (i * np.where(i >= 0, 1, 100))[i >= 0],
+}
+
+
+def read_and_write(name):
+    def function(x, i, j, m):
+        key = KEYS[name](i, j, m)
+        filled, scaled, counted, added, greatest = (x.copy() for _ in range(5))
+        filled[key] = 1.5
+        scaled[key] *= x[key] + 2
+        counted[key] = np.arange(x[key].size).reshape(x[key].shape) * x[0, 0, 0]
+        np.add.at(added, key, x[key] ** 2)
+        np.maximum.at(greatest, key, counted[key] * 0.01)
+        return x[key], np.asfortranarray(x)[key].ravel("K"), filled, scaled, counted, added, greatest
+
+    return function
+
+
+@pytest.mark.parametrize(("name", "backend"), on_each_backend(KEYS, {"rows"}))
+def test_reads_and_writes_are_numpys(name, backend):
+    function = read_and_write(name)
+    assert_calls_agree(fusejit.jit(function, backend=backend, strict=True), function, arguments)
+
+
+@pytest.mark.parametrize("name", KEYS)
+def test_gradients_of_reads_and_writes(name):
+    x, *rest = arguments()
+    function = read_and_write(name)
+    assert_gradients_match_differences(as_loss(lambda x: function(x, *rest)), [x], "numpy")
+
+
+def rewritten(x, y):
+    z = np.zeros_like(x)
+    z[x > 0] = np.log(x[x > 0]) * y[x > 0]
+    z[y < 0] += 1
+    return z
+
+
+def binned(x, y):
+    totals, inside = np.zeros(3), (x > -1) & (x < 2)
+    np.add.at(totals, (x[inside] + 1).astype(int), y[inside])
+    return totals
+
+
+def points_in_range(x, y):
+    points = np.stack([x, y], axis=1)
+    near = np.linalg.norm(points, axis=1) < 1.5
+    points[near] = points[near] / np.linalg.norm(points[near], axis=1)[:, None]
+    return points, points[x > 0].mean(axis=0)
+
+
+WITHOUT_A_COUNT = {
+    "sum": lambda x, y: np.sqrt(x[x > 0]).sum(),
+    "moments": lambda x, y: (x[y > 0].mean(), np.std(x[y > 0], ddof=1), np.prod(1 + x[y > 0] / 9)),
+    "extremes": lambda x, y: (x[y > 0].max(), np.min(y[x < 0] ** 2)),
+    "two_selections": lambda x, y: (
+        np.sum(np.where(x[y > 0] > 0, x[y > 0] / y[y > 0], 0)) + x[y > 0] @ y[y > 0]
+    ),
+    "centred": lambda x, y: np.sum((x[y > 0] - x[y > 0].mean()) ** 2),
+    "assignment": rewritten,
+    "add_at": binned,
+    "rows": points_in_range,
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_COUNT)
+def test_a_mask_with_another_count_traces_nothing(name, rng):
+    function = WITHOUT_A_COUNT[name]
+    compiled = fusejit.jit(function, strict=True)
+    for _ in range(2):
+        compiled(*rng.standard_normal((2, 50)))
+    before = fusejit.stats().traces
+    for seed in range(4):
+        assert_calls_agree(
+            compiled, function, lambda seed=seed: list(np.random.default_rng(seed).standard_normal((2, 50)))
+        )
+    assert fusejit.stats().traces == before
+    assert_gradients_match_differences(
+        as_loss(lambda x, y: (function(x, y), x * y)), list(rng.standard_normal((2, 50))), "numpy"
+    )
+
+
+def test_a_selection_is_a_copy_and_its_slices_are_views():
+    def function(x):
+        chosen = x[x[:, 0] > 0]
+        column = chosen[:, 1]
+        x += 1
+        column *= 2
+        chosen[0] = 7
+        return chosen, column, len(chosen)
+
+    assert_calls_agree(
+        fusejit.jit(function, strict=True), function, lambda: [np.arange(12.0).reshape(4, 3) - 4]
+    )
+
+
+def assign(x, key, value):
+    x[key] = value
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad", "error"),
+    [
+        (lambda x, i: x[i], [0, -3], [0, 3], IndexError),
+        (lambda x, i: np.take(x, i), [0, 2], [-4, 0], IndexError),
+        (lambda x, i: (x[i], x)[1] + 1, [0, 2], [0, 9], IndexError),
+        (lambda x, i: assign(x, i, 5), [0, 1], [0, 3], IndexError),
+        (lambda x, i: np.add.at(x, i, 5), [0, 1], [0, 3], IndexError),
+        (lambda x, m: assign(x, m, [7, 8]), [True, False, True], [True, True, True], ValueError),
+        (lambda x, m: x[m].max(), [True, False, True], [False, False, False], ValueError),
+        (lambda x, i: np.bincount(i, minlength=4), [0, 2], [0, -2], ValueError),
+        (lambda x, a: np.linalg.inv(a), [[1.0, 0], [0, 1]], [[1.0, 1], [1, 1]], np.linalg.LinAlgError),
+        (lambda x, a: (np.linalg.cholesky(a), x)[1] * 2, [[1.0]], [[-1.0]], np.linalg.LinAlgError),
+    ],
+)
+def test_bad_data_raises_on_a_cached_call_and_writes_nothing(function, good, bad, error):
+    compiled, x = fusejit.jit(function, strict=True), np.arange(3.0)
+    for _ in range(2):
+        compiled(x.copy(), np.array(good))
+    with pytest.raises(error):
+        compiled(x, np.array(bad))
+    assert x.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda i: (i, i, i),
+        lambda i: i * 1.0,
+        lambda i: i > 0,
+        lambda i: (i, i[[0, 1, 1]]),
+        lambda i: [0, 5],
+        lambda i: (..., i, ...),
+    ],
+)
+def test_a_bad_key_raises_index_error(key):
+    with pytest.raises(IndexError):
+        fusejit.grad(lambda x, i: x[key(i)].sum())(np.ones((3, 3)), np.array([0, 1]))
