@@ -91,6 +91,14 @@ def test_arrays_with_other_rules_fall_back_with_the_cause(make, cause):
     assert (type(result), result.tolist()) == (type(make()), (make() + make()).tolist())
 
 
+def test_containers_that_are_cyclic_or_huge_fall_back():
+    cycle = [grid(2)]
+    cycle.append(cycle)
+    for argument, cause in [(cycle, "contains itself"), ([grid(2), *range(10_000)], "over 10,000")]:
+        with pytest.warns(fusejit.FallbackWarning, match=cause):
+            assert_same(fusejit.jit(lambda items: items[0] + 1)(argument), grid(2) + 1)
+
+
 def test_arrays_on_different_devices_get_a_clear_error(monkeypatch):
     class DeviceArray:
         dtype, shape, strides = np.dtype(float), (3,), (8,)

@@ -174,6 +174,8 @@ def test_a_pullback_takes_the_outputs_structure():
     assert_same(out, {"y": grid(3) * 3, "rest": (grid(3) > 0, 9.0)})
     got = pullback({"rest": (None, 1.0), "y": np.ones(3, np.float32)})
     assert_same(got, (np.full(3, 3.0), np.float64(grid(3).sum() + 6)))
+    with pytest.raises(TypeError, match="must be real"):
+        pullback({"y": np.ones(3) * 1j, "rest": (None, 1.0)})
     with pytest.raises(ValueError, match="structure"):
         pullback(np.ones(3))
     with pytest.raises(ValueError, match=r"cotangent\['y'\] must have the output's shape \(3,\), not \(2,\)"):

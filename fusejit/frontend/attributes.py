@@ -80,6 +80,10 @@ def _set_flags(x: Tracer, write: bool) -> None:
     Flags(x).writeable = write
 
 
+def _transpose(x: Tracer) -> Tracer:
+    return shaping.transpose(x)
+
+
 def _matrix_transpose(x: Tracer) -> Tracer:
     if x.ndim < 2:
         raise ValueError("matrix transpose with ndim < 2 is undefined")
@@ -93,7 +97,7 @@ def _device(x: Tracer) -> str:
 
 
 _PROPERTIES: dict[str, Callable[[Tracer], Any]] = {
-    "T": lambda x: shaping.transpose(x),
+    "T": _transpose,
     "mT": _matrix_transpose,
     "flags": Flags,
     "flat": Flat,

@@ -9,9 +9,11 @@ from typing import Any
 from fusejit.frontend.containers import ContainerCopies
 from fusejit.frontend.environment import Environment
 from fusejit.frontend.results import Ending
-from fusejit.frontend.trace import Trace, current
+from fusejit.frontend.trace import Trace, current, refuse
 from fusejit.ir import Source, current_source
 from fusejit.tree import LEAF, flatten
+
+MAX_LEAVES = 10_000  # each is an input of its own, checked in every call
 
 
 class Arguments:
@@ -67,6 +69,10 @@ def trace_call(
     environment = trace.environment
     slots = [trace.recording.slot(item) for item in arguments.inputs]
     with trace.blaming(definition):
+        if len(arguments.leaves) > MAX_LEAVES:
+            raise refuse(
+                f"the arguments hold over {MAX_LEAVES:,} separate values.", "Pass long lists as arrays."
+            )
         stand_ins = []
         for slot, name in zip(slots, arguments.names(), strict=False):
             admitted = trace.inputs.admit(slot, name)

@@ -147,7 +147,10 @@ class Compiled:
             return result
         if self.has_plain_form and config.disabled():
             return self.function(*args, **kwargs)
-        arguments = Arguments(args, kwargs)
+        try:
+            arguments = Arguments(args, kwargs)
+        except RecursionError:
+            return self._refuse_cycle(args, kwargs)
         for leaf in arguments.leaves:
             if isinstance(leaf, Tracer | Number):
                 raise escaped(leaf.storage.trace if isinstance(leaf, Tracer) else leaf.trace)
@@ -233,6 +236,13 @@ class Compiled:
         # A failed check that the function catches says nothing about the next call.
         self._fall_back(message, History() if error is trace.failed_check else history)
         return result
+
+    def _refuse_cycle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        message = describe_problem(self.definition, "a list, dict or dataclass argument contains itself.")
+        if self.strict:
+            raise TraceError(message) from None
+        self._fall_back(message, History())
+        return self.function(*args, **kwargs)
 
     def _fall_back(self, cause: str, history: History) -> None:
         count("fallback", f"{self.label}: {cause}")

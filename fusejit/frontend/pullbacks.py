@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusejit import ops
-from fusejit.frontend.conversion import shape_of, value_of
+from fusejit.frontend.conversion import result_type, shape_of, value_of
 from fusejit.frontend.differentiation import GradientLayout, Linearisation, is_numeric
 from fusejit.frontend.dispatch import Compiled
 from fusejit.frontend.tracer import Kind, Tracer, wrap
@@ -62,7 +62,10 @@ class Backward(Compiled):
         return self._apply
 
     def _apply(self, *leaves: Any) -> Any:
-        values = [value_of(leaf, like.dtype) for leaf, like in zip(leaves, self.graph.inputs, strict=True)]
+        pairs = list(zip(leaves, self.graph.inputs, strict=True))
+        if any(result_type(leaf).kind == "c" and like.dtype.kind != "c" for leaf, like in pairs):
+            raise TypeError("the cotangent of a real output must be real, not complex")
+        values = [value_of(leaf, like.dtype) for leaf, like in pairs]
         gradients = zip(self.layouts, inline(self.graph, values), strict=True)
         return self.arguments.unflatten([layout.wrap(gradient) for layout, gradient in gradients])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from fusejit.ir import DType, Shape
 
 NUMBERS = (float, int, complex)
-_COMPARED_BY_VALUE = (bool, str, bytes, type(None), type(...))
+# A bound method is new at each access, but equal for the same function and the very same object.
+_COMPARED_BY_VALUE = (bool, str, bytes, type(None), type(...), MethodType)
 _ARRAY_PROTOCOLS = ("__array_ufunc__", "__array_function__", "__array__", "__dlpack__")
 
 
