@@ -63,6 +63,7 @@ REDUCTIONS = {
         f(turned), f(turned, 1), f(small, -1, keepdims=True), f(holes, 1), f(holes), f(mask, 0)],
     "cumsum cumprod .cumsum .cumprod": lambda f, m, fortran, small, mask: [
         f(m), f(fortran, 0), f(small, 1), f(mask, 1), f(m, 1, complex), f(m + 0.5j, 0)],
+    "cumulative_sum cumulative_prod": lambda f, v, small: [f(v), f(small, axis=1, include_initial=True)],
     "mean nanmean .mean": lambda f, turned, small, half, m, mask, single: [
         f(turned), f(turned, (0, 2)), f(small, 0), f(half, 1), f(m, 0, where=mask | (m > 0)), f(m * 1j, 1), f(single, dtype=float)],
     "var std nanvar nanstd .var .std": lambda f, turned, small, single, m, mask: [
@@ -166,9 +167,14 @@ INDEXING = {
     "sort argsort .argsort": lambda f, v, fortran, small, holes: [f(v), f(fortran, 0), f(fortran, None), f(small, kind="stable"), np.nan_to_num(f(holes[0]))],
     ".sort": lambda f, m: written(m, lambda a: f(a[1:], 0)),
     "searchsorted .searchsorted": lambda f, knots, m: [f(knots, m), f(knots, knots, "right"), f(knots, 0.2), f(m[0], m, sorter=np.argsort(m[0]))],
+    "partition argpartition .argpartition": lambda f, long, fortran: [f(long, 5), f(fortran, [0, 2], 0), f(fortran, -3, None)],
+    "lexsort": lambda f, small, counts, v: [f((v, counts)), f(small // 4), f((small, small > 0), 0)],
+    "ravel_multi_index": lambda f, i, counts: [f((counts, counts // 2), (6, 3)), f((i, counts[:5]), (3, 4), ("wrap", "clip"), "F")],
+    "ix_": lambda f, m, i, mask: m[f(i, mask[0])],
+    "extract": lambda f, m, mask: f(mask, m),
     "digitize": lambda f, m, knots: [f(m, knots), f(knots, knots[::-1], True)],
     "bincount": lambda f, counts, v: [f(counts), f(counts, v, minlength=9)],
-    "histogram": lambda f, long, knots: [f(long, 5, (-1, 1)), f(long, knots, weights=long**2, density=True)],
+    "histogram": lambda f, long, knots: [f(long, 5, (-1, 1)), f(long, 4), f(long, knots, weights=long**2, density=True)],
 }
 
 PRODUCTS = {
@@ -177,6 +183,9 @@ PRODUCTS = {
         f(small, small.T), f(mask, mask.T), f(half, half.T), f(wide * (1 + 2j), wide.T - 1j)],
     "dot inner outer kron": lambda f, m, v: [f(m, 2), f(v, v[::-1]), f(m[0, 0], v)],
     "inner kron vdot vecdot linalg.vecdot": lambda f, m, fortran: [f(m, fortran), f(m * 1j + 1, fortran + 2j)],
+    "linalg.outer": lambda f, v, i: f(v, i),
+    "linalg.matrix_rank": lambda f, squares, v: [f(squares), f(np.outer(v, v)), f(squares[0], 3)],
+    "scipy.linalg.det": lambda f, square: f(square),
     "matvec": lambda f, t, v: f(t, v[:5]),
     "vecmat": lambda f, t, v: f(v[:4] * 1j, t),
     "tensordot linalg.tensordot": lambda f, t, m, n: [f(t, m), f(t, n, axes=1), f(t, n, axes=([0, 2], [1, 0])), f(m, n, axes=0)],
@@ -213,6 +222,15 @@ SIGNALS = {
     "polyval": lambda f, v, m, single: [f(v[:4], m), f([1, 2, 3], single), f(v, 0.5)],
     "polynomial.polynomial.polyval": lambda f, v, m: [f(m, v[:4]), f(v, m), f(0.5, v)],
     "convolve correlate": lambda f, v, long: [f(a, b, mode) for mode in ("full", "same", "valid") for a, b in ((long, v[:4]), (v[:4] * 1j, v), (long, long[:20]))],
+    "ediff1d": lambda f, m, v: [f(m), f(v, v[:2], 0)],
+    "polyfit": lambda f, knots, v, w: [f(knots, v, 2), f(knots, np.stack([v, w], 1), 1, w=w)],
+    "scipy.ndimage.convolve scipy.ndimage.correlate": lambda f, wide, m, n, single: [
+        f(m, [[0, 1, 0], [2, -4, 1]]), f(wide, n[:2], mode="constant", cval=2), f(single, np.eye(6), mode="wrap")],
+    "scipy.ndimage.convolve1d scipy.ndimage.correlate1d": lambda f, fortran, v: [f(fortran, v[:4], 0, mode="mirror"), f(v, [1, 2, 5], mode="nearest")],
+    "scipy.ndimage.laplace scipy.ndimage.sobel scipy.ndimage.uniform_filter": lambda f, m, single: [f(m), f(single, mode="constant")],
+    "scipy.ndimage.gaussian_filter scipy.ndimage.uniform_filter": lambda f, m: [f(m, (2, 0)), f(m, 1, mode="wrap")],
+    "scipy.signal.convolve2d": lambda f, m, n, small: [
+        f(m, n[:2]), f(m, n[:4, :2], "same", "symm"), f(small, [[1, 2], [3, 4]], "same", "wrap"), f(m, n[:3], "valid"), f(m, [[1, 2]], fillvalue=3)],
     "unwrap": lambda f, m: [f(m * 4), f(m, axis=0, period=1.5)],
     " ".join(f"{module}fft.{kind}" for module in ("", "scipy.") for kind in ("fft", "ifft", "rfft", "irfft")): lambda f, m, single, small: [
         f(m), f(m, 6, 0), f(m, 3, norm="ortho"), f(single, norm="forward"), f(small)],

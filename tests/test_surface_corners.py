@@ -126,7 +126,7 @@ ACCEPTED = [
         np.where(mask, single, number),
     ),
     lambda m, holes, small, mask, two, number: (
-        np.clip(small, -300, 300),
+        np.clip(small, -128, 5),
         np.clip(m, number, None),
         np.clip(holes, 0, 1),
         np.clip(m, nan, 1),

@@ -13,7 +13,7 @@ PAGE = pathlib.Path(__file__).parent.parent / "docs" / "numpy.md"
 START, END = "<!-- surface: written by tools/surface_table.py -->", "<!-- end of surface -->"
 MODULES = ("", "linalg", "fft", "lib.stride_tricks")
 # Listed whichever NumPy is installed, so that the page does not depend on it.
-NEWER = {"unstack", "matvec", "vecmat"}
+NEWER = {"unstack", "cumulative_sum", "cumulative_prod", "matvec", "vecmat"}
 
 
 def registered_names():

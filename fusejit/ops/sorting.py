@@ -10,7 +10,7 @@ import numpy as np
 
 from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
 from fusejit.ops.cotangents import moved
-from fusejit.ops.indexing import scatter
+from fusejit.ops.indexing import gather, scatter
 from fusejit.ops.sources import INDEX, unset
 from fusejit.ops.views import positions
 
@@ -52,8 +52,40 @@ class Sort(Op):
     ) -> Sequence[Cotangent | None]:
         (incoming,) = cotangents
         assert incoming is not None
-        origins = indices_along(apply(Argsort(self.axis, "stable"), node.inputs[0]), self.axis)
-        return [moved(incoming, lambda part: scatter("set", unset(part.shape, part.dtype), origins, part))]
+        origins = _by_rank(node.inputs[0], self.axis)
+        return [moved(incoming, lambda part: _put_back(part, origins))]
+
+
+@dataclass(frozen=True)
+class Partition(Op):
+    """`np.argpartition`, or `np.partition` if `values`. NumPy's two need not leave the same order."""
+
+    axis: int
+    kth: tuple[int, ...]
+    values: bool
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].shape, inputs[0].dtype if self.values else INDEX)]
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return (xp.partition if self.values else xp.argpartition)(arrays[0], list(self.kth), self.axis)
+
+    def vjp(
+        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+    ) -> Sequence[Cotangent | None]:
+        (incoming,) = cotangents
+        assert incoming is not None
+        # Elements of equal rank in the input and in the result are the same element.
+        origins, places = (_by_rank(x, self.axis) for x in (node.inputs[0], node.output))
+        return [moved(incoming, lambda part: _put_back(gather(part, places), origins))]
+
+
+def _by_rank(x: Value, axis: int) -> list[Value]:
+    return indices_along(apply(Argsort(axis, "stable"), x), axis)
+
+
+def _put_back(ranked: Value, origins: list[Value]) -> Value:
+    return scatter("set", unset(ranked.shape, ranked.dtype), origins, ranked)
 
 
 @dataclass(frozen=True)

@@ -227,3 +227,23 @@ def unwrap(p: Traced, discont: Any = None, axis: Any = -1, *, period: Any = 2 * 
     result = x.astype(jumps.dtype)
     result[along(axis, slice(1, None))] += jumps.cumsum(axis)
     return result
+
+
+@implements(np.ediff1d)
+def ediff1d(ary: Traced, to_end: Any = None, to_begin: Any = None) -> Traced:
+    x = traced(ary).ravel()
+    pieces = [traced(piece).ravel() for piece in (to_begin, x[1:] - x[:-1], to_end) if piece is not None]
+    return np.concatenate(pieces, dtype=x.dtype)
+
+
+@implements(np.polyfit)
+def polyfit(x: Traced, y: Traced, deg: Any, rcond: Any = None, *, w: Any = None) -> Traced:
+    x, y, deg = traced(traced(x) + 0.0), traced(y) + 0.0, int(static(deg))
+    if deg < 0 or x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(x) != len(y):
+        reject(np.polyfit, x, y, deg)
+    powers = np.vander(x, deg + 1)
+    if w is not None:
+        powers, y = powers * traced(w)[:, None], (y.T * traced(w)).T
+    scale = np.sqrt((powers * powers).sum(axis=0))
+    scaled = np.linalg.lstsq(powers / scale, y, len(x) * np.finfo(x.dtype).eps if rcond is None else rcond)[0]
+    return (scaled.T / scale).T

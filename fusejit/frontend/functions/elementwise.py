@@ -23,6 +23,8 @@ from fusejit.frontend.operand import Operand
 from fusejit.frontend.registry import implements
 from fusejit.frontend.scalars import Number
 
+CLIP_TAKES_ANY_INT = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
+
 
 def operand(x: Any) -> Any:
     """As a tracer, except that a Python number stays weak."""
@@ -51,7 +53,7 @@ def clip(
         operand(b) if b is not None else None
         for b in (min if a_min is None else a_min, max if a_max is None else a_max)
     )
-    if x.dtype.kind in "iu":
+    if x.dtype.kind in "iu" and CLIP_TAKES_ANY_INT:
         limits = np.iinfo(x.dtype)
         low = None if isinstance(low, int) and low <= limits.min else low
         high = None if isinstance(high, int) and high >= limits.max else high
@@ -66,7 +68,10 @@ def clip(
 @implements(np.round, np.around, method="round")
 def round_(a: Traced, decimals: Any = 0, out: Any = None) -> Traced:
     x, decimals = traced(a), static(decimals)
-    dtype, scale = np.round(np.zeros(1, x.dtype), decimals).dtype, 10.0 ** abs(decimals)
+    sample = np.round(given := np.zeros(1, x.dtype), decimals)
+    if sample is given and out is None:  # older NumPy gives integers back as they are
+        return x if x.ndim else x[()]
+    dtype, scale = sample.dtype, 10.0 ** abs(decimals)
 
     def rounded(part: Any) -> Any:
         if decimals == 0:

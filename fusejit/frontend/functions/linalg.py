@@ -152,6 +152,17 @@ def lstsq(a: Traced, b: Traced, rcond: Any = None) -> Traced:
     return converted(x, dtype), converted(residuals, real), rank, converted(s, real)
 
 
+@implements(np.linalg.matrix_rank)
+def matrix_rank(A: Traced, tol: Any = None) -> Traced:
+    x = traced(A)
+    if x.ndim < 2:
+        return int(np.any(x != 0))
+    s = svdvals(x)
+    if tol is None:
+        tol = s.max(axis=-1, initial=0) * (max(x.shape[-2:]) * np.finfo(s.dtype).eps)
+    return np.count_nonzero(s > traced(tol)[..., None], axis=-1)
+
+
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Traced, n: Any) -> Traced:
     x, n = traced(a), static(n)

@@ -121,6 +121,13 @@ for _function in (matvec, vecmat):
         implements(getattr(np, _function.__name__))(_function)
 
 
+@implements(np.linalg.outer)
+def outer_of_vectors(x1: Traced, x2: Traced, /) -> Traced:
+    if np.ndim(x1) != 1 or np.ndim(x2) != 1:
+        reject(np.linalg.outer, traced(x1), traced(x2))
+    return outer(x1, x2)
+
+
 @implements(np.outer)
 def outer(a: Traced, b: Traced, out: Any = None) -> Traced:
     return deliver(np.ravel(traced(a))[:, None] * np.ravel(traced(b)), out, "same_kind")

@@ -25,7 +25,7 @@ from fusejit.frontend.functions.support import (
     traced,
 )
 from fusejit.frontend.registry import hook, implements
-from fusejit.frontend.tracer import wrap
+from fusejit.frontend.tracer import Kind, wrap
 from fusejit.ir import DType, Value
 from fusejit.ops.cumulative import cumulative
 from fusejit.ops.reductions import KINDS
@@ -271,9 +271,35 @@ implements(np.nancumsum)(_skipping_nan(_running(np.add), 0))
 implements(np.nancumprod)(_skipping_nan(_running(np.multiply), 1))
 
 
+def _running_with_start(ufunc: np.ufunc) -> Callable[..., Traced]:
+    def running(
+        x: Traced, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: Any = False
+    ) -> Traced:
+        x = np.atleast_1d(traced(x))
+        if axis is None and x.ndim > 1:
+            raise ValueError("For arrays which have more than one dimension ``axis`` argument is required.")
+        totals, axis = accumulate(ufunc, x, axis or 0, dtype), one_axis(axis or 0, x.ndim)
+        if static(include_initial):
+            totals = np.pad(
+                totals, [(int(k == axis), 0) for k in range(x.ndim)], constant_values=ufunc.identity
+            )
+        return deliver(totals, out)
+
+    return running
+
+
+if hasattr(np, "cumulative_sum"):  # since NumPy 2.1
+    implements(vars(np)["cumulative_sum"])(_running_with_start(np.add))
+    implements(vars(np)["cumulative_prod"])(_running_with_start(np.multiply))
+
+
 @implements(np.count_nonzero)
 def count_nonzero(a: Traced, axis: Any = None, *, keepdims: Any = False) -> Traced:
-    return reduce(np.add, traced(a).astype(bool), axis, np.intp, keepdims=keepdims)
+    count = reduce(np.add, traced(a).astype(bool), axis, np.intp, keepdims=keepdims)
+    is_python_int = (
+        type(np.count_nonzero(miniature(traced(a)), static(axis), keepdims=static(keepdims))) is int
+    )
+    return wrap(count.value, Kind.PYTHON) if is_python_int else count
 
 
 @implements(np.ptp)

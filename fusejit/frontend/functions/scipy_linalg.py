@@ -114,6 +114,12 @@ def inv(a: Traced, overwrite_a: Any = False, check_finite: Any = True) -> Traced
     return linalg.inv(_square(a, check_finite))
 
 
+@implements("scipy.linalg.det")
+def det(a: Traced, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+    x = _square(a, check_finite)
+    return converted(linalg.det(x), np.result_type(x.dtype, np.float64))
+
+
 def _distances(differences: Traced, metric: Any) -> Traced:
     only_defaults(
         "cdist or pdist", metric=metric not in ("euclidean", "sqeuclidean", "cityblock", "chebyshev")

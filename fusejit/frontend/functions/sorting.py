@@ -24,7 +24,7 @@ from fusejit.frontend.registry import implements
 from fusejit.frontend.trace import active_trace
 from fusejit.frontend.tracer import wrap
 from fusejit.ir import apply
-from fusejit.ops.sorting import Argsort, Searchsorted, Sort
+from fusejit.ops.sorting import Argsort, Partition, Searchsorted, Sort
 
 
 @implements(np.sort)
@@ -51,6 +51,35 @@ def argsort(a: Traced, axis: Any = -1, kind: Any = None, order: Any = None, *, s
     return new_array(
         apply(Argsort(one_axis(axis, x.ndim), "stable" if stable else kind or "quicksort"), x.value)
     )
+
+
+def _partitioned(a: Traced, kth: Any, axis: Any, values: bool) -> Traced:
+    x = traced(a)
+    x, axis = (x.ravel(), 0) if axis is None else (x, one_axis(axis, x.ndim))
+    np.partition(np.zeros(x.shape[axis], bool), static(kth))
+    result = apply(Partition(axis, tuple(np.atleast_1d(static(kth)).tolist()), values), x.value)
+    return like(result, x) if values else new_array(result)
+
+
+@implements(np.partition)
+def partition(a: Traced, kth: Any, axis: Any = -1) -> Traced:
+    return _partitioned(a, kth, axis, values=True)
+
+
+@implements(np.argpartition, method="argpartition")
+def argpartition(a: Traced, kth: Any, axis: Any = -1) -> Traced:
+    return _partitioned(a, kth, axis, values=False)
+
+
+@implements(np.lexsort)
+def lexsort(keys: Any, axis: Any = -1) -> Traced:
+    first, *others = map(traced, keys)
+    if any(key.shape != first.shape for key in others):
+        raise ValueError("all keys need to be the same shape")
+    order = argsort(first, axis, "stable")
+    for key in others:
+        order = np.take_along_axis(order, argsort(np.take_along_axis(key, order, axis), axis, "stable"), axis)
+    return order.copy()
 
 
 @implements(np.searchsorted, method="searchsorted")
@@ -96,8 +125,14 @@ def histogram(
     a: Traced, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Traced:
     x = traced(a).ravel()
-    only_defaults("histogram", bins=isinstance(bins, str), range=range is None and np.ndim(bins) == 0)
-    if np.ndim(bins) == 0:
+    only_defaults("histogram", bins=isinstance(bins, str))
+    if np.ndim(bins) == 0 and range is None and x.size:
+        dtype = np.histogram_bin_edges(miniature(x), static(bins)).dtype
+        low, high = x.min(), x.max()
+        require(np.isfinite(low) & np.isfinite(high), ValueError, "the range of the data is not finite")
+        margin = np.where(low == high, 0.5, 0).astype(dtype)
+        edges = traced(np.linspace(low - margin, high + margin, static(bins) + 1, dtype=dtype))
+    elif np.ndim(bins) == 0:
         edges = traced(np.histogram_bin_edges(miniature(x), static(bins), static(range))).copy()
     else:
         edges = traced(bins)

@@ -27,6 +27,8 @@ from fusejit.frontend.registry import implements
 from fusejit.frontend.tracer import wrap
 from fusejit.ops.reductions import accumulator
 
+COV_TURNS_A_SINGLE_ROW = np.lib.NumpyVersion(np.__version__) >= "2.2.0"
+
 
 def _count(x: Traced, axis: Any, keepdims: Any, where: Any) -> Any:
     if where is True:
@@ -236,7 +238,11 @@ def cov(
     if any(x.ndim > 2 for x in given):
         reject(np.cov, *given)
     dtype = dtype or np.result_type(*[x.dtype for x in given], np.float64)
-    rows = np.concatenate([np.atleast_2d(x if static(rowvar) else x.T).astype(dtype) for x in given])
+    blocks = [np.atleast_2d(x).astype(dtype) for x in given]
+    for k, x in enumerate(given):
+        if not static(rowvar) and x.ndim == 2 and (len(x) != 1 or (k == 0 and COV_TURNS_A_SINGLE_ROW)):
+            blocks[k] = blocks[k].T
+    rows = np.concatenate(blocks)
     ddof = int(not static(bias)) if ddof is None else ddof
     w = None if aweights is None else traced(aweights, np.float64)
     if w is not None:

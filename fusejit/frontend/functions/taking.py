@@ -126,3 +126,32 @@ def unravel_index(indices: Traced, shape: Any, order: Any = "C") -> tuple[Traced
     require((flat >= 0) & (flat < np.prod(shape)), ValueError, f"an index is out of bounds for shape {shape}")
     strides = row_major_strides(shape[::turn])[::turn]
     return tuple(wrap(flat // stride % extent) for stride, extent in zip(strides, shape, strict=True))
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: Any = "C") -> Traced:
+    indices, dims = [traced(index) for index in multi_index], tuple(np.atleast_1d(static(dims)).tolist())
+    np.ravel_multi_index([np.zeros(1, index.dtype) for index in indices], dims, mode, order)
+    turn, flat = 1 if order == "C" else -1, 0
+    modes = [mode] * len(dims) if isinstance(mode, str) else mode
+    for index, extent, way in list(zip(indices, dims, modes, strict=True))[::turn]:
+        index = _by_mode(index, extent, way)
+        require((index >= 0) & (index < extent), ValueError, "invalid entry in coordinates array")
+        flat = flat * extent + index
+    return flat
+
+
+@implements(np.ix_)
+def open_mesh(*args: Traced) -> tuple[Traced, ...]:
+    vectors = [traced(x) for x in args]
+    if any(x.ndim != 1 for x in vectors):
+        raise ValueError("Cross index must be 1 dimensional")
+    vectors = [nonzero(x)[0] if x.dtype == bool else x if x.size else x.astype(np.intp) for x in vectors]
+    return tuple(
+        x.reshape([x.size if j == k else 1 for j in range(len(args))]) for k, x in enumerate(vectors)
+    )
+
+
+@implements(np.extract)
+def extract(condition: Traced, arr: Traced) -> Traced:
+    return compress(traced(condition).ravel(), arr)
