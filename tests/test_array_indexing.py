@@ -58,7 +58,7 @@ def read_and_write(name):
     return function
 
 
-@pytest.mark.parametrize(("name", "backend"), on_each_backend(KEYS, {"rows"}))
+@pytest.mark.parametrize(("name", "backend"), on_each_backend(KEYS))
 def test_reads_and_writes_are_numpys(name, backend):
     function = read_and_write(name)
     assert_calls_agree(fusejit.jit(function, backend=backend, strict=True), function, arguments)

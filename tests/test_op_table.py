@@ -146,14 +146,14 @@ def no_floating_point_warnings():
         yield
 
 
-@pytest.mark.parametrize(("dtype", "backend"), on_each_backend(REAL, {"float32"}))
+@pytest.mark.parametrize(("dtype", "backend"), on_each_backend(REAL))
 def test_real_ufuncs(dtype, backend):
     results = run_both(UFUNCS, *all_pairs(samples(dtype)), backend)
     assert_all_agree((*result, agrees(*result)) for result in results)
 
 
-@pytest.mark.parametrize(("dtype", "backend"), on_each_backend(["bfloat16"]))
-def test_bfloat16_ufuncs(dtype, backend):
+@pytest.mark.parametrize(("dtype", "backend"), on_each_backend(["bfloat16", "float32"], {"float32"}))
+def test_the_commonest_ufuncs(dtype, backend):
     names = [
         "add",
         "subtract",
@@ -167,7 +167,7 @@ def test_bfloat16_ufuncs(dtype, backend):
         "log",
         "tanh",
     ]
-    results = run_both(names, *all_pairs(samples(ml_dtypes.bfloat16)), backend)
+    results = run_both(names, *all_pairs(samples(dtype)), backend)
     assert_all_agree((*result, agrees(*result)) for result in results)
 
 
