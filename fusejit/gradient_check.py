@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusejit import ops, tree
 from fusejit.api import vjp
+from fusejit.frontend.trace import current_trace
 
 # A larger array is perturbed in this many groups of elements, and the worst group element by element.
 MOST_PROBES = 512
@@ -23,6 +25,10 @@ class Mismatch(NamedTuple):
     elements: range
     computed: float
     estimated: float
+
+
+def worst_of(mismatches: Iterable[Mismatch]) -> Mismatch:
+    return max(mismatches, key=lambda mismatch: mismatch.excess)
 
 
 def check_grad(f: Callable[..., Any], *args: Any, order: int = 1) -> None:
@@ -46,17 +52,21 @@ def check_grad(f: Callable[..., Any], *args: Any, order: int = 1) -> None:
         raise TypeError("check_grad needs at least one floating-point argument")
 
     def on_real_arrays(*arrays: Any) -> list[Any]:
-        given = list(leaves)
+        trace = current_trace()
+        user_function, *given = [f, *leaves] if trace is None else map(trace.substitute, [f, *leaves])
         for (k, part), array in zip(parts, arrays, strict=True):
             given[k] = given[k] + 1j * array if part == ".imag" else np.copy(array)
-        results = [y for y in tree.leaves_of(f(*structure.unflatten(given))) if is_inexact(y)]
+        results = [y for y in tree.leaves_of(user_function(*structure.unflatten(given))) if is_inexact(y)]
         return [part for y in results for part in ((y.real, y.imag) if np.iscomplexobj(y) else (y,))]
 
     point = [np.array(np.imag(leaves[k]) if part == ".imag" else np.real(leaves[k])) for k, part in parts]
     function, rng = on_real_arrays, np.random.default_rng(0)
     for current in range(1, order + 1):
-        comparison = Comparison(function, point, rng)
-        worst = max(map(comparison.worst_in, range(len(point))))
+        with warnings.catch_warnings():
+            # A zero derivative is checked like any other.
+            warnings.filterwarnings("ignore", "the result does not depend on", UserWarning)
+            comparison = Comparison(function, point, rng)
+            worst = worst_of(map(comparison.worst_in, range(len(point))))
         if worst.excess > 1:
             k, part = parts[worst.argument]
             index = [int(i) for i in np.unravel_index(worst.elements[0], point[worst.argument].shape)]
@@ -111,7 +121,7 @@ class Comparison:
         worst = Mismatch(0, argument, elements, 0, 0)
         while elements:
             groups = [elements[k::MOST_PROBES] for k in range(min(len(elements), MOST_PROBES))]
-            worst = max(self.probe(argument, group) for group in groups)
+            worst = worst_of(self.probe(argument, group) for group in groups)
             if len(worst.elements) == 1 or worst.excess <= 1:
                 break
             elements = worst.elements

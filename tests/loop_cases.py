@@ -160,6 +160,24 @@ def shift_register(fj, w, h, xs):
     return np.sum(fj.scan(step, h, xs[:, 0])[1] ** 2)
 
 
+def kalman_filter(fj, w, h, xs):
+    motion = np.eye(2) + np.array([[0, 1], [0, 0]]) * w[0]
+
+    def step(belief, observed):
+        mean, spread = motion @ belief[0], motion @ belief[1] @ motion.T + w[1] * np.eye(2)
+        error, variance = observed - mean[0], spread[0, 0] + w[2]
+        gain = spread[:, 0] / variance
+        return (mean + gain * error, spread - np.outer(gain, spread[0])), np.log(
+            variance
+        ) + error**2 / variance
+
+    return np.sum(fj.scan(step, (h[:2], h[2] * np.eye(2)), xs[:, 0])[1])
+
+
+def reversed_state(fj, w, h, xs):
+    return np.sum(fj.scan(lambda h, x: (np.sin(h * w)[::-1] + x, h), h, xs)[1] ** 2)
+
+
 def checkpointed(fj, w, h, xs):
     step = lambda h, x: (np.sin(h * w + x), h * x)
     h, ys = fj.scan(step, h, xs, checkpoint=True)

@@ -88,6 +88,16 @@ def test_loops_and_custom_rules_to_second_order():
     assert torch.autograd.gradgradcheck(strict(recurrence), inputs)
 
 
+def test_rules_hold_on_tensors_without_jit():
+    flipped = fusejit.custom_vjp(lambda x: x * 1)
+    flipped.defvjp(lambda x: (x * 1, None), lambda _, g: (-g,))
+    x = tensor(3)
+
+    (flipped(x) + fusejit.stop_gradient(x)).sum().backward()
+
+    assert x.grad.tolist() == [-1, -1, -1]
+
+
 def test_inputs_and_saved_tensors_are_not_copied():
     x = tensor(5)
 
@@ -205,6 +215,12 @@ def test_containers_keywords_integers_and_an_argument_returned():
         assert_same_gradients(result["y"], x**2, x)
         assert_close(result["best"], x.argmax())
         assert result["same"] is other
+
+
+def test_which_results_require_a_gradient():
+    results = strict(lambda x: (x + 1, x[:0] * 2, fusejit.stop_gradient(x) + 1, x > 0, np.ones(2)))(tensor(3))
+
+    assert [result.requires_grad for result in results] == [True, True, False, False, False]
 
 
 def test_an_unused_output_leaks_no_nan():

@@ -223,7 +223,8 @@ def written_tensors(call: Call) -> dict[Value, Adopted]:
     return written
 
 
-class Delivery(NamedTuple):
+@dataclass(frozen=True)
+class Delivery:
     """Turns what the plan computed into the call's result."""
 
     tape: Tape | None

@@ -19,6 +19,7 @@ from fusejit.passes.differentiate import differentiate
 from fusejit.passes.loops import share_loops
 from fusejit.passes.simplify import simplify
 from fusejit.regions.region import values_read
+from fusejit.regions.rules import StopGradient
 from fusejit.runtime.program import Options
 
 Tensor = Any
@@ -52,9 +53,7 @@ class Tape:
     ) -> None:
         self.options = options
         self.output_count = len(graph.outputs)
-        graph = simplify(graph, keep_rules=True)
-        active = active_values(graph, wanted)
-        self.differentiable = [value in active for value in graph.outputs]
+        self.differentiable = differentiable_outputs(graph, wanted)
         joint, self.reached = joint_graph(graph, wanted, self.differentiable)
         inputs, seeds = joint.inputs[: len(wanted)], joint.inputs[len(wanted) :]
         outputs, gradients = joint.outputs[: self.output_count], joint.outputs[self.output_count :]
@@ -103,6 +102,14 @@ class Tape:
         if present not in self._launchers:
             self._launchers[present] = Launcher(with_seeds(self.backward, present), self.options)
         return self._launchers[present]([*saved, *given])
+
+
+def differentiable_outputs(graph: Graph, wanted: Sequence[bool]) -> list[bool]:
+    stopped = [node.output for node in graph.nodes if isinstance(node.op, StopGradient)]
+    active = active_values(
+        Graph([*graph.inputs, *stopped], graph.outputs), [*wanted, *[False] * len(stopped)]
+    )
+    return [value in active for value in graph.outputs]
 
 
 def joint_graph(

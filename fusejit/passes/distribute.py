@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from fusejit import ops
 from fusejit.ir import Graph, Value, apply
+from fusejit.regions.loop import Loop
 from fusejit.regions.region import is_elementwise, values_read
 from fusejit.regions.scan import Scan, in_chunks
 
@@ -72,14 +73,14 @@ def run_chunk(scan: Scan, inputs: Sequence[Value]) -> list[Value]:
     return distributed(scan, inputs) or scan.applied(inputs)
 
 
-def computed_from(scan: Scan, sources: Sequence[Value]) -> set[Value]:
+def computed_from(loop: Loop, sources: Sequence[Value]) -> set[Value]:
     """The values of the body that depend on `sources`, in the same step or an earlier one."""
-    found, body = set(sources), scan.body
+    found, body = set(sources), loop.body
     while True:
         for node in body.nodes:
             if not found.isdisjoint(node.inputs):
                 found.update(node.outputs)
-        carried = {body.inputs[k] for k in range(scan.carries) if body.outputs[k] in found}
+        carried = {body.inputs[k] for k in range(loop.carries) if body.outputs[k] in found}
         if carried <= found:
             return found
         found |= carried

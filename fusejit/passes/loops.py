@@ -9,6 +9,7 @@ from dataclasses import replace
 from fusejit import ops
 from fusejit.ir import Graph, Node, Value, apply_many, inline, rewrite
 from fusejit.passes.distribute import distributed
+from fusejit.passes.scalarise import scalarised
 from fusejit.passes.simplify import simplify
 from fusejit.regions.cond import Cond
 from fusejit.regions.loop import Loop
@@ -119,6 +120,8 @@ def tighten(node: Node, inputs: list[Value]) -> Sequence[Value]:
         loop, inputs = narrow_sequences(loop, inputs)
         if (results := distributed(loop, inputs)) is not None:
             return results
+    if (results := scalarised(loop, inputs)) is not None:
+        return results
     # A view costs a kernel nothing, whereas outside the loop it would be a copy.
     return loop.applied(inputs, inside=(ops.View if is_elementwise(loop.body) else ops.Broadcast,))
 

@@ -115,7 +115,8 @@ class Splitter:
         if isinstance(op, ops.Broadcast):
             items = [ops.broadcast(item, without(op.shape, axis)) for item in self.items(x, axis)]
             return Components(axis, items * (op.shape[axis] // len(items)))
-        if isinstance(op, ops.Reduce) and axis in op.axes:
+        # Folding a maximum pair by pair would share a tie's gradient unequally.
+        if isinstance(op, ops.Reduce) and axis in op.axes and op.kind not in ops.reductions.EXTREMA:
             ufunc = getattr(np, op.kind)
             total = functools.reduce(ufunc, self.items(x, axis))
             others = [k - (k > axis) for k in op.axes if k != axis]

@@ -87,10 +87,7 @@ class Undefined(Identity):
 
     message: str = field(repr=False)
 
-    def expanded(self, *inputs: Value) -> Sequence[Value]:
-        raise TraceError(self.message)
-
-    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+    def bind(self, host: Host) -> Callable[..., Any]:
         raise TraceError(self.message)
 
 

@@ -11,8 +11,17 @@ import numpy as np
 
 from fusejit import ops, tree
 from fusejit.frontend.control.leaves import Typed, problem
-from fusejit.frontend.control.markers import Wrapper, each, has_gradient, is_computed, like, replaced
+from fusejit.frontend.control.markers import (
+    Wrapper,
+    each,
+    has_gradient,
+    is_computed,
+    is_on_tape,
+    like,
+    replaced,
+)
 from fusejit.frontend.conversion import asarray, value_of
+from fusejit.frontend.dispatch import Compiled
 from fusejit.frontend.scopes import Parameter
 from fusejit.frontend.trace import Trace, current_trace, operation, refuse
 from fusejit.frontend.tracer import Tracer, wrap
@@ -24,11 +33,14 @@ from fusejit.regions.rules import CustomVjp
 class custom_vjp(Wrapper):
     """`f`, differentiated by the rule given to `defvjp` instead of through its code."""
 
+    rules = ("fwd", "bwd")
+
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__(f)
         self.name = name_of(f)
         self.fwd: Any = None
         self.bwd: Any = None
+        self._compiled = Compiled(self, strict=True)
 
     def defvjp(self, fwd: Callable[..., tuple[Any, Any]], bwd: Callable[[Any, Any], Sequence[Any]]) -> None:
         """`fwd(*args)` returns `(result, saved)`. `bwd(saved, cotangent)` returns a gradient an argument.
@@ -45,6 +57,8 @@ class custom_vjp(Wrapper):
     @operation
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace = current_trace()
+        if trace is None and any(map(is_on_tape, tree.leaves_of((args, kwargs)))):
+            return self._compiled(*args, **kwargs)  # PyTorch would differentiate the code, not the rule
         if trace is None or not (trace.order or is_in_rule(trace)):
             return self.function(*args, **kwargs)
         args = replaced(self._positional(args, kwargs), has_gradient, each(Parameter()))

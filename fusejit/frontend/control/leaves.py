@@ -32,8 +32,10 @@ class LeafType(NamedTuple):
     def joined(self, other: LeafType) -> LeafType | None:
         """The type that holds both, if only a Python number has to change for it."""
         if self.shape == other.shape:
-            if other.yields_to(self) or (self.dtype == other.dtype and not self.is_weak):
+            if other.yields_to(self):
                 return self
+            if self.dtype == other.dtype:
+                return self if self.kind is Kind.SCALAR else other
             if self.yields_to(other):
                 return other
         return None
@@ -44,14 +46,14 @@ def problem(kind: type[Exception], cause: str, advice: str = "") -> Exception:
     return kind(describe_problem(user_line(), cause, advice))
 
 
-def type_of(leaf: Any, name: str) -> LeafType:
+def type_of(leaf: Any) -> LeafType | None:
     if isinstance(leaf, np.generic):
         return LeafType((), leaf.dtype, Kind.SCALAR)
     for python_type in (bool, int, float, complex):
         if isinstance(leaf, python_type):
             return LeafType((), np.dtype(python_type), Kind.PYTHON)
     if not isinstance(getattr(leaf, "dtype", None), np.dtype):
-        raise problem(TypeError, f"{name} must be an array or a number, not {leaf.__class__.__name__}.")
+        return None
     return LeafType(leaf.shape, leaf.dtype, Kind.ARRAY)
 
 
@@ -65,12 +67,15 @@ class Typed(NamedTuple):
     @staticmethod
     def of(nest: Any, name: str) -> Typed:
         leaves, structure = tree.flatten(nest)
-        return Typed(leaves, structure, list(map(type_of, leaves, structure.paths(name))))
+        types = [found for found in map(type_of, leaves) if found is not None]
+        if len(types) < len(leaves):
+            k = next(k for k, leaf in enumerate(leaves) if type_of(leaf) is None)
+            path, found = structure.paths(name)[k], leaves[k].__class__.__name__
+            raise problem(TypeError, f"{path} must be an array or a number, not {found}.")
+        return Typed(leaves, structure, types)
 
     def like(self, structure: tree.Structure) -> Typed | None:
         """The same nest with its dicts in the order of `structure`, if that is all that differs."""
-        if self.structure == structure:
-            return self
         order = leaf_order(self.structure, structure)
         if order is None:
             return None
@@ -102,6 +107,8 @@ def matched(
 
     `complaint` has a place for the path, and for each of the two types.
     """
+    if second.structure == first.structure and second.types == first.types:
+        return second.leaves, first.types
     aligned = second.like(first.structure)
     if aligned is None:
         raise problem(TypeError, complaint.format(root, first.structure, second.structure))
@@ -151,8 +158,9 @@ def scan_length(sequences: Typed, length: int | None) -> int:
 
 
 def check_predicate(predicate: Any, name: str) -> None:
-    if (found := type_of(predicate, name)).shape:
-        raise problem(TypeError, f"{name} must be a scalar, not {found}.", "Reduce it with .any() or .all().")
+    if (found := type_of(predicate)) is None or found.shape:
+        given = found or predicate.__class__.__name__
+        raise problem(TypeError, f"{name} must be a scalar, not {given}.", "Reduce it with .any() or .all().")
 
 
 def sliced(sequences: Sequence[LeafType]) -> list[LeafType]:

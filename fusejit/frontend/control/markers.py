@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from fusejit import ops, tree
 from fusejit.frontend.layout import copy_order
+from fusejit.frontend.operand import Operand
 from fusejit.frontend.scopes import Parameter
+from fusejit.frontend.signature import is_foreign_array
 from fusejit.frontend.trace import current_trace, operation
 from fusejit.frontend.tracer import Tracer, wrap
 from fusejit.ir import Op, Value, apply_many
@@ -24,6 +27,11 @@ def is_computed(leaf: Any) -> bool:
 
 def has_gradient(leaf: Any) -> bool:
     return is_computed(leaf) and ops.is_differentiable(leaf.dtype)
+
+
+def is_on_tape(leaf: Any) -> bool:
+    """Whether this is a tensor that PyTorch differentiates."""
+    return is_foreign_array(leaf) and not isinstance(leaf, Operand) and getattr(leaf, "requires_grad", False)
 
 
 def like(tracer: Tracer, value: Value) -> Tracer:
@@ -60,7 +68,8 @@ def is_plain_array(leaf: Any) -> bool:
 @operation
 def stop_gradient(x: T) -> T:
     """`x`, an array or a nest of them, as a constant: no gradient flows back through the result."""
-    return through(StopGradient(), x)
+    detached: T = tree.map_leaves(lambda leaf: leaf.detach() if is_on_tape(leaf) else leaf, x)
+    return through(StopGradient(), detached)
 
 
 @operation
@@ -72,6 +81,8 @@ def barrier(x: T) -> T:
 class Wrapper:
     """A function that behaves otherwise under differentiation. It works as a method too."""
 
+    rules: ClassVar[tuple[str, ...]] = ()
+
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise TypeError(f"{type(self).__name__} takes a function, not {type(function).__name__}")
@@ -81,8 +92,12 @@ class Wrapper:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> str:
-        return self.__qualname__  # type: ignore[attr-defined,no-any-return]
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A decorated function is found under its own name, and the function inside it is not.
+        name, module = str(vars(self).get("__qualname__")), sys.modules.get(self.__module__)
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+            return name
+        return type(self), (self.function,), {key: vars(self)[key] for key in self.rules}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

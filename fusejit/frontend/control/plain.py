@@ -22,7 +22,7 @@ from fusejit.frontend.tracer import PYTHON_TYPES, Kind
 def own(leaf: Any, like: LeafType) -> Any:
     """A copy of `leaf`; a Python number takes the type of its place."""
     if hasattr(leaf, "dtype"):
-        return leaf.copy()
+        return leaf.copy()[()] if like.kind is Kind.SCALAR else leaf.copy()
     return PYTHON_TYPES[like.dtype.kind](leaf) if like.kind is Kind.PYTHON else like.dtype.type(leaf)
 
 
@@ -46,10 +46,10 @@ def scan(
             first, output, "output", "the body of scan returns {} as {}, and later as {}.", ""
         )
         first = first._replace(types=types)
-        rows.append(leaves)
+        rows.append(list(map(own, leaves, types)))
     assert first is not None
     columns = zip(*rows[:: -1 if reverse else 1], strict=True)
-    stacks = [np.stack([own(y, like) for y in ys]) for ys, like in zip(columns, first.types, strict=True)]
+    stacks = [np.stack(ys, dtype=like.dtype) for ys, like in zip(columns, first.types, strict=True)]
     return rebuilt(state), first.structure.unflatten(stacks)
 
 

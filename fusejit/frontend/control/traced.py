@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,8 @@ from fusejit.frontend.trace import Trace
 from fusejit.frontend.tracer import wrap
 from fusejit.ir import Graph, Value, apply_many, inline
 from fusejit.ir.graph import nodes_behind
-from fusejit.regions.components import applied_to_components
+from fusejit.passes.simplify import simplify
+from fusejit.regions.components import L, applied_to_components
 from fusejit.regions.cond import Cond
 from fusejit.regions.scan import Scan, in_chunks
 from fusejit.regions.while_loop import While
@@ -106,6 +108,16 @@ def trace_step(trace: Trace, loop: str, state: Typed, body: Callable[[Any], tupl
             return Step(region, state, old, new, rest)
 
 
+def run_loop(
+    loop: L, inputs: Sequence[Value], run: Callable[[L, Sequence[Value]], list[Value]]
+) -> list[Value]:
+    def simplified(loop: L) -> L:
+        """Equal values hoisted separately would each get a running sum in the gradient."""
+        return replace(loop, body=simplify(loop.body, keep_rules=True))
+
+    return applied_to_components(simplified(loop), inputs, lambda split, parts: run(simplified(split), parts))
+
+
 def scan(
     trace: Trace,
     body: Callable[[Any, Any], Any],
@@ -128,7 +140,7 @@ def scan(
     initial, old, new = step.with_verdicts()
     graph, captures = step.region.enclose([*old, *slices], [*new, *stacked])
     loop = Scan(body=graph, carries=len(old), sequences=len(slices), length=length, reverse=reverse)
-    results = applied_to_components(
+    results = run_loop(
         loop,
         [*initial, *values(sequences.leaves, sequences.types), *captures],
         functools.partial(in_chunks, size=math.isqrt(length)) if checkpoint else Scan.applied,
@@ -149,7 +161,7 @@ def while_loop(
         )
 
     # After a failed check the values mean nothing, and the loop might never end.
-    earlier = [check.ok for owner in (trace, *trace.regions) for check in owner.checks]
+    earlier = [check.ok for checks in (trace.checks, *[r.checks for r in trace.regions]) for check in checks]
     initial, old, new = step.with_verdicts()
     first, *first_verdicts = inline(test, [*initial[: len(tested)], *read])
     again, *verdicts = inline(test, [*step.new, *read])
@@ -159,7 +171,7 @@ def while_loop(
         [all_of([again, *new[len(tested) :], *verdicts]), count + 1, *new, *verdicts],
     )
     start = [all_of([first, *first_verdicts, *earlier]), ops.full_like(count, 0), *initial, *first_verdicts]
-    results = applied_to_components(While(body=graph, carries=len(start)), [*start, *captures], While.applied)
+    results = run_loop(While(body=graph, carries=len(start)), [*start, *captures], While.applied)
     final = step.finish(trace, results[While.controls : While.controls + len(old)])
     require_all(trace, region.checks, results[While.controls + len(old) :])
     return final
