@@ -24,6 +24,9 @@ MOST_PASSES = 128
 DATA_REGISTERS = 48
 MAP_BYTES = 32  # that a thread of an elementwise kernel has in flight
 ROWS_PER_PARTIAL = 32
+MOST_UNROLL = 4
+ROW_LANES = 16
+ROW_BLOCK = 128
 HEAVY = 150  # the cost beyond which a kernel waits for arithmetic, not memory
 
 
@@ -84,8 +87,11 @@ def accesses(kernel: Kernel) -> list[Access]:
 def is_aligned(launch: Launch, access: Access, axis: int | None, run: int) -> bool:
     kernel, address = launch.kernel, access.address
     others = [(term, size) for term, size in address.terms if term != axis]
+    # Each block's copy of a sum across rows starts a whole row after the last.
+    is_copied = any(store.buffer == access.buffer and store.mode == "across" for store in kernel.stores)
     return (
         address.stride(axis) == 1
+        and not (is_copied and launch.row_length % run)
         and (launch.size(address.base) + address.shift) % run == 0
         and all(launch.size(size) % run == 0 for _, size in others)
         and not kernel.axes_of(term for term, _ in others) & 1 << (axis or 0)
@@ -138,9 +144,9 @@ def plan(launch: Launch, may_vectorise: bool = True, partial_rows: int | None = 
 def plan_map(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_small: bool) -> Plan:
     kernel = launch.kernel
     read = [kernel.buffers[a.buffer] for a in accesses(kernel) if not kernel.buffers[a.buffer].written]
-    in_flight = geometry.run * max(sum(buffer.dtype.itemsize for buffer in dict.fromkeys(read)), 4)
+    in_flight = geometry.run * max(sum(buffer.dtype.itemsize for buffer in read), 4)
     if not is_small and launch.cost <= HEAVY:
-        geometry = replace(geometry, unroll=min(power_below(MAP_BYTES // in_flight), 4))
+        geometry = replace(geometry, unroll=min(power_below(MAP_BYTES // in_flight), MOST_UNROLL))
     return Plan(geometry, numbers, [(ceil_div(numbers["row_items"], THREADS * geometry.unroll), {})])
 
 
@@ -198,7 +204,8 @@ def along_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_s
     """By length, a row gets a thread, part of a warp, a warp or a block."""
     kernel, items = launch.kernel, power_above(numbers["sweep_items"])
     lanes = min(
-        power_below(DATA_REGISTERS // registers_an_element(kernel)), 16 if launch.cost <= HEAVY else 8
+        power_below(DATA_REGISTERS // registers_an_element(kernel)),
+        ROW_LANES if launch.cost <= HEAVY else ROW_LANES // 2,
     )
     unroll = min(max(lanes // geometry.run, 1), 8)
     if is_small and not kernel.sums_across:
@@ -209,11 +216,11 @@ def along_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_s
     held = items // threads * geometry.run * registers_an_element(kernel, own_data_only=True)
     is_reread = len(kernel.sweeps) > 1 and launch.rows >= 64 and held <= 32
     if kernel.sums_across or is_reread or items <= THREADS * unroll:
-        row_threads = min(max(128 // threads, 1), WARP)
+        row_threads = min(max(ROW_BLOCK // threads, 1), WARP)
         return replace(
             geometry, unroll=items // threads, sweep_threads=threads, row_threads=row_threads, resident=True
         )
-    return replace(geometry, unroll=min(unroll, 4), sweep_threads=THREADS, row_threads=1)
+    return replace(geometry, unroll=min(unroll, MOST_UNROLL), sweep_threads=THREADS, row_threads=1)
 
 
 def across_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_small: bool) -> Geometry:

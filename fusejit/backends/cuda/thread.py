@@ -95,7 +95,8 @@ class Thread:
         return real
 
     def real_lanes(self, scope: Scope, axes: int) -> Lane | None:
-        in_rows = scope.in_rows if axes & self.kernel.row_axes else None
+        # Without any axis one thread does the work, and may write what it reads.
+        in_rows = scope.in_rows if axes & self.kernel.row_axes or not self.kernel.rank else None
         in_row = scope.in_row if axes & self.kernel.swept_axes else None
         return in_rows if in_row is None else in_row if in_rows is None else scope.in_both
 

@@ -1,0 +1,82 @@
+import random
+
+import numpy as np
+import pytest
+from agreement import as_loss, assert_same
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from random_programs import random_program
+
+import fusejit
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+SEEDS = st.integers(0, 2**32 - 1)
+
+
+def examples(count):
+    return settings(
+        max_examples=count,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def check_values(seed, backend, large):
+    function, make_args, source = random_program(random.Random(seed), large=large)
+    ours, theirs = make_args(), make_args()
+    try:
+        assert_same(
+            (fusejit.jit(function, backend=backend, strict=True)(*ours), ours), (function(*theirs), theirs)
+        )
+    except Exception as error:
+        error.add_note(f"{source}\n{[(x.dtype, x.shape, x.strides) for x in ours]}")
+        raise
+
+
+def check_gradient(seed, backend, large):
+    function, make_args, source = random_program(random.Random(seed), large=large, smooth=True)
+    loss = as_loss(function)
+    directions = [np.random.default_rng(k).standard_normal(x.shape) for k, x in enumerate(make_args())]
+
+    def along(step):
+        args = make_args()
+        for x, direction in zip(args, directions, strict=True):
+            x += step * direction
+        return loss(*args)
+
+    def reaching_all(*args):
+        return sum(np.sum(x) for x in args) + loss(*args)
+
+    try:
+        gradients = fusejit.grad(reaching_all, (0, 1, 2), backend=backend)(*make_args())
+        slope = sum(np.sum((g - 1) * d) for g, d in zip(gradients, directions, strict=True))
+        scale = 1 + np.sqrt(sum(np.sum(g * g) for g in gradients))
+        assert abs(slope - (along(1e-7) - along(-1e-7)) / 2e-7) < 1e-5 * scale
+    except Exception as error:
+        error.add_note(f"{source}\n{[(x.shape, x.strides) for x in make_args()]}")
+        raise
+
+
+def cases(cpu, emulator, gpu):
+    return [
+        pytest.param("cpu", cpu),
+        pytest.param("cpu", 5 * cpu, marks=pytest.mark.slow),
+        pytest.param("cuda-emulator", emulator),
+        pytest.param("cuda-emulator", 5 * emulator, marks=pytest.mark.slow),
+        pytest.param("cuda", gpu, marks=pytest.mark.gpu),
+    ]
+
+
+@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
+@pytest.mark.parametrize(("backend", "count"), cases(100, 12, 40))
+def test_random_programs_give_numpys_results(backend, count, large):
+    examples(count)(given(SEEDS)(lambda seed: check_values(seed, backend, large)))()
+
+
+@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
+@pytest.mark.parametrize(("backend", "count"), cases(30, 4, 15))
+def test_gradients_of_random_programs_match_finite_differences(backend, count, large):
+    examples(count)(given(SEEDS)(lambda seed: check_gradient(seed, backend, large)))()
