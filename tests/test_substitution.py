@@ -138,6 +138,23 @@ def test_imports_inside_the_function_and_modules_of_the_users(tmp_path, monkeypa
             sys.modules.pop(name, None)
 
 
+def test_type_annotations_are_no_obstacle():
+    twins = Twins(
+        """
+        import typing, numpy.typing as npt
+        T, Array = typing.TypeVar('T'), npt.NDArray[np.float64]
+        class Fit(typing.TypedDict):
+            value: Array
+        def f(x):
+            def twice(v: Array, w: typing.Optional[T] = None, u: np.ndarray | float = 0) -> list[float]: return v * 2
+            return Fit(value=typing.cast(Array, twice(x)))
+        """
+    )
+    twins.warm()
+
+    assert twins.traces() == 0
+
+
 def test_class_machinery_works_and_is_not_disturbed():
     twins = Twins(
         """
@@ -238,10 +255,11 @@ def test_cupy_spellings_are_compiled():
     import cupy
     from cupyx.scipy import special
 
-    weights = cupy.arange(3.0)
+    weights, on_host = cupy.arange(3.0), np.arange(3.0)
 
     def f(x):
-        out = cupy.get_array_module(x).zeros(3)
+        assert isinstance(x, cupy.ndarray) and not isinstance(x, np.ndarray)
+        out = cupy.get_array_module(x).zeros(3) + cupy.asarray(on_host)
         out[1:] = cupy.exp(cupy.asarray(x))[:2]
         return cupy.sum(special.erf(out) * weights) + cupy.linalg.norm(x)
 

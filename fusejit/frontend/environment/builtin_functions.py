@@ -6,6 +6,7 @@ import builtins
 import functools
 import itertools
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ import numpy as np
 
 from fusejit.frontend.environment.foreign import real_of
 from fusejit.frontend.environment.library import is_traced, varies
+from fusejit.frontend.guests import Guest
 from fusejit.frontend.scalars import PYTHON_NUMBERS, Number, on_host
 from fusejit.frontend.trace import active_trace, operation
 from fusejit.frontend.tracer import Kind, Tracer, wrap
@@ -39,6 +41,8 @@ def _originals(environment: Environment, kinds: Any) -> Any:
 def _isinstance(environment: Environment, thing: Any, kinds: Any, /) -> bool:
     if is_traced(thing):
         # Abstract classes such as Iterable would also go by the methods of the tracer's own class.
+        if environment.trace.on_device and not _is_number(thing):
+            return issubclass(sys.modules["cupy"].ndarray, kinds)
         return isinstance(_example(thing), kinds)
     if isinstance(thing, kinds):
         return True
@@ -58,6 +62,8 @@ def _hasattr(environment: Environment, thing: Any, name: str, /) -> bool:
 
 def _example(operand: Any) -> Any:
     """A real object of the type that `operand` stands for."""
+    if isinstance(operand, Guest):
+        return operand
     return operand.__class__(0) if _is_number(operand) else np.empty((0, 0))
 
 

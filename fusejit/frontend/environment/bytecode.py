@@ -26,6 +26,12 @@ def mentions(code: CodeType, *names: str) -> bool:
     )
 
 
+@lru_cache(maxsize=1024)
+def deletes_a_global(code: CodeType) -> bool:
+    deletes = any(step.opname == "DELETE_GLOBAL" for step, _ in _pairs(code))
+    return deletes or any(map(deletes_a_global, _nested(code)))
+
+
 def _is_append(step: dis.Instruction) -> bool:
     return step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval == "append"
 

@@ -6,12 +6,14 @@ user's classes gain no subclasses and run no registration hooks.
 
 from __future__ import annotations
 
+import enum
 import sys
 import types
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from fusejit.frontend.environment.atoms import is_atom
 from fusejit.frontend.environment.bytecode import is_loading_to_append
 from fusejit.frontend.environment.converters import for_frame
 from fusejit.frontend.environment.guards import Source
@@ -60,6 +62,7 @@ def mirror_class(environment: Environment, real: type, source: Source) -> type:
     holder = guards.pin(members, real.__name__)._replace(address=id(real))
     # A new name may hide an inherited one.
     guards.require("(*{},) == {}", holder, tuple(members))
+    guards.require("{}.__mro__ is {}", source, real.__mro__)
     wanted = {
         name: member
         for name, member in members.items()
@@ -93,6 +96,22 @@ def mirror_class(environment: Environment, real: type, source: Source) -> type:
     return mirror
 
 
+def has_own_behaviour(kind: Any) -> bool:
+    """Whether an enum or exception class has methods of the user's, or values that may change."""
+    own = {
+        name: member
+        for base in kind.__mro__
+        if origin_of(base) is Origin.USER
+        for name, member in vars(base).items()
+    }
+    code = (getattr(member, "fget", None) or getattr(member, "__func__", member) for member in own.values())
+    if any(type(part) is types.FunctionType and origin_of(part) is Origin.USER for part in code):
+        return True
+    if issubclass(kind, enum.Enum):
+        return not all(is_atom(member.value) for member in kind.__members__.values())
+    return not all(name.startswith("__") for name in own)
+
+
 def _is_setting(name: str, member: Any) -> bool:
     """Whether a member is data such as `__slots__`, which Python and its libraries read directly."""
     is_special = name.startswith("__") and name.endswith("__")
@@ -115,7 +134,7 @@ def _load_before(method: str, environment: Environment, mirror: type, own: Class
                 attributes.load_all()
             elif name != "__class__":
                 attributes.load(name)
-        inherited: Any = super(mirror, self)  # type: ignore[arg-type]
+        inherited: Any = super(mirror, self)
         proceed = getattr(inherited, method) if own is None else own.__get__(self, type(self))
         return for_frame(environment, proceed(name), frame)
 

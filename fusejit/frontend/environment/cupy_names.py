@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fusejit.frontend.conversion import is_python_number
+from fusejit.frontend.environment.library import is_traced
 from fusejit.frontend.environment.origins import Origin, origin_of
 from fusejit.frontend.trace import refuse
 
@@ -43,7 +45,9 @@ def replacement(environment: Environment, real: Any) -> Any:
 
 
 def _on_device(environment: Environment, arrays: tuple[Any, ...]) -> bool:
-    return environment.trace.on_device and any(isinstance(array, np.ndarray | np.generic) for array in arrays)
+    return environment.trace.on_device and any(
+        is_traced(array) and not is_python_number(array) for array in arrays
+    )
 
 
 def _once_on_device(environment: Environment, counterpart: Any) -> Callable[..., Any]:

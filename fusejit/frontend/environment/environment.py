@@ -6,6 +6,7 @@ import enum
 import logging
 import operator
 import types
+import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,8 +21,8 @@ from fusejit.frontend.environment import (
     namespaces,
     objects,
 )
-from fusejit.frontend.environment.atoms import is_atom, is_inexact, same
-from fusejit.frontend.environment.bytecode import compares_identities, mentions
+from fusejit.frontend.environment.atoms import are_atoms, is_atom, is_inexact, same
+from fusejit.frontend.environment.bytecode import compares_identities, deletes_a_global, mentions
 from fusejit.frontend.environment.foreign import Trust, is_foreign, real_of
 from fusejit.frontend.environment.generators import Generators
 from fusejit.frontend.environment.guards import Guards, Link, Source
@@ -44,11 +45,8 @@ from fusejit.frontend.signature import is_device_array
 from fusejit.frontend.trace import Trace, refuse
 from fusejit.tree import Structure, flatten
 
-# An outside object that one of these accepts becomes an input of the plan.
-CAPTURED_KINDS: list[Callable[[Any], bool]] = [
-    lambda thing: type(thing) is np.ndarray and is_supported(thing.dtype),
-    is_device_array,
-]
+# Like a NumPy array, an outside object that one of these accepts becomes an input of the plan.
+CAPTURED_KINDS: list[Callable[[Any], bool]] = [is_device_array]
 
 STATELESS = (
     operator.attrgetter,
@@ -118,8 +116,10 @@ class Environment:
         source = self.pinned(real, source)
         return self.remember(real, self._stand_in(real, source), source)
 
-    @staticmethod
-    def is_captured_kind(real: Any) -> bool:
+    def is_captured_kind(self, real: Any) -> bool:
+        if type(real) is np.ndarray:
+            # Beside CuPy arrays it is no input, but `cupy.asarray` may still be given it.
+            return is_supported(real.dtype) and not self.trace.on_device
         return any(accepts(real) for accepts in CAPTURED_KINDS)
 
     def _capture(self, real: Any, source: Source) -> Any:
@@ -143,7 +143,7 @@ class Environment:
         if issubclass(kind, type):
             return self._class_stand_in(real, origin, source)
         if issubclass(kind, enum.Enum):
-            return self._enum(real, kind)
+            return self._kept_real(real, kind)
         is_function = kind is types.FunctionType
         if is_function and origin is Origin.USER:
             return functions.copy_function(self, real, source)
@@ -162,33 +162,22 @@ class Environment:
         return self.library.proxy(real, Trust.PURE if is_pure else Trust.of(origin), source.label)
 
     def _class_stand_in(self, real: type, origin: Origin, source: Source) -> Any:
-        if issubclass(real, enum.Enum):
-            return self._enum(real, real)
-        if origin is Origin.USER and is_followed(real) and is_followed(type(real)):
-            return classes.mirror_class(self, real, source)
-        is_plain = (
-            issubclass(real, BaseException) or real is np.ndarray or issubclass(real, PLAIN_NUMPY_CLASSES)
-        )
-        if is_plain or origin is Origin.NEUTRAL or is_followed(real) or cupy_names.is_array_class(real):
+        if typing.is_typeddict(real):  # it makes plain dicts
             return real
-        return self.library.proxy(
-            real, Trust.PURE if origin is Origin.NUMERIC else Trust.of(origin), source.label
-        )
+        if issubclass(real, enum.Enum | BaseException):
+            return self._kept_real(real, real)
+        if origin is Origin.USER and is_followed(real):
+            return classes.mirror_class(self, real, source)
+        is_array = real is np.ndarray or cupy_names.is_array_class(real)
+        if is_array or issubclass(real, PLAIN_NUMPY_CLASSES) or origin is Origin.NEUTRAL or is_followed(real):
+            return real
+        trust = Trust.PURE if origin is Origin.NUMERIC else Trust.of(origin)
+        return self.library.proxy(real, trust, source.label)
 
-    def _enum(self, real: Any, kind: Any) -> Any:
-        """Members must stay themselves, so what their own methods read goes unseen."""
-        members = [
-            member
-            for base in kind.__mro__
-            if origin_of(base) is Origin.USER
-            for member in vars(base).values()
-        ]
-        code = (getattr(member, "fget", None) or getattr(member, "__func__", member) for member in members)
-        has_code = any(type(part) is types.FunctionType and origin_of(part) is Origin.USER for part in code)
-        if has_code or not all(is_atom(member.value) for member in kind):
-            self.trace.retrace_always(
-                f"it uses the enum {kind.__name__}, which has methods or mutable values"
-            )
+    def _kept_real(self, real: Any, kind: type) -> Any:
+        """Enums and exceptions must stay themselves, so what their own methods read goes unseen."""
+        if classes.has_own_behaviour(kind):
+            self.trace.retrace_always(f"it uses {kind.__name__}, whose methods and values cannot be guarded")
         return real
 
     def _read_attribute(self, holder: Any, name: str) -> Any:
@@ -211,6 +200,8 @@ class Environment:
     def note_function(self, function: types.FunctionType) -> None:
         self.history = self.history or history_of(function)
         self.compares_identities = self.compares_identities or compares_identities(function.__code__)
+        if deletes_a_global(function.__code__):
+            raise refuse(f"{function.__name__} deletes a global.")
         if mentions(function.__code__, "__subclasses__"):
             raise refuse(f"{function.__name__} looks for the subclasses of a class, which cannot be guarded.")
         if not self.lists_attributes and mentions(function.__code__, "vars", "__dict__"):
@@ -277,7 +268,7 @@ class Environment:
             self.conditions.require_distinct(list(self.containers.values()))
         if not writes:
             leaves, structure = flatten(result, is_leaf=lambda part: id(part) in self.links)
-            if all(is_traced(leaf) or is_atom(leaf) for leaf in leaves):
+            if _has_plain_keys(structure) and all(is_traced(leaf) or is_atom(leaf) for leaf in leaves):
                 return _converted(structure, self.original).unflatten(leaves), None
         exporter = Exporter(self)
         deliver = exporter.delivery(result, writes)
@@ -297,6 +288,10 @@ class Environment:
     def rollback(self) -> None:
         """Undo the draws of a trace whose results are thrown away."""
         self.generators.rewind()
+
+
+def _has_plain_keys(structure: Structure) -> bool:
+    return are_atoms(structure.keys) and all(map(_has_plain_keys, structure.children))
 
 
 def _converted(structure: Structure, convert: Callable[[Any], Any]) -> Structure:

@@ -67,6 +67,8 @@ class Cell:
                 appendable(environment, value, source) if to_append else environment.read(value, source)
             )
             self.stand_in.cell_contents = self.before
+        else:
+            environment.conditions.require("{}({}) is {}", _cell_contents, self.real, MISSING)
 
     def writes(self) -> Iterator[Write]:
         if (value := _cell_contents(self.stand_in)) is not self.before:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,7 @@ class Library:
         self.environment = environment
         self.captured: set[Value] = set()
         self.loans: list[np.ndarray] = []
+        self.made: dict[int, Any] = {}  # the objects that libraries have given back
 
     def proxy(self, real: Any, trust: Trust, label: str) -> Any:
         return proxy(Target(self, real, trust, label))
@@ -87,12 +89,15 @@ class Library:
 
         target = target._replace(trust=self._trust_in_call(target, function, args, kwargs, parts))
         self._use(target)
-        if target.trust is Trust.PURE:
+        # A method may give out a view of its object's memory.
+        is_method = id(getattr(function, "__self__", None)) in self.made
+        is_shared = target.trust is Trust.NONE or (target.trust is Trust.PURE and is_method)
+        if target.trust is Trust.PURE and not is_method:
             args, kwargs = self._plain((args, kwargs), target, None)
             result = run_concrete(_zeroed(function) if function in UNINITIALISED else function, args, kwargs)
         else:
-            result = self._call_impure(target, function, args, kwargs)
-        return self.adopt(result, target.trust, f"{target.label}()", is_shared=target.trust is Trust.NONE)
+            result = self._call_directly(target, function, args, kwargs)
+        return self.adopt(result, target.trust, f"{target.label}()", is_shared=is_shared)
 
     def _trust_in_call(
         self, target: Target, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], parts: list[Any]
@@ -126,7 +131,7 @@ class Library:
         behind = [value, *[part for node in nodes_behind([value], lambda _: False) for part in node.inputs]]
         return all(part.node is not None or part in self.captured for part in behind)
 
-    def _call_impure(
+    def _call_directly(
         self, target: Target, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         forced: list[tuple[Tracer, np.ndarray, np.ndarray]] = []
@@ -171,8 +176,9 @@ class Library:
             raise _handed_over("a traced array", target)
         given = tracer.forced()
         if tracer.is_mutable and forced is None:
-            # It is a copy, so a write to it, or to a view of it, would be lost.
+            # It is a copy, so neither side may be written to while the library or a view holds it.
             given.flags.writeable = False
+            tracer.storage.loans += (weakref.ref(given),)
         elif tracer.is_mutable and forced is not None:
             forced.append((tracer, given, given.copy()))
         return given
@@ -205,6 +211,7 @@ class Library:
             or (kind is not np.ndarray and environment.is_captured_kind(result))
         ):
             return environment.substitute(result)
+        self.made[id(result)] = result
         return self.proxy(result, trust, label)
 
 

@@ -99,7 +99,13 @@ class Builtins(dict[str, Any]):
         return self._import if name == "__import__" else self.namespace[name]
 
     def _import(self, *args: Any, **kwargs: Any) -> Any:
-        return self.namespace.environment.substitute(builtins.__import__(*args, **kwargs))
+        environment = self.namespace.environment
+        try:
+            module = builtins.__import__(*args, **kwargs)
+        except ImportError as error:
+            environment.conditions.require("{}.get({}) is None", sys.modules, error.name)
+            raise
+        return environment.substitute(module)
 
 
 class Module(types.ModuleType):

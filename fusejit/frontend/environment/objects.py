@@ -14,6 +14,7 @@ from fusejit.frontend.environment.atoms import are_atoms, identical_items, same_
 from fusejit.frontend.environment.guards import Link, Source
 from fusejit.frontend.environment.logs import appendable
 from fusejit.frontend.environment.writes import MISSING, Write, changed_names
+from fusejit.frontend.trace import refuse
 
 if TYPE_CHECKING:
     from fusejit.frontend.environment.environment import Environment
@@ -154,6 +155,7 @@ class Attributes:
         self.dict = storage.instance_dict(real)
         self.before: dict[str, Any] = {}
         self.is_complete = False
+        self.kind, self.own_dict = type(stand_in), storage.instance_dict(stand_in)
         environment.conditions.require("{}({}) is {}", type, source, type(real))
         # Such as a defaultdict's factory: there from the start, and read by C code.
         for name in storage.attributes_of(stand_in):
@@ -213,5 +215,7 @@ class Attributes:
         return guards.pin(self.dict, self.source.label)
 
     def writes(self) -> Iterator[Write]:
+        if type(self.stand_in) is not self.kind or storage.instance_dict(self.stand_in) is not self.own_dict:
+            raise refuse(f"the function replaces the __class__ or the __dict__ of {self.source.label}.")
         for name, value in changed_names(self.before, storage.attributes_of(self.stand_in)):
             yield Write(f"{self.source.label}.{name}", storage.store_attribute, (self.stand_in, name, value))

@@ -85,6 +85,10 @@ def origin_of(thing: Any) -> Origin:
         module = getattr(thing, "__module__", None)
     else:
         return origin_of(kind)
+    # A class made by `exec`, `make_dataclass` or a metaclass call bears the name of the module that made it.
+    if module in ("builtins", "types", "abc") and is_python_class(thing):
+        is_standard = getattr(sys.modules[module], thing.__name__, None) is thing
+        return Origin.NEUTRAL if is_standard else Origin.USER
     origin = origin_of_module(module if isinstance(module, str) else "")
     if origin is Origin.USER:
         return origin if kind is types.FunctionType or is_python_class(thing) else Origin.OPAQUE
@@ -109,15 +113,18 @@ def is_python_class(thing: Any) -> bool:
 
 def is_followed(kind: type) -> bool:
     """Whether all the state of an instance is in attributes and items that stand-ins can copy."""
-    return all(map(_is_plain_base, kind.__mro__))
+    metaclass: type = type(kind)
+    return all(map(_is_plain_base, (*kind.__mro__, *metaclass.__mro__)))
 
 
 def _is_plain_base(kind: type) -> bool:
     if kind in (object, type, *CONTAINERS, *RECORDS, *argparse.Namespace.__bases__):
         return True
     module = str(kind.__module__)
-    if module in ("abc", "collections", "collections.abc", "contextlib", "typing"):
-        return module == "typing" or is_python_class(kind)
+    if module == "typing":
+        return kind.__name__ in ("Generic", "Protocol", "_ProtocolMeta")
+    if module in ("abc", "collections", "collections.abc", "contextlib"):
+        return is_python_class(kind)
     return module.startswith("torch.nn.modules.") or origin_of(kind) is Origin.USER
 
 

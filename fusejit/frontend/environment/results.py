@@ -75,6 +75,9 @@ class Exporter:
         if (real := real_of(thing)) is not thing:
             self.environment.impure(f"it {use} {name_of(real)}, which is new in each call")
             return lambda leaves, built: real
+        if kind is slice:
+            bounds = self.recipe([thing.start, thing.stop, thing.step], use)
+            return lambda leaves, built: slice(*bounds(leaves, built))
         if kind is types.MethodType:
             function, owner = self.recipe(thing.__func__, use), self.recipe(thing.__self__, use)
             return lambda leaves, built: types.MethodType(function(leaves, built), owner(leaves, built))
