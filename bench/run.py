@@ -11,10 +11,12 @@ Every result is checked against float64 NumPy and autograd before it is timed.
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -62,12 +64,27 @@ def copy_bandwidth() -> float:
         return 2 * COPIED_BYTES / sample(lambda count: timeit.timeit(copy, number=count), 0.3, 15).seconds
 
 
-def import_seconds() -> float:
-    code = (
-        "import numpy, time; start = time.perf_counter(); import fusejit; print(time.perf_counter() - start)"
-    )
-    once = lambda: float(subprocess.check_output([sys.executable, "-c", code], cwd=CHECKOUT))
-    return statistics.median(once() for _ in range(5))
+def import_seconds(caches: Path) -> float:
+    """With bytecode, as after an install: the first of these imports writes it."""
+    code = "import numpy, time; t = time.perf_counter(); import fusejit; print(time.perf_counter() - t)"
+    environment = os.environ | {
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(caches / "bytecode"),
+    }
+    once = lambda: float(subprocess.check_output([sys.executable, "-c", code], cwd=CHECKOUT, env=environment))
+    return statistics.median(once() for _ in range(7))
+
+
+def is_machine_busy() -> bool:
+    """Whether other programs use over a quarter of a core while the suite rests. Known on Linux only."""
+    counters, pause = Path("/proc/stat"), 0.5
+    if not counters.exists():
+        return False
+    # The first line counts ticks: in user code, in niced user code, in the kernel, then others.
+    ticks = lambda: sum(map(int, counters.read_text().split()[1:4]))
+    before = ticks()
+    time.sleep(pause)
+    return (ticks() - before) / os.sysconf("SC_CLK_TCK") > pause / 4
 
 
 def time_rows(run: Run, referee: Referee, cases: list[Case], names: list[str], caches: Path) -> None:
@@ -85,7 +102,7 @@ def time_rows(run: Run, referee: Referee, cases: list[Case], names: list[str], c
 
 def probe(run: Run, referee: Referee, rows: list[Row], sizes: list[int], caches: Path) -> None:
     """Measure the targets that need a new process or other sizes."""
-    run.import_seconds = import_seconds()
+    run.import_seconds = import_seconds(caches)
     large_rows = rows if LARGE in sizes else []
     with Worker(FuseJit, False, caches / "fusejit") as worker:
         start(run, "fusejit from the disk cache", worker)
@@ -113,6 +130,7 @@ def main() -> int:
     # The size of a loop row is GARCH's number of steps; the ODE fit takes a 200th as many.
     sizes = sorted(set(options.sizes or ([GARCH_STEPS] if options.set == "loops" else [TINY, MID, LARGE])))
     wants_probes = not (options.rows or options.against) if options.probes is None else options.probes
+    was_busy = is_machine_busy()
     run = Run(options.set, describe_host(), copy_bandwidth())
     with tempfile.TemporaryDirectory(prefix="fusejit-bench-", ignore_cleanup_errors=True) as folder:
         caches = Path(folder)
@@ -122,6 +140,9 @@ def main() -> int:
             time_rows(run, referee, cases, options.contenders, caches)
             if wants_probes and "fusejit" in options.contenders:
                 probe(run, referee, options.selected, sizes, caches)
+    if was_busy or is_machine_busy():
+        # OpenMP, which torch.compile and Numba use, can stall for milliseconds on a core that is taken.
+        run.machine = f"BUSY WITH OTHER WORK, SO THE TIMES ARE UNRELIABLE: {run.machine}"
     return command.publish(run, options, cpu_targets, "results")
 
 

@@ -247,9 +247,13 @@ class CuPyFuse(CuPy):
         def logistic_terms(z, y):
             return xp.log1p(xp.exp(z)) - y * z
 
+        def lstm_cell(gates, c):
+            h = c.shape[1]
+            return cell(*(gates[:, k * h : (k + 1) * h] for k in range(4)), c)
+
         # Slices stay outside the kernel. So do whole sums, which fused would run on one block.
         in_parts = {
-            "lstm_cell": lambda gates, c: cell(*xp.split(gates, 4, axis=1), c),
+            "lstm_cell": lstm_cell,
             "total_variation": lambda u: slope(u[:-1, :-1], u[1:, :-1], u[:-1, 1:]).sum(),
             "logistic_nll": lambda z, y: logistic_terms(z, y).sum(),
         }
@@ -264,7 +268,6 @@ class Jax(Contender):
         os.environ.update(
             JAX_ENABLE_X64="1",
             JAX_PLATFORMS="cuda" if on_gpu else "cpu",
-            JAX_CPU_ENABLE_ASYNC_DISPATCH="0",  # a caller who waits for each result gains nothing from it
             JAX_ENABLE_COMPILATION_CACHE="0",
             XLA_PYTHON_CLIENT_PREALLOCATE="false",
         )
@@ -272,6 +275,9 @@ class Jax(Contender):
         import jax.numpy
         import jax.scipy.special
 
+        if not on_gpu:
+            # A caller who waits for each result only pays for handing the call to another thread.
+            jax.config.update("jax_cpu_enable_async_dispatch", False)
         self.jax, self.arrays = jax, jax.numpy
 
     def build(self, row: Row, size: int) -> Function:
