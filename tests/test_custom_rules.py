@@ -240,6 +240,7 @@ def layers(x, w):
     return x
 
 
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda-emulator", marks=pytest.mark.slow)])
 def test_checkpoint_saves_only_its_inputs(rng, backend):
     x, w = rng.normal(size=(20, 6)), rng.normal(size=(6, 6))
     results = [

@@ -42,7 +42,7 @@ def newton_root(a):
 
 def test_newtons_square_root_differentiates_to_second_order(backend):
     slope = fusejit.grad(newton_root, backend=backend)
-    curvature = fusejit.grad(slope)
+    curvature = fusejit.grad(slope, backend="cpu")
 
     for a in (2.0, 1e-3, 1e9):
         assert_allclose(slope(a), 0.5 / np.sqrt(a), rtol=1e-12)

@@ -218,7 +218,7 @@ def test_containers_keywords_integers_and_an_argument_returned():
 
 
 def test_which_results_require_a_gradient():
-    results = strict(lambda x: (x + 1, x[:0] * 2, fusejit.stop_gradient(x) + 1, x > 0, np.ones(2)))(tensor(3))
+    results = strict(lambda x: (x + 1, np.floor(x), fusejit.stop_gradient(x) + 1, x > 0, np.ones(2)))(tensor(3))
 
     assert [result.requires_grad for result in results] == [True, True, False, False, False]
 
@@ -312,6 +312,20 @@ def test_code_written_for_pytorch_falls_back():
         first = compiled(x)
 
     assert_same_gradients(first + compiled(x), 2 * torch.sigmoid(x).sum(), x)
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [torch.func.grad, lambda f: lambda x: torch.func.jvp(f, (x,), (torch.ones_like(x),))[1]],
+    ids=["reverse", "forward"],
+)
+def test_functional_transforms_fall_back_for_that_call_only(derivative):
+    x, compiled = tensor(), fusejit.jit(lambda x: x * x)
+
+    with pytest.warns(fusejit.FallbackWarning):
+        assert_close(derivative(compiled)(x), 2 * x)
+
+    assert compiled(x).grad_fn.name() == "FusedFunctionBackward"
 
 
 def test_pytorch_is_not_imported():

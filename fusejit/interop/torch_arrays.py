@@ -14,18 +14,29 @@ from fusejit.errors import TraceError
 from fusejit.ir import Array
 
 
+class Unshareable(TraceError):
+    """This tensor is no plain block of memory. The next one of its shape may be."""
+
+
 def as_array(tensor: Any) -> Array:
+    try:
+        return _shared(tensor)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise Unshareable(f"a tensor cannot be read as an array: {error}") from error
+
+
+def _shared(tensor: Any) -> Array:
     if forward_ad.unpack_dual(tensor).tangent is not None:
-        raise TraceError("forward-mode differentiation cannot pass through a compiled function.")
+        raise Unshareable("forward-mode differentiation cannot pass through a compiled function.")
     if tensor.dtype is torch.bfloat16:
         import ml_dtypes
 
         # Not every version of the exchange protocols has this dtype, so its bits travel as integers.
-        return as_array(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+        return _shared(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
     if tensor.is_cpu:
         return tensor.numpy(force=True)
     if not tensor.is_cuda:
-        raise TraceError(f"a tensor on the device {tensor.device} cannot be compiled.")
+        raise Unshareable(f"a tensor on the device {tensor.device} cannot be compiled.")
     import cupy
 
     return cupy.from_dlpack(tensor.detach().resolve_conj().resolve_neg())

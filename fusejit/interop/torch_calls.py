@@ -22,7 +22,7 @@ from fusejit.frontend.scalars import Number
 from fusejit.frontend.scopes import Region
 from fusejit.frontend.trace import Trace, active_trace, describe_problem, refuse
 from fusejit.frontend.tracer import Kind, Tracer, wrap
-from fusejit.interop.torch_arrays import as_array, as_tensor, on_stream_of
+from fusejit.interop.torch_arrays import Unshareable, as_array, as_tensor, on_stream_of
 from fusejit.interop.torch_node import Tape, Tensor
 from fusejit.ir import Graph, Value, inline
 
@@ -155,7 +155,8 @@ class OnTensors(Compiled):
             # NumPy code seldom runs on tensors; why it could not be compiled says more.
             raise failure from error
         cause = describe_problem(self.definition, f"tracing raised {type(failure).__name__}: {failure}")
-        self.compiled._fall_back(str(failure) if isinstance(failure, TraceError) else cause, self.failures)
+        history = History() if isinstance(failure, Unshareable) else self.failures
+        self.compiled._fall_back(str(failure) if isinstance(failure, TraceError) else cause, history)
         return result
 
     def conclude(self, trace: Trace, result: Any, deliver: Deliver | None) -> Ending:

@@ -95,7 +95,8 @@ class Wrapper:
     def __reduce__(self) -> str | tuple[Any, ...]:
         # A decorated function is found under its own name, and the function inside it is not.
         name, module = str(vars(self).get("__qualname__")), sys.modules.get(self.__module__)
-        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+        found: Any = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+        if found is self:
             return name
         return type(self), (self.function,), {key: vars(self)[key] for key in self.rules}
 
