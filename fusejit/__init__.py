@@ -8,13 +8,15 @@ from fusejit.counters import stats
 from fusejit.errors import FallbackWarning, TraceError
 from fusejit.frontend.control import barrier, checkpoint, cond, custom_vjp, scan, stop_gradient, while_loop
 from fusejit.gradient_check import check_grad
+from fusejit.interop import hooks as _hooks  # noqa: F401
 from fusejit.interop import torch_hooks as _torch_hooks  # noqa: F401
-from fusejit.report import explain
+from fusejit.report import benchmark, explain
 
 __all__ = [
     "FallbackWarning",
     "TraceError",
     "barrier",
+    "benchmark",
     "check_grad",
     "checkpoint",
     "cond",

@@ -22,6 +22,7 @@ from fusejit.frontend.conversion import (
     shape_of,
     value_of,
 )
+from fusejit.frontend.guests import first_guest
 from fusejit.frontend.layout import Order, is_identity, permuted
 from fusejit.frontend.scalars import PYTHON_NUMBERS, Number, on_host, pinned
 from fusejit.frontend.trace import active_trace, operation, refuse
@@ -37,6 +38,8 @@ SHORTCUT_EXPONENTS = (2, 0.5, -1, 1, 0)
 @operation
 def operate(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -> Any:
     """A Python operator. `function` is the operator itself, and `ufunc` what it means for arrays."""
+    if (guest := first_guest(operands)) is not None:
+        return guest._apply(function, operands, {})
     if all(map(is_python_number, operands)):
         if any(isinstance(operand, Tracer) for operand in operands):
             return _python_arithmetic(ufunc, function, operands)

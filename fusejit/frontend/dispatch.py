@@ -226,7 +226,7 @@ class Compiled:
         if refusal is not None:
             if self.strict:
                 raise refusal
-            self._fall_back(str(refusal), history)
+            self._fall_back(str(refusal), History() if refusal is trace.failed_check else history)
             return self.function(*arguments.args, **arguments.kwargs)
         result = self.function(*arguments.args, **arguments.kwargs)
         cause = f"tracing raised {type(error).__name__}: {error}"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusejit.frontend import overlap
+from fusejit.frontend.guests import FOREIGN_INPUTS
 from fusejit.frontend.layout import Order, copy_order, is_identity, is_supported
 from fusejit.frontend.recording import Slot
 from fusejit.frontend.scalars import Number
@@ -44,6 +45,7 @@ class Inputs:
         self.trace = trace
         self.arrays: list[Input] = []
         self.written: list[Input] = []
+        self.guests: list[Slot] = []  # other libraries' arrays
         self.device: int | None = None
         self._alike: defaultdict[Hashable, list[Input]] = defaultdict(list)
         self._links: dict[Input, list[tuple[Input, overlap.Link]]] = {}
@@ -55,6 +57,10 @@ class Inputs:
         described = describe(item)
         recording.steps.append(Admit(slot.number, described))
         if is_foreign_array(item):
+            for claim in FOREIGN_INPUTS:
+                if (guest := claim(self.trace, slot, name)) is not None:
+                    self.guests.append(slot)
+                    return guest
             kind = type(item)
             raise refuse(
                 f"{name} is a {kind.__module__}.{kind.__name__}, whose own rules cannot be compiled.",

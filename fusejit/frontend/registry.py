@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from fusejit.frontend.conversion import is_concrete, parts_of, run_concrete
+from fusejit.frontend.guests import first_guest
 from fusejit.frontend.scalars import Number
 from fusejit.frontend.trace import operation, refuse
 
@@ -92,6 +93,8 @@ def call_implementation(
         return implementation(*args, **kwargs)
 
     everything = (*args, *kwargs.values())
+    if (guest := first_guest(parts_of(everything))) is not None:
+        return guest._apply(plain, args, kwargs)
     if not is_concrete(everything):
         return traced()
     # A float that varies is data, and guarding its value would retrace every call. An int is often a size.

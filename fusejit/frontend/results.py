@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusejit import ops
+from fusejit.frontend.guests import Guest
 from fusejit.frontend.inputs import Input, transposed
 from fusejit.frontend.layout import Order, copy_order, is_identity
 from fusejit.frontend.lenses import Picked, Stretched, view_of
@@ -45,7 +46,9 @@ class Ending:
         self.outputs: list[Value] = []
         self.builders: dict[int, Callable[[Sequence[Slot]], Slot]] = {}
         sharers: defaultdict[Storage, list[Tracer]] = defaultdict(list)
-        for leaf in distinct.values():
+        self.guests = {key: leaf for key, leaf in distinct.items() if isinstance(leaf, Guest)}
+        parts = {id(part): part for guest in self.guests.values() for part in guest._parts()}
+        for leaf in (distinct | parts).values():
             if isinstance(leaf, Tracer):
                 sharers[leaf.storage].append(leaf)
         for storage, tracers in sharers.items():
@@ -105,6 +108,8 @@ class Ending:
             raise refuse("a value from inside a loop body or a branch is used outside it.") from None
         recording = self.trace.recording
         built = {key: build(slots) for key, build in self.builders.items()}
+        for key, guest in self.guests.items():
+            built[key] = guest._rebuild([built[id(part)] for part in guest._parts()])
         items = [leaf.slot if type(leaf) is Number else built.get(id(leaf), leaf) for leaf in self.leaves]
         recording.steps.append(Return(self.structure, tuple(map(argument_of, items)), self.deliver))
         return self.structure.unflatten(map(content_of, items))
@@ -141,7 +146,7 @@ def _as_result(leaf: Any) -> Any:
         return wrap(snapshot(leaf), Kind.ARRAY, copy_order(leaf.shape, leaf.strides))
     elif kind is str and TEXT_MARK in leaf:
         raise refuse("the function returns the text of a traced array, whose contents are not known.")
-    elif not isinstance(leaf, Tracer) and isinstance(leaf, Operand | np.ndarray):
+    elif not isinstance(leaf, Tracer | Guest) and isinstance(leaf, Operand | np.ndarray):
         raise refuse(f"a result of type {kind.__name__} cannot be compiled.")
     return leaf
 

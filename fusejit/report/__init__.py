@@ -1,5 +1,6 @@
 """What a call runs and what it costs, as text and as HTML."""
 
+from fusejit.report.comparison import benchmark
 from fusejit.report.explanation import explain
 
-__all__ = ["explain"]
+__all__ = ["benchmark", "explain"]

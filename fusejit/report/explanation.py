@@ -6,12 +6,13 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from fusejit import ops
+from fusejit import ops, tree
 from fusejit.autodiff import journal
 from fusejit.frontend.calls import Arguments
 from fusejit.frontend.inspection import Inspection, inspect_call
 from fusejit.frontend.pullbacks import Pullback
 from fusejit.frontend.steps import Call, Fetch, Run, Segment
+from fusejit.interop.torch_hooks import is_tensor
 from fusejit.ir import Node, Source
 from fusejit.regions.fused import Fused
 from fusejit.regions.while_loop import WhileGradient
@@ -40,12 +41,21 @@ class Report(Findings):
     def __repr__(self) -> str:
         return text.render(self)
 
+    def _repr_html_(self) -> str:
+        from fusejit.report import notebook  # not needed outside a notebook, so not loaded with the package
+
+        return str.__str__(notebook.render(self))
+
 
 def explain(f: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any) -> Report:
     """The kernels that `f(*args, **kwargs)` runs as, and why. It writes to no argument and needs no GPU.
 
     `f` is a plain function, a jitted one, a gradient or a pullback.
     """
+    if any(map(is_tensor, tree.leaves_of((args, kwargs)))):
+        from fusejit.interop.torch_arrays import as_array
+
+        args, kwargs = tree.map_leaves(lambda x: as_array(x) if is_tensor(x) else x, (args, kwargs))
     with journal.keeping() as derivation:
         inspection = inspect_call(f, args, kwargs, backend)
     report = Report(inspection.name, inspection.backend, definition_of(f))

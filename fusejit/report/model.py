@@ -142,7 +142,7 @@ def likeness(step: Step) -> Hashable:
     node = step.node
     inner = [(each.op.name, each.source) for graph in node.op.graphs for each in work_in(graph)]
     shapes = tuple(value.shape for value in node.outputs)
-    return node.op.name, is_backward(node), frozenset(inner or [node.source]), shapes
+    return node.op.name, is_backward(node), frozenset(inner or [(node.op.name, node.source)]), shapes
 
 
 def folded(steps: Iterable[Step]) -> list[list[Step]]:

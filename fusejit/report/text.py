@@ -15,7 +15,7 @@ MOST_SAVED = 12
 
 
 def render(report: Findings) -> str:
-    lines = [f"{report.name}: {wording.headline(report)}"]
+    lines = [f"{wording.subject(report)}: {wording.headline(report)}"]
     if report.parts:
         lines.append(wording.traffic(report))
     lines += [f"{title}: {cause}" for title, cause in wording.notices(report)]
@@ -35,7 +35,7 @@ def describe(steps: Sequence[Step], is_gradient: bool, indent: str) -> Iterator[
     for family in families[:MOST_STEPS]:
         step, moved = family[0], wording.size(sum(each.bytes_moved for each in family))
         facts = filter(None, [wording.places(family), wording.nature(family, is_gradient), moved])
-        details = [wording.operations(kernel.ops) for kernel in step.kernels[:1]]
+        details = [wording.operations(family)] if step.kernels else []
         details += [f"- {reason}" for reason in wording.reasons(family)]
         yield ""
         yield from wrapped(f"{wording.title(family)}: {'; '.join(facts)}", indent)

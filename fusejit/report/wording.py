@@ -30,6 +30,13 @@ def size(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
+def duration(seconds: float) -> str:
+    unit, scale = next(
+        (u, s) for u, s in (("us", 1e6), ("ms", 1e3), ("s", 1)) if seconds * s < 999.5 or s == 1
+    )
+    return f"{seconds * scale:.3g} {unit}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -51,12 +58,20 @@ def headline(report: Findings) -> str:
     return f"{' and '.join(work)} on {report.backend}"
 
 
+def subject(report: Findings) -> str:
+    is_named = report.name == "pullback" or not report.is_gradient
+    return report.name if is_named else f"{report.name}, differentiated"
+
+
 def traffic(report: Findings) -> str:
     ours, theirs = report.bytes_moved, report.numpy_bytes_moved
     ratio = f" ({theirs / ours:.1f} times as much)" if ours and theirs else ""
+    return f"Moves {size(ours)}; NumPy, op by op, moves {size(theirs)}{ratio}{while_note(report)}."
+
+
+def while_note(report: Findings) -> str:
     has_while = any(isinstance(step.node.op, While | WhileGradient) for step in report.steps)
-    note = ", counting one step of each while_loop" if has_while else ""
-    return f"Moves {size(ours)}; NumPy, op by op, moves {size(theirs)}{ratio}{note}."
+    return ", counting one step of each while_loop" if has_while else ""
 
 
 def notices(report: Findings) -> list[tuple[str, str]]:
@@ -67,7 +82,7 @@ def notices(report: Findings) -> list[tuple[str, str]]:
     if report.retrace_reason is not None:
         found.append(("Traced again on every call", report.retrace_reason))
     makers = [part.traced.outputs[0].node for part in report.parts[:-1]]
-    pauses = Counter(place(node and node.source) for node in makers)
+    pauses = Counter(place(node.source if node else None) for node in makers)
     for where, count in pauses.most_common(MOST_REASONS):
         value = f"the value computed at {where}" if where else "a value"
         times = f" ({count:,} times)" if count > 1 else ""
@@ -107,12 +122,14 @@ def nature(family: Sequence[Step], is_gradient: bool) -> str:
     return ", ".join(notes)
 
 
-def operations(names: Sequence[str]) -> str:
+def operations(family: Sequence[Step]) -> str:
     """Few ops are listed in order, many are counted."""
-    if len(names) <= MOST_OPS_LISTED:
-        return ", ".join(names) or "copy or fill"
+    each = [step.kernels[0].ops for step in family]
+    if len(each[0]) <= MOST_OPS_LISTED and all(names == each[0] for names in each):
+        return ", ".join(each[0]) or "copy or fill"
+    names = [name for names in each for name in names]
     counts = Counter(names).most_common()
-    listed = ", ".join(f"{count} {name}" for name, count in counts[:8])
+    listed = ", ".join(f"{count:,} {name}" for name, count in counts[:8])
     return f"{len(names):,} ops: {listed}{', …' * (len(counts) > 8)}"
 
 
@@ -124,11 +141,13 @@ def reasons(family: Sequence[Step]) -> list[str]:
     return short[:MOST_REASONS] + [f"… and {extra:,} more"] * (extra > 0)
 
 
+def lines_of(step: Step) -> list[Source]:
+    return step.kernels[0].lines if step.kernels else [step.node.source] if step.node.source else []
+
+
 def places(family: Sequence[Step]) -> str:
-    step = family[0]
-    lines = step.kernels[0].lines if step.kernels else [step.node.source] if step.node.source else []
     by_file: dict[str, list[int]] = {}
-    for file, line in sorted(lines):
+    for file, line in sorted(lines_of(family[0])):
         by_file.setdefault(file, []).append(line)
     return ", ".join(
         f"{file_name(file)}:{found[0]}{f'-{found[-1]}' * (len(found) > 1)}" for file, found in by_file.items()

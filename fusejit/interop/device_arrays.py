@@ -1,0 +1,40 @@
+"""Other libraries' GPU arrays, seen as CuPy arrays over the same memory."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+from fusejit.frontend.recording import Slot
+from fusejit.frontend.trace import Trace, refuse
+
+DLPACK_ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
+# An array with one of these has labels, a gradient or some other meaning beyond its numbers.
+OWN_RULES = ("__array_ufunc__", "__array_function__", "__torch_function__")
+
+
+def admit(trace: Trace, slot: Slot, name: str) -> Any:
+    if any(getattr(type(slot.content), hook, None) for hook in OWN_RULES):
+        return None
+    if not trace.recording.guard(is_on_gpu, slot):
+        return None
+    if importlib.util.find_spec("cupy") is None:
+        raise refuse(f"{name} is on a GPU, and CuPy is not installed.", 'pip install "fusejit[cuda13]"')
+    return trace.inputs.admit(trace.recording.call(as_cupy, slot), name)
+
+
+def is_on_gpu(array: Any) -> bool:
+    if hasattr(array, "__dlpack_device__"):
+        return array.__dlpack_device__()[0] in DLPACK_ON_GPU
+    return hasattr(array, "__cuda_array_interface__")
+
+
+def as_cupy(array: Any) -> Any:
+    import cupy
+
+    interface = getattr(array, "__cuda_array_interface__", None)
+    if interface is None:
+        return cupy.from_dlpack(array)
+    # CuPy has no read-only arrays, so only a copy keeps the function's writes out of one.
+    _, is_read_only = interface["data"]
+    return cupy.array(array, copy=True) if is_read_only else cupy.asarray(array)

@@ -1,0 +1,155 @@
+"""What pandas and xarray arguments share.
+
+The numbers are traced. The library itself works out each result's name, attributes and dtype, by
+repeating the operation on miniatures of the operands in every call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusejit.frontend.conversion import asarray, is_python_number
+from fusejit.frontend.guests import Guest
+from fusejit.frontend.recording import Slot
+from fusejit.frontend.scalars import Number
+from fusejit.frontend.trace import Trace, operation, refuse
+from fusejit.frontend.tracer import Tracer
+from fusejit.interop.elementwise import is_elementwise, is_plain, name_of
+
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": np.nansum,
+    "mean": np.nanmean,
+    "min": np.nanmin,
+    "max": np.nanmax,
+    "std": np.nanstd,
+    "var": np.nanvar,
+}
+# NumPy hands these to the method of the same name, with its own default for `ddof`.
+AS_METHODS = {getattr(np, name): name for name in REDUCTIONS}
+
+
+class Labelled(Guest):
+    """`original` is the slot of the real object, if it came from outside; otherwise `values` are given."""
+
+    _miniature: Slot
+    _original: Slot | None
+    _sources: tuple[Slot, ...]  # the arguments whose labels it has
+
+    def __init__(
+        self, trace: Trace, miniature: Slot, sources: Sequence[Slot], values: Tracer | None = None
+    ) -> None:
+        super().__init__(trace, type(miniature.content))
+        original = sources[0] if values is None else None
+        vars(self).update(_miniature=miniature, _sources=tuple(sources), _original=original, _loaded=values)
+
+    @property
+    def _values(self) -> Tracer:
+        """Admitted on first use: a table may have columns that the function never reads."""
+        if self._loaded is None:
+            recording = self._trace.recording
+            vars(self)["_loaded"] = self._trace.inputs.admit(
+                recording.call(self._numbers, self._original), f"a {self._kind.__name__}"
+            )
+            if not isinstance(self._loaded, Tracer):
+                raise self._refusal("data that is not in a NumPy array of one dtype")
+        loaded: Tracer = self._loaded
+        return loaded
+
+    @staticmethod
+    def _numbers(original: Any) -> Any:
+        """The data of a real object as a NumPy array, or None."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _relabel(values: Any, miniature: Any, *sources: Any) -> Any:
+        raise NotImplementedError
+
+    def _check_meaning(self, function: Any, operands: Sequence[Any]) -> None:
+        """Refuse an operation that the library does otherwise than NumPy."""
+
+    def _arranged(self, result: Any) -> Tracer:
+        """The values, ready to broadcast by position into the miniature `result`."""
+        return self._values
+
+    def _reduce(self, name: str, *args: Any, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def _apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if function in (np.where, np.asarray) and not kwargs:  # these drop the labels
+            plain = [arg.values if isinstance(arg, Labelled) else arg for arg in args]
+            return np.where(*plain) if function is np.where else asarray(*plain)
+        if function in AS_METHODS and len(args) == 1 and not kwargs:
+            name = AS_METHODS[function]
+            return self._reduce(name, **({"ddof": 0} if name in ("std", "var") else {}))
+        labelled = [arg for arg in args if isinstance(arg, Labelled) and arg._kind is self._kind]
+        if not is_elementwise(function) or kwargs or len(labelled) + sum(map(is_plain, args)) != len(args):
+            raise self._refusal(f"{name_of(function)} with these operands")
+        if any(np.shape(arg) not in ((), self.shape) for arg in args if is_plain(arg)):
+            raise self._refusal("broadcasting a plain array")
+        self._check_meaning(function, args)
+        miniature = self._trace.recording.call(quietly, function, *map(self._in_miniature, args))
+        values = function(*[a._arranged(miniature.content) if isinstance(a, Labelled) else a for a in args])
+        return self._derived(miniature, labelled, values, name_of(function))
+
+    def _in_miniature(self, operand: Any) -> Any:
+        if isinstance(operand, Labelled):
+            return operand._miniature
+        if type(operand) is Number:
+            return operand.slot
+        if is_python_number(operand):
+            return operand.__class__(1) if isinstance(operand, Tracer) else operand
+        if operand.ndim == 0:
+            return operand.dtype.type(1)
+        return self._trace.recording.call(ones_like, self._miniature, operand.dtype)
+
+    def _derived(self, miniature: Slot, operands: Sequence[Labelled], values: Any, what: str) -> Labelled:
+        if type(miniature.content) is not self._kind or np.asarray(miniature.content).dtype != values.dtype:
+            raise self._refusal(f"the dtype of {what}")
+        sources = dict.fromkeys(source for operand in operands for source in operand._sources)
+        return type(self)(self._trace, miniature, list(sources), values)
+
+    def _parts(self) -> Sequence[Tracer]:
+        return [] if self._original else [self._values]
+
+    def _rebuild(self, parts: Sequence[Slot]) -> Slot:
+        call = self._trace.recording.call
+        return self._original or call(self._relabel, *parts, self._miniature, *self._sources)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in REDUCTIONS:
+            return operation(lambda *args, **options: self._reduce(name, *args, **options))
+        if name in ("shape", "ndim", "size"):
+            if self._loaded is None:
+                return self._trace.recording.guard(getattr, self._original, name)
+            return getattr(self._values, name)
+        return (lambda: self.values) if name == "to_numpy" else super().__getattr__(name)
+
+    def __len__(self) -> int:  # type: ignore[override]
+        length: int = self.shape[0]
+        return length
+
+
+def require_agreement(
+    trace: Trace, slot: Slot, name: str, kinds: Sequence[type], agree: Callable[[Any, Any], bool]
+) -> None:
+    """Guard that an argument's labels agree with those of the earlier arguments of these types."""
+    earlier = [other for other in trace.inputs.guests if type(other.content) in kinds]
+    if not all(trace.recording.guard(agree, slot, other) for other in earlier):
+        # The next call's labels may agree, so this one must not rule out compiling it.
+        trace.failed_check = refuse(
+            f"the labels of {name} differ from those of an earlier argument.",
+            "Align the arguments first to have them compiled.",
+        )
+        raise trace.failed_check
+
+
+def quietly(function: Callable[..., Any], *operands: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return function(*operands)
+
+
+def ones_like(miniature: Any, dtype: Any) -> Any:
+    return np.ones(miniature.shape, dtype)

@@ -1,0 +1,115 @@
+"""Series and DataFrames. Compiled where every index is the same, so that pandas would align nothing."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fusejit.frontend.conversion import is_python_number
+from fusejit.frontend.recording import Slot
+from fusejit.frontend.trace import Trace
+from fusejit.interop.elementwise import name_of
+from fusejit.interop.labelled import REDUCTIONS, Labelled, require_agreement
+
+KINDS = (pd.Series, pd.DataFrame)
+# pandas gives infinity or NaN for an integer divided by zero, and reads numbers as truth values.
+DIVISIONS = (operator.floordiv, operator.mod, np.floor_divide, np.remainder)
+LOGICAL = (operator.and_, operator.or_, operator.xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+
+
+def admit(trace: Trace, slot: Slot, name: str) -> Table | None:
+    if type(slot.content) not in KINDS:
+        return None
+    require_agreement(trace, slot, name, KINDS, same_index)
+    return Table(trace, trace.recording.call(without_rows, slot), [slot])
+
+
+def same_index(a: Any, b: Any) -> bool:
+    return same_labels(a.index, b.index)
+
+
+def same_columns(a: Any, b: Any) -> bool:
+    return same_labels(a.columns, b.columns)
+
+
+def same_labels(a: Any, b: Any) -> bool:
+    return bool(a.identical(b) and a.dtype == b.dtype)
+
+
+def without_rows(original: Any) -> Any:
+    return original.iloc[:0]
+
+
+def has_column(frame: Any, key: Any) -> bool:
+    return bool(frame.columns.nlevels == 1 and frame.columns.is_unique and key in frame.columns)
+
+
+class Table(Labelled):
+    """A Series or a DataFrame."""
+
+    @staticmethod
+    def _numbers(original: Any) -> Any:
+        dtypes = {original.dtype} if original.ndim == 1 else set(original.dtypes)
+        is_numeric = len(dtypes) == 1 and all(isinstance(d, np.dtype) and d.kind in "biuf" for d in dtypes)
+        return original.to_numpy() if is_numeric else None
+
+    @staticmethod
+    def _relabel(values: Any, miniature: Any, *sources: Any) -> Any:
+        columns = {"columns": miniature.columns} if miniature.ndim == 2 else {"name": miniature.name}
+        return type(miniature)(values, index=sources[0].index, copy=False, **columns).__finalize__(miniature)
+
+    def _check_meaning(self, function: Any, operands: Sequence[Any]) -> None:
+        typed = [x._values if isinstance(x, Table) else x for x in operands if not is_python_number(x)]
+        are_truths = all(x.dtype.kind == "b" for x in typed) and len(typed) == len(operands)
+        if function in DIVISIONS or (function in LOGICAL and not are_truths):
+            raise self._refusal(name_of(function))
+        # pandas reads some NumPy scalars as Python numbers, which do not widen an array.
+        weak = [x.dtype if x.ndim else x.dtype.type(1).item() for x in typed]
+        if np.result_type(*weak) != np.result_type(*[x.dtype for x in typed]):
+            raise self._refusal(f"{name_of(function)} with a wider NumPy scalar")
+        frames = [x._miniature for x in operands if isinstance(x, Table) and x._kind is pd.DataFrame]
+        if not all(self._trace.recording.guard(same_columns, frames[0], other) for other in frames[1:]):
+            raise self._refusal("aligning columns")
+
+    def _reduce(self, name: str, *args: Any, **options: Any) -> Any:
+        """Like pandas, these skip NaN, and `std` and `var` divide by n - 1."""
+        defaults = {"ddof": 1} if name in ("std", "var") else {}
+        if self._kind is pd.DataFrame or args or not options.keys() <= defaults.keys() or self.size < 2:
+            raise self._refusal(f"this .{name}")
+        dtype = self._values.dtype
+        if dtype not in (np.float32, np.float64, np.int64) and not (
+            dtype.kind == "b" and name in ("sum", "mean")
+        ):
+            raise self._refusal(f".{name} of {dtype}")
+        return REDUCTIONS[name](self._values, **(defaults | options))
+
+    def _has_column(self, key: Any) -> bool:
+        is_given_frame = self._kind is pd.DataFrame and self._original is not None
+        return (
+            is_given_frame
+            and type(key) is str
+            and self._trace.recording.guard(has_column, self._original, key)
+        )
+
+    def __getitem__(self, key: Any) -> Table:  # type: ignore[override]
+        if not self._has_column(key):
+            raise self._refusal("this indexing")
+        recording = self._trace.recording
+        column = recording.call(operator.getitem, self._original, key)
+        if recording.guard(type, column) is not pd.Series:
+            raise self._refusal("this indexing")
+        return Table(self._trace, recording.call(without_rows, column), [column])
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "values":
+            # pandas hands out its data read-only.
+            return np.broadcast_to(self._values, self._values.shape)
+        if name == "dtype" and self._kind is pd.Series:
+            return self._values.dtype
+        if not name.startswith("_") and not hasattr(self._kind, name) and self._has_column(name):
+            return self[name]
+        return super().__getattr__(name)

@@ -1,0 +1,93 @@
+"""DataArrays. Compiled where the coordinates that two arguments share are the same."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from fusejit.frontend.conversion import asarray
+from fusejit.frontend.recording import Slot
+from fusejit.frontend.trace import Trace
+from fusejit.frontend.tracer import Tracer
+from fusejit.interop.labelled import REDUCTIONS, Labelled, require_agreement
+
+
+def admit(trace: Trace, slot: Slot, name: str) -> Named | None:
+    if type(slot.content) is not xr.DataArray:
+        return None
+    require_agreement(trace, slot, name, [xr.DataArray], same_coordinates)
+    trace.recording.guard(getattr, slot, "dims")
+    return Named(trace, trace.recording.call(first_element, slot), [slot])
+
+
+def same_coordinates(a: Any, b: Any) -> bool:
+    return all(a.sizes[dim] == b.sizes[dim] for dim in set(a.dims) & set(b.dims)) and all(
+        a[name].variable.identical(b[name].variable)
+        and a[name].dtype == b[name].dtype
+        and type(a.xindexes.get(name)) is type(b.xindexes.get(name))
+        for name in set(a.coords) & set(b.coords)
+    )
+
+
+def first_element(original: Any) -> Any:
+    """With a one in it, since a reduction of nothing, or of NaN alone, would warn."""
+    corner = original.isel(dict.fromkeys(original.dims, slice(1)))
+    return corner.copy(deep=False, data=np.ones(corner.shape, corner.dtype))
+
+
+def reduced(miniature: Any, name: str, dims: tuple[Any, ...]) -> Any:
+    return getattr(miniature, name)(list(dims))
+
+
+class Named(Labelled):
+    """A DataArray, whose axes broadcast by name."""
+
+    @staticmethod
+    def _numbers(original: Any) -> Any:
+        return original.data if type(original.data) is np.ndarray and original.dtype.kind in "biufc" else None
+
+    @staticmethod
+    def _relabel(values: Any, miniature: Any, *sources: Any) -> Any:
+        variables, indexes = {}, {}
+        for name, like in miniature.coords.items():
+            source = next(source for source in sources if name in source.coords)
+            variables[name] = source.coords.variables[name].copy(deep=False)
+            variables[name].attrs = like.attrs
+            if name in source.xindexes:
+                indexes[name] = source.xindexes[name]
+        coordinates = xr.Coordinates(variables, indexes)
+        result = xr.DataArray(values, coordinates, miniature.dims, miniature.name, miniature.attrs)
+        result.encoding = miniature.encoding
+        return result
+
+    def _arranged(self, result: Any) -> Tracer:
+        own = self.dims
+        ordered = self._values.transpose([own.index(dim) for dim in result.dims if dim in own])
+        arranged: Tracer = ordered[(*[slice(None) if dim in own else None for dim in result.dims], ...)]
+        return arranged
+
+    def _reduce(self, name: str, dim: Any = None, *args: Any, **options: Any) -> Any:
+        """Like xarray, these skip NaN."""
+        dims = self.dims if dim is None else tuple(dim) if isinstance(dim, list | tuple) else (dim,)
+        allowed = {"ddof"} if name in ("std", "var") else set()
+        if (
+            args
+            or not options.keys() <= allowed
+            or not set(dims) <= set(self.dims)
+            or not self.size
+            or not dims
+        ):
+            raise self._refusal(f"this .{name}")
+        axes = tuple(map(self.dims.index, dims))
+        values = REDUCTIONS[name](self._values, axis=axes, **options)
+        miniature = self._trace.recording.call(reduced, self._miniature, name, dims)
+        return self._derived(miniature, [self], values, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("values", "data"):
+            return asarray(self._values)
+        if name == "dims":
+            return self._miniature.content.dims
+        return self._values.dtype if name == "dtype" else super().__getattr__(name)

@@ -1,0 +1,129 @@
+"""A report for a notebook: plain HTML and SVG, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from fusejit.report import wording
+from fusejit.report.diagram import Diagram, tints
+from fusejit.report.drawing import TINTS, NoDrawing, draw
+from fusejit.report.markup import Html, bars, listing, page, section, table, tag
+from fusejit.report.model import Findings, Kernel, Step, folded, likeness
+from fusejit.report.source_view import source_view
+
+MOST_STEPS = 24
+MOST_SAVED = 12
+MOST_STAGES = 4  # of one name
+STAGE_LINES = 80
+CODE_LINES = {"python": 300, "llvm": 120, "gas": 120, "ptx": 120}
+# Assembly has to be compiled before it is shown, which takes a while for a large kernel.
+MOST_LISTINGS = 4
+LARGEST_ASSEMBLED = 64  # ops
+
+STAGES = {
+    "traced": "the ops that the function ran",
+    "fused": "each fused op holds an inner graph",
+    "inner gradient": "derived on a fused op's inner graph, from its inputs and outputs",
+    "expanded": "the gradient, spliced into the outer graph as ordinary ops",
+    "fused again": "what runs",
+}
+LEGEND = "Forward runs down and backward, in pink, runs up. Dashed arrows are the values that it reads."
+
+
+def render(report: Findings) -> Html:
+    top = [tag("p.title", tag("b", wording.subject(report)), f": {wording.headline(report)}")]
+    top += [tag("div.notice", tag("b", f"{title}: "), cause) for title, cause in wording.notices(report)]
+    if not report.parts:
+        return page(*top)
+    moved = {"fusejit": report.bytes_moved, "NumPy, op by op": report.numpy_bytes_moved}
+    source, families = list(source_view(report)), folded(report.steps)
+    return page(
+        *top,
+        bars(moved, lambda count: f"{wording.size(count)} moved{wording.while_note(report)}"),
+        section("Source", *source, is_open=True) if source else "",
+        section("Graph", *picture(report), is_open=True),
+        section("Kernels", *steps(report, families), is_open=True),
+        section(wording.saved_summary(report), saved_table(report)) if report.is_gradient else "",
+        section("Stages", *stages(report)),
+    )
+
+
+def picture(report: Findings) -> Iterator[Html]:
+    try:
+        yield tag("div.picture", Html(draw(Diagram(report))))
+    except NoDrawing as reason:
+        yield tag("p.quiet", str(reason))
+    else:
+        if report.is_gradient and any(kernel.direction != "backward" for kernel in report.kernels):
+            yield tag("p.quiet", LEGEND)
+
+
+def steps(report: Findings, families: Sequence[Sequence[Step]]) -> Iterator[Html]:
+    colours = tints(report)
+    for family in families[:MOST_STEPS]:
+        step, moved = family[0], wording.size(sum(each.bytes_moved for each in family))
+        facts = "; ".join(
+            filter(None, [wording.places(family), wording.nature(family, report.is_gradient), moved])
+        )
+        if not step.kernels:
+            yield tag("div.step", tag("b", wording.title(family)), tag("span.quiet", f" {facts}"))
+            continue
+        number, kernel = colours[likeness(step)], step.kernels[0]
+        yield tag(
+            f"div.step.t{number % TINTS}",
+            tag("b", wording.title(family)),
+            tag("span.quiet", f" {facts}"),
+            tag("p", tag("code", wording.operations(family))),
+            *[tag("p.quiet", reason) for reason in wording.reasons(family)],
+            *code(kernel, report.backend, is_listed=number < MOST_LISTINGS),
+        )
+    if len(families) > MOST_STEPS:
+        rest = wording.counted(sum(map(len, families[MOST_STEPS:])), "more step")
+        yield tag("p.quiet", f"… and {rest}. Every kernel is in report.kernels.")
+
+
+def code(kernel: Kernel, backend: str, is_listed: bool) -> Iterator[Html]:
+    on_cpu = backend == "cpu"
+    forms = (
+        ("source", *(("LLVM IR", "llvm") if on_cpu else ("numba.cuda source", "python")), is_listed),
+        (
+            "assembly",
+            *(("assembly", "gas") if on_cpu else ("PTX", "ptx")),
+            is_listed and len(kernel.ops) <= LARGEST_ASSEMBLED,
+        ),
+    )
+    for attribute, title, language, is_shown in forms:
+        whole = f"report.kernels[{kernel.number}].{attribute}"
+        try:
+            text = getattr(kernel, attribute) if is_shown else None
+        except ImportError as missing:  # the CUDA compiler is an extra
+            yield section(title, tag("p.quiet", str(missing)))
+        else:
+            yield section(
+                title,
+                listing(text, language, CODE_LINES[language], whole)
+                if text
+                else tag("code", f"print({whole})"),
+            )
+
+
+def saved_table(report: Findings) -> Html:
+    rows = [
+        [f"{saved.dtype}{list(saved.shape)}", wording.size(saved.nbytes), saved.origin, f"{count:,}"]
+        for saved, count in Counter(report.saved).most_common(MOST_SAVED)
+    ]
+    if not rows:
+        return tag("p.quiet", "The backward pass reads the arguments, and computes the rest again.")
+    return table(rows, ["array", "size", "from", "count"])
+
+
+def stages(report: Findings) -> Iterator[Html]:
+    seen: Counter[str] = Counter()
+    for number, stage in enumerate(report.stages):
+        seen[stage.name] += 1
+        if seen[stage.name] <= MOST_STAGES:
+            text = listing(str(stage), "python", STAGE_LINES, f"report.stages[{number}]")
+            yield section(f"{stage.name}: {STAGES[stage.name]}", text)
+    if rest := sum(max(count - MOST_STAGES, 0) for count in seen.values()):
+        yield tag("p.quiet", f"… and {rest:,} more in report.stages")

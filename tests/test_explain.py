@@ -1,0 +1,231 @@
+import html.parser
+import importlib.util
+import re
+import sys
+import xml.etree.ElementTree as ElementTree
+
+import numpy as np
+import pytest
+
+import fusejit
+
+X = np.random.default_rng(0).normal(size=(64, 128)).astype(np.float32)
+W = np.ones((128, 32), np.float32)
+
+
+def softmax(x):
+    e = np.exp(x - x.max(axis=-1, keepdims=True))
+    return e / e.sum(axis=-1, keepdims=True)
+
+
+def layer(w, x):
+    hidden = np.tanh(x @ w)
+    return (hidden * hidden).sum()
+
+
+def recurrent(h, xs, w):
+    return fusejit.scan(lambda h, x: (np.tanh(h @ w + x), None), h, xs)[0]
+
+
+def unrolled(x):
+    for i in range(2500):
+        x = np.sin(x) * 1.01
+        x = x + (i + 2) * x
+    return x
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, report):
+        super().__init__()
+        self.markup, self.tags, self.attributes, self.text = report._repr_html_(), set(), set(), ""
+        self.feed(self.markup)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+    def drawn(self, kind):
+        """The label of each box or frame of this class. The picture has to be well-formed XML."""
+        svg = ElementTree.fromstring(re.search("<svg.*</svg>", self.markup, re.DOTALL)[0])
+        groups = [
+            group for group in svg.findall(".//{*}g") if set(kind.split()) <= set(group.get("class").split())
+        ]
+        return [" ".join(text.text for text in group.findall("{*}text")) for group in groups]
+
+
+def test_a_kernel_lists_its_ops_and_its_traffic():
+    report = fusejit.explain(softmax, X)
+
+    (kernel,) = report.kernels
+    assert kernel.ops == ["max", "subtract", "exp", "sum", "divide"]
+    assert report.bytes_moved == kernel.bytes_moved == 2 * X.nbytes
+    # Two reductions read it, three ufuncs read and write it, and each row's two totals are written and read.
+    assert report.numpy_bytes_moved == 8 * X.nbytes + 4 * len(X) * X.itemsize
+    assert "define void @kernel" in kernel.source
+    assert "kernel:" in kernel.assembly
+    assert str(report).startswith("softmax: 1 kernel on cpu\nMoves 65.5 kB; NumPy, op by op, moves 263 kB")
+
+
+def test_cuda_code_needs_no_gpu():
+    report = fusejit.explain(lambda x: x * 2 + 1, X, backend="cuda")
+
+    assert ".entry" in report.kernels[0].assembly
+    assert all(part in Page(report).text for part in ("numba.cuda source", "PTX", ".entry"))
+
+
+def test_explaining_changes_nothing():
+    def step(x):
+        x += rng.random()
+
+    rng, x, before = np.random.default_rng(0), np.zeros(4), fusejit.stats()
+    report = fusejit.explain(step, x)
+
+    assert not x.any()
+    assert rng.random() == np.random.default_rng(0).random()
+    assert fusejit.stats() == before
+    assert "Traced again on every call: it draws random numbers" in str(report)
+
+
+def test_a_fallback_gives_its_cause():
+    report = fusejit.explain(lambda x: np.unique(x), X)
+
+    assert not report.kernels
+    assert all(
+        "np.unique cannot be compiled" in text for text in (report.fallback, str(report), Page(report).text)
+    )
+
+
+def test_each_split_gives_its_cause():
+    def function(x, w):
+        y = np.exp(x @ w)
+        return y * 2 if y.sum() > 0 else y
+
+    report, line = fusejit.explain(function, X, W), function.__code__.co_firstlineno
+
+    assert report.library_calls == ["matmul"]
+    for text in (str(report), Page(report).text):
+        assert f"matmul (test_explain.py:{line + 1}) is not fused in: it is a library call" in text
+        assert f"Python needs the value computed at test_explain.py:{line + 2}" in text
+
+
+def test_equal_functions_keep_their_own_lines():
+    first = fusejit.jit(lambda x: np.cos(x) + 1)
+    second = fusejit.jit(lambda x: np.cos(x) + 1)
+    first(X)
+
+    (kernel,) = fusejit.explain(second, X).kernels
+    assert [source.line for source in kernel.lines] == [second.function.__code__.co_firstlineno]
+
+
+def test_a_pullback_reports_what_it_holds():
+    report = fusejit.explain(fusejit.vjp(lambda x: np.exp(x + 1), X)[1], X)
+
+    assert [kernel.ops for kernel in report.kernels] == [["multiply"]]
+    assert report.saved_bytes == X.nbytes
+
+
+def test_a_gradient_reports_its_saved_values_and_stages():
+    report = fusejit.explain(fusejit.grad(layer), W, X)
+
+    (saved,) = report.saved
+    assert (saved.shape, saved.nbytes, saved.origin.split()[0]) == ((64, 32), 64 * 32 * 4, "matmul")
+    stages = {stage.name: str(stage) for stage in report.stages}
+    assert list(stages) == ["traced", "fused", "inner gradient", "expanded", "fused again"]
+    assert "= fused(" not in stages["traced"] and "= fused(" in stages["fused"]
+    assert "subtract" not in stages["fused"] and "subtract" in stages["inner gradient"]
+
+
+def test_a_loop_counts_every_step():
+    h, xs, w = np.ones((64, 128)), np.ones((10, 64, 128)), np.ones((128, 128))
+    report = fusejit.explain(recurrent, h, xs, w)
+
+    (kernel,) = [kernel for kernel in report.kernels if "tanh" in kernel.ops]
+    assert kernel.launches == 10
+    assert report.bytes_moved == 10 * (w.nbytes + 2 * h.nbytes + kernel.bytes_moved)
+    assert Page(report).drawn("cluster loop") == ["scan, 10 steps"]
+
+
+def test_methods_and_keywords_name_their_inputs():
+    class Model:
+        @fusejit.jit
+        def apply(self, x, *, parts):
+            return x * parts["gain"]
+
+    page = Page(fusejit.explain(Model().apply, X, parts={"gain": X[0]}))
+    assert sorted(page.drawn("end")) == [
+        "parts['gain'] float32[128]",
+        "result float32[64, 128]",
+        "x float32[64, 128]",
+    ]
+
+
+def test_the_page_boxes_kernels_and_tells_forward_from_backward():
+    page = Page(fusejit.explain(fusejit.grad(layer), W, X))
+
+    assert page.drawn("cluster kernel") == ["kernel 0"]
+    assert page.drawn("op forward") == ["tanh"]
+    assert "subtract" in page.drawn("op backward")
+    assert len(page.drawn("library forward")) == len(page.drawn("library backward")) == 1
+    assert "hidden = np.tanh(x @ w)" in page.text
+    assert '<span class="k">return</span>' in page.markup
+
+
+HOSTILE = "</pre></text><script>alert(1)</script>"
+
+
+def test_names_keys_and_source_text_are_escaped():
+    def function(parts):
+        return sum(np.exp(part) for part in parts.values())  # </span><img src=x onerror=alert(1)>
+
+    function.__qualname__ = HOSTILE
+    keys = ["<script>", '"] a -> b [href="x', "&lt; \\N \\", "\0\n\ud800"]
+    page = Page(fusejit.explain(function, {key: X + k for k, key in enumerate(keys)}))
+
+    assert HOSTILE in page.text and "# </span><img src=x onerror=alert(1)>" in page.text
+    assert {f"parts[{key!r}] float32[64, 128]" for key in keys[:3]} <= set(page.drawn("end"))
+    assert page.tags.isdisjoint({"script", "img", "a", "link", "iframe"})
+    assert page.attributes.isdisjoint({"src", "href", "xlink:href", "onerror"})
+    assert "url(" not in page.markup and "@import" not in page.markup
+
+
+def test_a_hostile_file_name_and_cause_are_escaped():
+    code = compile("lambda x: np.unique(x) if x.ndim == 1 else (x @ x.T) + 1", "<img src=x>.py", "eval")
+    for argument in (X, X[0]):
+        page = Page(fusejit.explain(eval(code), argument))
+        assert "<img src=x>.py:1" in page.text and "img" not in page.tags
+
+
+def test_the_page_does_without_its_extras(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygments.lexers", None)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    page = Page(fusejit.explain(softmax, X))
+
+    assert "fusejit[notebook]" in page.text and "e = np.exp(x - x.max(" in page.text
+    assert "svg" not in page.tags
+
+
+def test_many_different_kernels_are_cut_short():
+    def shrinking(x):
+        for _ in range(60):
+            x = fusejit.barrier(x[1:] + x[:-1])
+        return x
+
+    report = fusejit.explain(shrinking, X[0])
+    page = Page(report)
+
+    assert len(report.kernels) == 60
+    assert len(page.drawn("node")) < 20 and "106 more steps" in page.drawn("library")
+    assert str(report).endswith("… and 80 more steps")
+
+
+@pytest.mark.slow
+def test_ten_thousand_ops_fold_into_a_short_report():
+    report = fusejit.explain(unrolled, X)
+    page = Page(report)
+
+    assert sum(len(kernel.ops) for kernel in report.kernels) == 10_000
+    assert "10,000 ops" in str(report) and len(str(report).splitlines()) < 20
+    assert len(page.drawn("node")) < 10 and len(page.markup) < 200_000
