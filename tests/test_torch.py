@@ -218,7 +218,9 @@ def test_containers_keywords_integers_and_an_argument_returned():
 
 
 def test_which_results_require_a_gradient():
-    results = strict(lambda x: (x + 1, np.floor(x), fusejit.stop_gradient(x) + 1, x > 0, np.ones(2)))(tensor(3))
+    results = strict(lambda x: (x + 1, np.floor(x), fusejit.stop_gradient(x) + 1, x > 0, np.ones(2)))(
+        tensor(3)
+    )
 
     assert [result.requires_grad for result in results] == [True, True, False, False, False]
 
