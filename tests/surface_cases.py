@@ -85,8 +85,8 @@ REDUCTIONS = {
 
 ELEMENTWISE = {
     "where": lambda f, m, fortran, mask, single, small: [
-        f(mask, m, 0), f(fortran > 0, fortran, 1.5), f(m[0], single, 2.5), f(mask, small, 300), f(mask, 1, 0.5), f(mask), f(m[0, 0] > 0, 1, m[0, 1])],
-    "clip .clip": lambda f, m, fortran, small, single: [f(m, -0.5, 0.5), f(fortran, None, m[0]), f(small, -2, 3.5), f(single, 0, None), f(m, 1, -1)],
+        f(mask, m, 0), f(fortran > 0, fortran, 1.5), f(m[0], single, 2.5), f(mask, small, 100), f(mask, 1, 0.5), f(mask), f(m[0, 0] > 0, 1, m[0, 1])],
+    "clip .clip": lambda f, m, fortran, small, single: [f(m, -0.5, 0.5), f(fortran, None, m[0]), f(small, -2, 3.5), f(single, 0, None), f(m, 1, -1), f(small, 0, 3, dtype=float)],
     "round around .round": lambda f, m, small, single: [f(m * 9), f(m, 2), f(single * 100, -1), f(small), f(small, -1), f(m * 3j, 1)],
     "fix isposinf isneginf isreal iscomplex sinc angle real imag scipy.special.softplus": lambda f, m, single: [f(m * 3), f(single), f(m[0, 0])],
     "angle real imag .conj .conjugate isreal iscomplex": lambda f, m, fortran: [f(m + 1j * fortran)],
@@ -96,6 +96,7 @@ ELEMENTWISE = {
     "select": lambda f, m, single: [f([m > 0.5, m > 0], [m, m * m], -1), f([m[0] > 0], [single])],
     "piecewise": lambda f, v: [f(v, [v < -0.3, v > 0.3], [lambda x: np.log(-x), np.sqrt, 2])],
     "isin": lambda f, small, i: [f(small, i), f(small, np.arange(0, 60, 3), invert=True)],
+    "scipy.special.multigammaln": lambda f, v: [f(v * v + 2, 3), f(v[0] ** 2 + 1, 1)],
     "scipy.special.polygamma": lambda f, v: [f(0, v * v + 0.5), f(1, v * v + 0.5), f(2, v[0] ** 2 + 1)],
 }
 
@@ -128,9 +129,11 @@ SHAPES = {
     "roll": lambda f, v, fortran, empty: [f(v, 2), f(v, -9), f(fortran, 3), f(fortran, (1, -2), (0, 1)), f(empty, 1, 0)],
     "tile": lambda f, v, fortran: [f(v, 3), f(v, (2, 1, 2)), f(fortran, 2), f(fortran, 1), f(v, 0)],
     "repeat .repeat": lambda f, m, fortran: [f(m, 2), f(fortran, 3, 0), f(m, [1, 0, 2, 3], 0)],
-    "pad": lambda f, v, m, fortran: [
+    "pad": lambda f, v, m, fortran, small: [
         f(m, 1), f(fortran, ((1, 2), (0, 3)), constant_values=((1, 2), (3, 4))), f(v, 2, constant_values=v[0]),
-        *[f(x, width, mode) for mode in ("edge", "reflect", "symmetric", "wrap") for x, width in ((m, (1, 2)), (v, 9))]],
+        *[f(x, width, mode) for mode in ("edge", "reflect", "symmetric", "wrap") for x, width in ((m, (1, 2)), (v, 9))],
+        *[f(m, (2, 1), mode, reflect_type="odd") for mode in ("reflect", "symmetric")],
+        *[f(x, (1, 2), mode) for mode in ("maximum", "minimum", "mean", "median") for x in (m, small)]],
     "apply_along_axis": lambda f, m: [f(np.sum, 0, m), f(lambda row: np.outer(row, row[:2]), 1, m)],
     "zeros_like ones_like": lambda f, fortran, small, turned: [f(fortran), f(small, float), f(turned), f(turned, order="C"), f(small, shape=(2, 3))],
     "empty_like": lambda f, fortran: [written(f(fortran), lambda a: a.fill(2)), f(fortran, int) * 0],
@@ -162,6 +165,7 @@ INDEXING = {
     "putmask": lambda f, m, mask, v: written(m, lambda a: f(a, mask, v)),
     "choose .choose": lambda f, counts, v, w: [f(counts % 3, [v, w, 2]), f(counts, [v, w], mode="clip")],
     "compress": lambda f, m, mask: f(mask[0], m, 1),
+    ".compress": lambda f, m, mask: f(m, mask[0], 1),
     "nonzero .nonzero flatnonzero argwhere": lambda f, mask, counts: [f(mask), f(counts), f(mask & False)],
     "unravel_index": lambda f, m, counts: [f(m.argmax(), m.shape), f(counts, (2, 3), "F")],
     "sort argsort .argsort": lambda f, v, fortran, small, holes: [f(v), f(fortran, 0), f(fortran, None), f(small, kind="stable"), np.nan_to_num(f(holes[0]))],
@@ -185,7 +189,9 @@ PRODUCTS = {
     "inner kron vdot vecdot linalg.vecdot": lambda f, m, fortran: [f(m, fortran), f(m * 1j + 1, fortran + 2j)],
     "linalg.outer": lambda f, v, i: f(v, i),
     "linalg.matrix_rank": lambda f, squares, v: [f(squares), f(np.outer(v, v)), f(squares[0], 3)],
-    "scipy.linalg.det": lambda f, square: f(square),
+    "scipy.linalg.det scipy.linalg.expm linalg.cond": lambda f, square: [f(square / 4), f(square / 4 + 0.1j)],
+    "scipy.linalg.block_diag": lambda f, m, v, small: f(m, v, 2, small),
+    "scipy.linalg.toeplitz": lambda f, v, w: [f(v + 1j * w), f(v[:3], w)],
     "matvec": lambda f, t, v: f(t, v[:5]),
     "vecmat": lambda f, t, v: f(v[:4] * 1j, t),
     "tensordot linalg.tensordot": lambda f, t, m, n: [f(t, m), f(t, n, axes=1), f(t, n, axes=([0, 2], [1, 0])), f(m, n, axes=0)],
@@ -202,6 +208,7 @@ PRODUCTS = {
     "linalg.cholesky": lambda f, spd: f(spd, upper=True),
     "linalg.eigh": lambda f, spd: [f(spd).eigenvalues, f(spd, "U").eigenvectors ** 2],
     "linalg.svd": lambda f, m, n: [f(m, compute_uv=False), f(m).S, *[x**2 for a in (m, n) for x in f(a, full_matrices=False)]],
+    "linalg.pinv": lambda f, m, fortran: [f(m + 1j * fortran), f(m.T - 1j * fortran.T)],
     "linalg.lstsq": lambda f, n, v, m: [f(n, v[:5]), f(m, m[:, :2] ** 2)],
     "linalg.matrix_power": lambda f, square: [f(square / 3, k) for k in (0, 1, 5, -2)],
     "scipy.linalg.cholesky scipy.linalg.inv": lambda f, square: f(square @ square.T) + np.zeros((4, 4)),
@@ -220,7 +227,8 @@ SIGNALS = {
     "trapezoid scipy.integrate.trapezoid scipy.integrate.cumulative_trapezoid": lambda f, m, v, knots: [f(v), f(v, knots), f(m, dx=0.1, axis=0), f(m, knots[:5]), f(m, m * m)],
     "interp": lambda f, m, knots, v: [f(m * 2, knots, v), f(m * 3, knots, v, -5, 5), f(0.3, knots, v * 1j), f(m, knots, v, period=2.1), f(m, knots[:1], v[:1])],
     "polyval": lambda f, v, m, single: [f(v[:4], m), f([1, 2, 3], single), f(v, 0.5)],
-    "polynomial.polynomial.polyval": lambda f, v, m: [f(m, v[:4]), f(v, m), f(0.5, v)],
+    "polyder": lambda f, v, i: [f(v), f(i, 2)],
+    "polynomial.polynomial.polyval polynomial.chebyshev.chebval polynomial.legendre.legval": lambda f, v, m: [f(v, [2]), f(m, v[:4]), f(v, m), f(0.5, v)],
     "convolve correlate": lambda f, v, long: [f(a, b, mode) for mode in ("full", "same", "valid") for a, b in ((long, v[:4]), (v[:4] * 1j, v), (long, long[:20]))],
     "ediff1d": lambda f, m, v: [f(m), f(v, v[:2], 0)],
     "polyfit": lambda f, knots, v, w: [f(knots, v, 2), f(knots, np.stack([v, w], 1), 1, w=w)],

@@ -25,8 +25,8 @@ ROUNDED = {
     *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "erf"),
 }
 SCIPYS = {name for name, ufunc in UFUNCS.items() if getattr(np, name, None) is not ufunc} - ROUNDED
-# NumPy's own choice between 0.0 and -0.0 depends on the instruction set.
-EITHER_ZERO = {"maximum", "minimum", "fmax", "fmin"}
+# NumPy's own choice between 0.0 and -0.0 depends on its version and on the instruction set.
+EITHER_ZERO = {"maximum", "minimum", "fmax", "fmin", "nextafter"}
 
 
 def samples(dtype):

@@ -20,6 +20,10 @@ def assigned(target, key, value):
 
 
 ACCEPTED = [
+    lambda m, mask: (assigned(m, mask, m[m == m.max()]), assigned(m, mask[:, 0], m[0][m[0] < np.inf])),
+    lambda mask, i: [
+        written(mask, lambda a, f=f: f.at(a, i, mask[0])) for f in (np.logical_or, np.logical_and)
+    ],
     lambda zero_d, scalar: (
         np.sum(zero_d, 0),
         np.sum(scalar),
@@ -122,7 +126,7 @@ ACCEPTED = [
         np.where(mask, small, 1.5),
         np.where(mask, half, two),
         np.where(mask, True, small),
-        np.where(mask, counts[:5], -1),
+        np.where(mask, counts[:5], 255),
         np.where(mask, single, number),
     ),
     lambda m, holes, small, mask, two, number: (
@@ -533,6 +537,17 @@ def test_unusual_arguments(case, backend):
 
     assert_same((got, ours), (want, theirs), slack=3)
     assert_same_layout(got, ours, want, theirs)
+
+
+@pytest.mark.parametrize("case", [lambda x, n: np.where(x > 0, x, n), lambda x, n: np.clip(x, 0, n)])
+def test_an_int_too_large_for_the_array_follows_the_installed_numpy(case):
+    def outcome(function):
+        try:
+            return function(np.array([-3, 5], np.int8), 300).tolist()
+        except OverflowError:
+            return "overflow"
+
+    assert outcome(fusejit.jit(case, strict=True)) == outcome(case)
 
 
 @pytest.mark.parametrize("case", REJECTED, ids=line_of)

@@ -23,11 +23,15 @@ from fusejit.ops.pointwise import BOOL, parts
 from fusejit.ops.promotion import where
 from fusejit.ops.reductions import reduce
 from fusejit.ops.sources import const, full_like
-from fusejit.ops.views import positions, reshape
+from fusejit.ops.views import concatenate, positions, reshape, take_box
 
 
 def _real(value: Value) -> np.dtype[Any]:
     return np.finfo(value.dtype).dtype
+
+
+def _scipy_linalg(xp: Any) -> Any:
+    return importlib.import_module("scipy.linalg" if xp is np else "cupyx.scipy.linalg")
 
 
 def _above_diagonal(x: Value) -> Value:
@@ -114,8 +118,7 @@ class SolveTriangular(Fallible):
         a, b = arrays
         if a.ndim > 2 or (xp is np and not importlib.util.find_spec("scipy")):
             return [xp.linalg.solve(xp.tril(a) if self.lower else xp.triu(a), b)]
-        linalg = importlib.import_module("scipy.linalg" if xp is np else "cupyx.scipy.linalg")
-        return [linalg.solve_triangular(a, b, lower=self.lower, check_finite=False)]
+        return [_scipy_linalg(xp).solve_triangular(a, b, lower=self.lower, check_finite=False)]
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
         of_b = SolveTriangular(not self.lower)(adjoint(node.inputs[0]), incoming[0])
@@ -257,10 +260,8 @@ class Svd(Fallible):
         thin = self.vectors and (not self.full or a.shape[-1] == a.shape[-2])
         s, u, vh, _ = node.outputs if thin else apply_many(Svd(True), a)
         result = full_like(a, 0) if of_s is None else matmul(u * _as_row(of_s), vh)
-        if (of_u is not None or of_vh is not None) and (not thin or a.dtype.kind == "c"):
-            raise TraceError(
-                f"{node.source}: the gradient of singular vectors needs real input and full_matrices=False."
-            )
+        if (of_u is not None or of_vh is not None) and not thin:
+            raise TraceError(f"{node.source}: the gradient of singular vectors needs full_matrices=False.")
         if of_u is not None:
             result += _through_left_vectors(of_u, u, s, vh)
         if of_vh is not None:
@@ -270,7 +271,12 @@ class Svd(Fallible):
 
 def _through_left_vectors(g: Value, u: Value, s: Value, vh: Value) -> Value:
     within = matmul(adjoint(u), g)
-    left = matmul(u, _over_gaps(within - adjoint(within), s * s) * _as_row(s))
+    skew = within - adjoint(within)
+    mixing = _over_gaps(skew, s * s) * _as_row(s)
+    if u.dtype.kind == "c":
+        # Only the phase of `u` against that of `v` is defined, and each of them takes half of its change.
+        mixing += where(ufuncs.equal(_above_diagonal(skew), 0), skew / (4 * _as_row(s)), 0)
+    left = matmul(u, mixing)
     if u.shape[-2] > u.shape[-1]:
         left += (g - matmul(u, within)) / _as_row(s)
     return matmul(left, vh)
@@ -300,3 +306,20 @@ class Qr(Stacked):
         )
         left = of_q + matmul(q, inner + adjoint(inner))
         return [adjoint(SolveTriangular(lower=False)(r, adjoint(left)))]
+
+
+@dataclass(frozen=True)
+class Expm(Stacked):
+    """The exponential of one matrix."""
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].shape, inputs[0].dtype)]
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return _scipy_linalg(xp).expm(arrays[0]).astype(arrays[0].dtype, copy=False)
+
+    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+        # The exponential of [[a, e], [0, a]] has the derivative along `e` in its upper right block.
+        turned, n = adjoint(node.inputs[0]), node.output.shape[0]
+        rows = [concatenate(pair, 1) for pair in ((turned, incoming[0]), (full_like(turned, 0), turned))]
+        return [take_box(apply(self, concatenate(rows, 0)), (range(n), range(n, 2 * n)))]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusejit import ops
+from fusejit.errors import TraceError
 from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
 from fusejit.ops.elementwise import LN2, LN10, PSI, normal_density
 from fusejit.ops.pointwise import Rule, special
@@ -32,6 +33,8 @@ class UfuncCall(Op):
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         module = xp if self.function in COMPLEX_SLOPES else special(xp)
+        if not hasattr(module, self.function):
+            raise TraceError(f"{module.__name__} has no {self.function}.")
         return xp.asarray(getattr(module, self.function)(*arrays), arrays[0].dtype)
 
     def vjp(
@@ -109,6 +112,20 @@ SPECIAL_SLOPES: dict[str, Sequence[Rule | None]] = {
     "j1": [lambda y, x: call("j0", x) - _over_x(y, x)],
     "k0": [lambda y, x: -call("k1", x)],
     "k1": [lambda y, x: -call("k0", x) - y / x],
+    "y0": [lambda y, x: -call("y1", x)],
+    "y1": [lambda y, x: call("y0", x) - y / x],
+    "jv": [None, lambda y, v, x: (call("jv", v - 1, x) - call("jv", v + 1, x)) / 2],
+    "yv": [None, lambda y, v, x: (call("yv", v - 1, x) - call("yv", v + 1, x)) / 2],
+    "iv": [None, lambda y, v, x: (call("iv", v - 1, x) + call("iv", v + 1, x)) / 2],
+    "kv": [None, lambda y, v, x: (call("kv", v - 1, x) + call("kv", v + 1, x)) / -2],
+    "loggamma": [lambda y, x: PSI(x)],
+    "exp1": [lambda y, x: -np.exp(-x) / x],
+    "expi": [lambda y, x: np.exp(x) / x],
+    "dawsn": [lambda y, x: 1 - 2 * x * y],
+    "pseudo_huber": [
+        lambda y, delta, r: y * y / (delta * delta * np.hypot(delta, r)),
+        lambda y, delta, r: delta * r / np.hypot(delta, r),
+    ],
     "rel_entr": [lambda y, a, b: np.log(a / b) + 1, lambda y, a, b: -a / _nonzero(b)],
     "kl_div": [lambda y, a, b: np.log(a / b), lambda y, a, b: 1 - a / _nonzero(b)],
 }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusejit import ops
-from fusejit.frontend.conversion import result_type, value_of
+from fusejit.frontend.conversion import result_type
 from fusejit.frontend.functions.axes import expand_dims
 from fusejit.frontend.functions.elementwise import operand
 from fusejit.frontend.functions.support import (
@@ -18,7 +18,6 @@ from fusejit.frontend.functions.support import (
     miniature,
     new_array,
     one_axis,
-    only_defaults,
     order_of,
     reject,
     static,
@@ -29,17 +28,17 @@ from fusejit.ir import Value
 from fusejit.ops.sorting import indices_along
 
 
-def _resized(shape: tuple[int, ...], axis: int, extent: int) -> tuple[int, ...]:
+def resized(shape: tuple[int, ...], axis: int, extent: int) -> tuple[int, ...]:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
 def take_known(x: Value, index: Any, axis: int) -> Value:
     """`x.take(index, axis)` for a known vector of valid positions: a view where they are evenly spaced."""
-    shape, steps = _resized(x.shape, axis, len(index)), np.unique(np.diff(index)).tolist() or [1]
+    shape, steps = resized(x.shape, axis, len(index)), np.unique(np.diff(index)).tolist() or [1]
     if len(index) == 0:
         return ops.const(0, x.dtype, shape)
     if len(steps) > 1:
-        column = ops.reshape(ops.table(index.astype(np.int64)), _resized((1,) * x.ndim, axis, len(index)))
+        column = ops.reshape(ops.table(index.astype(np.int64)), resized((1,) * x.ndim, axis, len(index)))
         return ops.gather(x, indices_along(ops.broadcast(column, shape), axis))
     first, (step,) = int(index[0]), steps
     span = range(first, first + step * len(index), step) if step else range(first, first + 1)
@@ -59,7 +58,7 @@ def concatenate(
     if len({x.ndim for x in pieces}) != 1 or not pieces[0].ndim:
         reject(np.concatenate, pieces, axis)
     axis = one_axis(axis, pieces[0].ndim)
-    if len({_resized(x.shape, axis, 0) for x in pieces}) > 1:
+    if len({resized(x.shape, axis, 0) for x in pieces}) > 1:
         reject(np.concatenate, pieces, axis)
     target = out.dtype if out is not None and dtype is None else dtype
     sample = np.concatenate([miniature(x) for x in pieces], axis, dtype=target, casting=casting)
@@ -129,7 +128,7 @@ def _with_axis(arr: Traced, axis: Any) -> tuple[Traced, int]:
     return (np.ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
 
 
-def _fortran_if_input_is(value: Value, x: Traced) -> Traced:
+def fortran_if_input_is(value: Value, x: Traced) -> Traced:
     is_fortran = x.flags.f_contiguous and not x.flags.c_contiguous
     return new_array(value, tuple(reversed(range(x.ndim))) if is_fortran else None)
 
@@ -139,7 +138,7 @@ def delete(arr: Traced, obj: Any, axis: Any = None) -> Traced:
     x, axis = _with_axis(arr, axis)
     kept = np.delete(np.arange(x.shape[axis]), static(obj))
     runs = np.split(kept, np.flatnonzero(np.diff(kept) != 1)[:1] + 1)
-    return _fortran_if_input_is(ops.concatenate([take_known(x.value, run, axis) for run in runs], axis), x)
+    return fortran_if_input_is(ops.concatenate([take_known(x.value, run, axis) for run in runs], axis), x)
 
 
 @implements(np.insert)
@@ -154,10 +153,8 @@ def insert(arr: Traced, obj: Any, values: Traced, axis: Any = None) -> Traced:
         new = np.moveaxis(new, 0, axis) if np.ndim(obj) == 0 and not isinstance(obj, slice) else new
         count = new.shape[axis]
     origins = np.insert(np.arange(x.shape[axis]), obj, np.arange(count) + x.shape[axis])
-    both = ops.concatenate(
-        [x.value, traced(np.broadcast_to(new, _resized(x.shape, axis, count))).value], axis
-    )
-    return _fortran_if_input_is(take_known(both, origins, axis), x)
+    both = ops.concatenate([x.value, traced(np.broadcast_to(new, resized(x.shape, axis, count))).value], axis)
+    return fortran_if_input_is(take_known(both, origins, axis), x)
 
 
 @implements(np.roll)
@@ -195,7 +192,7 @@ def repeat(a: Traced, repeats: Any, axis: Any = None) -> Traced:
         return new_array(take_known(x.value, np.repeat(np.arange(x.shape[axis]), repeats), axis))
     count, before, after = int(np.ravel(repeats)[0]), x.shape[: axis + 1], x.shape[axis + 1 :]
     spread = ops.broadcast(ops.reshape(x.value, (*before, 1, *after)), (*before, count, *after))
-    return new_array(ops.reshape(spread, _resized(x.shape, axis, x.shape[axis] * count)))
+    return new_array(ops.reshape(spread, resized(x.shape, axis, x.shape[axis] * count)))
 
 
 @implements(np.resize)
@@ -203,42 +200,6 @@ def resize(a: Traced, new_shape: Any) -> Traced:
     x, shape = np.ravel(traced(a)), np.resize(0, static(new_shape)).shape
     size = math.prod(shape)
     return (tile(x, -(-size // x.size))[:size] if x.size else np.zeros_like(x, shape=size)).reshape(shape)
-
-
-def _per_side(option: Any, ndim: int) -> Traced:
-    """One number for each end of each axis."""
-    return np.broadcast_to(option, (ndim, 2))
-
-
-@implements(np.pad)
-def pad(array: Traced, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Traced:
-    x, pad_width = traced(array), static(pad_width)
-    only_defaults(
-        "pad",
-        mode=mode not in ("constant", "edge", "reflect", "symmetric", "wrap"),
-        reflect_type=kwargs.get("reflect_type", "even") != "even",
-        pad_width=isinstance(pad_width, dict),
-    )
-    np.pad(miniature(x), np.minimum(pad_width, 1), mode, **dict.fromkeys(kwargs, 0))
-    fills = value_of(kwargs.get("constant_values", 0))
-    fills = ops.broadcast(ops.cast(fills, x.dtype), (x.ndim, 2))
-    value = x.value
-    for axis, (before, after) in enumerate(_per_side(pad_width, x.ndim).tolist()):
-        if mode == "constant":
-            ends = [
-                ops.reshape(ops.take_box(fills, (range(axis, axis + 1), range(k, k + 1))), ()) for k in (0, 1)
-            ]
-            sides = [
-                ops.broadcast(end, _resized(value.shape, axis, n))
-                for end, n in zip(ends, (before, after), strict=True)
-            ]
-        else:
-            origins = np.pad(np.arange(x.shape[axis]), (before, after), mode)
-            sides = [
-                take_known(value, part, axis) for part in (origins[:before], origins[len(origins) - after :])
-            ]
-        value = ops.concatenate([sides[0], value, sides[1]], axis)
-    return _fortran_if_input_is(value, x)
 
 
 @implements(np.apply_along_axis)

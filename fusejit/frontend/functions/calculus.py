@@ -1,4 +1,4 @@
-"""Differences, integrals, interpolation, polynomials and convolution of sampled functions."""
+"""Differences, integrals, interpolation and convolution of sampled functions."""
 
 from __future__ import annotations
 
@@ -158,26 +158,6 @@ def interp(
     return wrap(traced(np.where(x < knots[0], heights[0] if left is None else left, inside)).value)
 
 
-@implements(np.polyval)
-def polyval(p: Traced, x: Traced) -> Traced:
-    x = traced(x)
-    total = np.zeros_like(x)
-    for coefficient in traced(p):
-        total = total * x + coefficient
-    return total
-
-
-@implements("numpy.polynomial.polynomial.polyval")
-def polyval_increasing(x: Traced, c: Traced, tensor: Any = True) -> Traced:
-    x, c = operand(x), inexact(np.atleast_1d(traced(c)))
-    if static(tensor):
-        c = c[(..., *[None] * np.ndim(x))]
-    total = c[-1] + x * 0
-    for coefficient in c[-2::-1] if len(c) > 1 else ():
-        total = coefficient + total * x
-    return total
-
-
 def _slide(signal: Traced, taps: Traced, mode: Any) -> Traced:
     """Sums of products of `taps` with each window of the longer `signal`."""
     count, dtype = taps.size, np.result_type(signal.dtype, taps.dtype)
@@ -234,16 +214,3 @@ def ediff1d(ary: Traced, to_end: Any = None, to_begin: Any = None) -> Traced:
     x = traced(ary).ravel()
     pieces = [traced(piece).ravel() for piece in (to_begin, x[1:] - x[:-1], to_end) if piece is not None]
     return np.concatenate(pieces, dtype=x.dtype)
-
-
-@implements(np.polyfit)
-def polyfit(x: Traced, y: Traced, deg: Any, rcond: Any = None, *, w: Any = None) -> Traced:
-    x, y, deg = traced(traced(x) + 0.0), traced(y) + 0.0, int(static(deg))
-    if deg < 0 or x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(x) != len(y):
-        reject(np.polyfit, x, y, deg)
-    powers = np.vander(x, deg + 1)
-    if w is not None:
-        powers, y = powers * traced(w)[:, None], (y.T * traced(w)).T
-    scale = np.sqrt((powers * powers).sum(axis=0))
-    scaled = np.linalg.lstsq(powers / scale, y, len(x) * np.finfo(x.dtype).eps if rcond is None else rcond)[0]
-    return (scaled.T / scale).T

@@ -11,7 +11,6 @@ from fusejit import ops
 from fusejit.frontend.conversion import result_order, result_type, value_of
 from fusejit.frontend.functions.support import (
     Traced,
-    converted,
     deliver,
     like,
     new_array,
@@ -23,6 +22,8 @@ from fusejit.frontend.operand import Operand
 from fusejit.frontend.registry import implements
 from fusejit.frontend.scalars import Number
 
+# What happens to a Python int that does not fit the array's dtype.
+WHERE_WRAPS_INTS = np.lib.NumpyVersion(np.__version__) < "2.5.0"
 CLIP_TAKES_ANY_INT = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 
@@ -39,14 +40,21 @@ def where(condition: Traced, *choices: Any) -> Traced:
         raise ValueError("either both or neither of x and y should be given")
     operands = [traced(condition), *map(operand, choices)]
     dtype = result_type(*operands[1:])
-    # Unlike a ufunc, `where` wraps a Python int that does not fit.
-    a, b = (ops.cast(value_of(x), dtype) if dtype.kind in "iu" else value_of(x, dtype) for x in operands[1:])
+    wraps = dtype.kind in "iu" and WHERE_WRAPS_INTS
+    a, b = (ops.cast(value_of(x), dtype) if wraps else value_of(x, dtype) for x in operands[1:])
     return new_array(ops.where(operands[0].value, a, b), result_order(*operands))
 
 
 @implements(np.clip, method="clip")
 def clip(
-    a: Traced, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
+    a: Traced,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+    dtype: Any = None,
 ) -> Traced:
     x = traced(a)
     low, high = (
@@ -57,11 +65,11 @@ def clip(
         limits = np.iinfo(x.dtype)
         low = None if isinstance(low, int) and low <= limits.min else low
         high = None if isinstance(high, int) and high >= limits.max else high
-    x = converted(x, result_type(x, *[bound for bound in (low, high) if bound is not None]))
+    dtype = result_type(x, *[bound for bound in (low, high) if bound is not None]) if dtype is None else dtype
     if low is None and high is None:
-        x = np.positive(x)
-    x = x if low is None else np.maximum(x, low)
-    x = x if high is None else np.minimum(x, high)
+        x = np.positive(x, dtype=dtype)
+    x = x if low is None else np.maximum(x, low, dtype=dtype)
+    x = x if high is None else np.minimum(x, high, dtype=dtype)
     return x if out is None else deliver(np.broadcast_to(x, out.shape), out, "same_kind")
 
 

@@ -231,6 +231,8 @@ def _assigned(value: Any, shape: Shape, like: Traced) -> Value:
 def _assign_under_mask(subscript: Subscript, value: Any) -> None:
     old = subscript.selection()
     shape, axis = old.whole.shape, old.axis
+    if is_lazy(value) and not old.lines_up_with(value):
+        value = new_array(value.value)
     if old.lines_up_with(value):
         new = _assigned(whole_of(value), shape, old)
     else:
@@ -294,6 +296,8 @@ def _extreme_at(ufunc: np.ufunc, base: Value, positions: Positions, values: Valu
 @hook("at")
 def at(ufunc: np.ufunc, a: Traced, indices: Any, b: Any = None, /) -> None:
     x = written(a)
+    if x.dtype == bool and ufunc in (np.logical_or, np.logical_and) and b is not None:
+        ufunc, b = np.maximum if ufunc is np.logical_or else np.minimum, traced(b).astype(bool)
     if ufunc not in (np.add, np.subtract, np.maximum, np.minimum) or b is None or x.kind is not Kind.ARRAY:
         raise refuse(
             f"np.{ufunc.__name__}.at cannot be compiled; only add, subtract, maximum and minimum can."

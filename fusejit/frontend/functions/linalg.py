@@ -217,6 +217,13 @@ def norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: Any = False) ->
     return _finished(result, axes, keepdims)
 
 
+@implements(np.linalg.cond)
+def cond(x: Traced, p: Any = None) -> Traced:
+    only_defaults("cond", p=static(p) not in (None, 2))
+    s = svdvals(x)
+    return np.where(s[..., 0] == 0, np.inf, s[..., 0] / s[..., -1])[()]
+
+
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Traced, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Traced:
     x = inexact(x)

@@ -5,10 +5,13 @@ The `overwrite_*` options permit writes that they do not require, and none happe
 
 from __future__ import annotations
 
+import sys
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from fusejit import ops
 from fusejit.frontend.functions import linalg
 from fusejit.frontend.functions.statistics import root
 from fusejit.frontend.functions.support import (
@@ -23,7 +26,8 @@ from fusejit.frontend.functions.support import (
 )
 from fusejit.frontend.registry import implements
 from fusejit.frontend.trace import refuse
-from fusejit.ops.linalg import SolveTriangular
+from fusejit.ir import apply
+from fusejit.ops.linalg import Expm, SolveTriangular
 
 
 def _finite(a: Traced, check_finite: Any) -> Traced:
@@ -44,22 +48,24 @@ def _square(a: Traced, check_finite: Any) -> Traced:
     return x
 
 
-def _fortran(x: Traced) -> Traced:
-    return x.copy("F")
+def _laid_out(x: Traced, function: str, *sample: Any) -> Traced:
+    """In the memory order that this version of SciPy gives."""
+    result = getattr(sys.modules["scipy.linalg"], function)(*sample)
+    return x.copy("C" if result.flags.c_contiguous else "F")
 
 
 @implements("scipy.linalg.cholesky")
 def cholesky(a: Traced, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
-    return _fortran(linalg.cholesky(_square(a, check_finite), upper=not static(lower)))
+    factor = linalg.cholesky(_square(a, check_finite), upper=not static(lower))
+    return _laid_out(factor, "cholesky", np.eye(2))
 
 
 @implements("scipy.linalg.cho_factor")
 def cho_factor(a: Traced, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
     """The other triangle, which SciPy leaves unspecified, is the input's."""
     factor, lower = cholesky(a, lower, check_finite=check_finite), static(lower)
-    return _fortran(
-        factor + (np.triu(traced(a), 1) if lower else np.tril(traced(a), -1)).astype(factor.dtype)
-    ), lower
+    rest = np.triu(traced(a), 1) if lower else np.tril(traced(a), -1)
+    return _laid_out(factor + rest.astype(factor.dtype), "cholesky", np.eye(2)), lower
 
 
 @implements("scipy.linalg.solve_triangular")
@@ -80,7 +86,8 @@ def solve_triangular(
     if static(unit_diagonal):
         x = x.copy()
         np.fill_diagonal(x, 1)
-    return _fortran(new_array(linalg.solved(SolveTriangular(lower), x, _finite(b, check_finite))))
+    result = new_array(linalg.solved(SolveTriangular(lower), x, _finite(b, check_finite)))
+    return _laid_out(result, "solve_triangular", np.eye(2), np.eye(2))
 
 
 @implements("scipy.linalg.cho_solve")
@@ -88,7 +95,8 @@ def cho_solve(c_and_lower: Any, b: Traced, overwrite_b: Any = False, check_finit
     factor, lower = c_and_lower
     first, second = ("N", "C") if static(lower) else ("C", "N")
     halfway = solve_triangular(factor, b, first, lower, check_finite=check_finite)
-    return solve_triangular(factor, halfway, second, lower, check_finite=False)
+    result = solve_triangular(factor, halfway, second, lower, check_finite=False)
+    return _laid_out(result, "cho_solve", (np.eye(2), True), np.eye(2))
 
 
 @implements("scipy.linalg.solve")
@@ -118,6 +126,36 @@ def inv(a: Traced, overwrite_a: Any = False, check_finite: Any = True) -> Traced
 def det(a: Traced, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
     x = _square(a, check_finite)
     return converted(linalg.det(x), np.result_type(x.dtype, np.float64))
+
+
+@implements("scipy.linalg.expm")
+def expm(A: Traced) -> Traced:
+    x = _finite(A, check_finite=False)
+    if x.ndim != 2 or x.shape[0] != x.shape[1]:
+        raise refuse("scipy.linalg.expm is compiled only for a square matrix.")
+    return new_array(apply(Expm(), x.value))
+
+
+@implements("scipy.linalg.block_diag")
+def block_diag(*arrs: Traced) -> Traced:
+    blocks = [np.atleast_2d(traced(x)) for x in arrs]
+    if any(x.ndim > 2 for x in blocks):
+        raise refuse("scipy.linalg.block_diag is compiled only for single matrices.")
+    corners = np.cumsum([(0, 0), *[x.shape for x in blocks]], axis=0).tolist()
+    result = new_array(ops.const(0, np.result_type(*[x.dtype for x in blocks]), tuple(corners[-1])))
+    for x, ((top, left), (bottom, right)) in zip(blocks, pairwise(corners), strict=True):
+        result[top:bottom, left:right] = x
+    return result
+
+
+@implements("scipy.linalg.toeplitz")
+def toeplitz(c: Traced, r: Any = None) -> Traced:
+    column = traced(c)
+    row = column.conj() if r is None else traced(r)
+    if column.ndim != 1 or row.ndim != 1 or not (column.size and row.size):
+        raise refuse("scipy.linalg.toeplitz is compiled only for vectors.")
+    diagonals = np.concatenate([column[::-1], row[1:]])
+    return np.lib.stride_tricks.sliding_window_view(diagonals, row.size)[::-1].copy()
 
 
 def _distances(differences: Traced, metric: Any) -> Traced:

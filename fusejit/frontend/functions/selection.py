@@ -94,7 +94,7 @@ class Selection(Tracer):
 
     @property
     def ndim(self) -> int:
-        return int(self.whole.ndim)
+        return len(self.shape) if self.is_settled else int(self.whole.ndim)
 
     @property
     def concrete(self) -> None:

@@ -10,8 +10,18 @@ import numpy as np
 from fusejit import ops
 from fusejit.frontend.conversion import result_type
 from fusejit.frontend.functions.elementwise import operand
-from fusejit.frontend.functions.support import Traced, converted, like, new_array, some_axes, static, traced
+from fusejit.frontend.functions.support import (
+    Traced,
+    converted,
+    like,
+    new_array,
+    require,
+    some_axes,
+    static,
+    traced,
+)
 from fusejit.frontend.registry import implements
+from fusejit.frontend.tracer import wrap
 from fusejit.ir import apply
 from fusejit.regions.rules import StopGradient
 
@@ -78,3 +88,13 @@ def polygamma(n: Any, x: Traced) -> Traced:
     order, x = converted(traced(n), np.float64), converted(traced(x), np.float64)
     digamma, higher = ops.ELEMENTWISE["psi"](x.value), ops.ELEMENTWISE["polygamma"](order.value, x.value)
     return new_array(ops.where(ops.ufuncs.equal(order.value, 0), digamma, higher))
+
+
+@implements("scipy.special.multigammaln")
+def multigammaln(a: Traced, d: Any) -> Traced:
+    x, d = converted(traced(a), np.float64), static(d)
+    if d != int(d):
+        raise ValueError("d should be a positive integer (dimension)")
+    require(~(x <= 0.5 * (d - 1)), ValueError, "condition a > 0.5 * (d-1) not met")
+    start = ops.full_like(x.value, d * (d - 1) * 0.25 * math.log(math.pi))
+    return wrap(sum((ops.ELEMENTWISE["gammaln"](x.value - j / 2) for j in range(int(d))), start))

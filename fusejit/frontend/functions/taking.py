@@ -101,6 +101,11 @@ def compress(condition: Traced, a: Traced, axis: Any = None) -> Traced:
     return take(a, nonzero(condition)[0], axis)
 
 
+@implements(method="compress")
+def compress_method(a: Traced, condition: Traced, axis: Any = None) -> Traced:
+    return compress(condition, a, axis)
+
+
 @implements(np.nonzero, method="nonzero")
 def nonzero(a: Traced) -> tuple[Traced, ...]:
     np.nonzero(miniature(traced(a)))
