@@ -74,6 +74,8 @@ def main() -> int:
     benchmark += ["--limit", f"{left - REPORT_SECONDS:.0f}", *benchmark_options]
     outcomes["benchmark"] = run_step(benchmark, left, options.out / "benchmark.log")
 
+    # The tests' own summary has scrolled far away by now.
+    print(*(options.out / "tests.log").read_text(errors="replace").splitlines()[-8:], sep="\n")
     for step, outcome in outcomes.items():
         print(f"{step}: {outcome}")
     return 0 if set(outcomes.values()) == {"passed"} else 1

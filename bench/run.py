@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -60,8 +61,14 @@ def copy_bandwidth() -> float:
     source = np.random.default_rng(0).random(COPIED_BYTES // 8)
     pieces = np.array_split(np.ones_like(source), cores), np.array_split(source, cores)
     with ThreadPoolExecutor(cores) as pool:
-        copy = lambda: list(pool.map(np.copyto, *pieces))
-        return 2 * COPIED_BYTES / sample(lambda count: timeit.timeit(copy, number=count), 0.3, 15).seconds
+
+        def seconds(move: Callable[[np.ndarray, np.ndarray], object]) -> float:
+            copy = lambda: list(pool.map(move, *pieces))
+            return sample(lambda count: timeit.timeit(copy, number=count), 0.2, 15).seconds
+
+        # Which is faster, memcpy or a vector loop, depends on the processor.
+        vector_loop = lambda target, source: np.negative(source, out=target)
+        return 2 * COPIED_BYTES / min(seconds(np.copyto), seconds(vector_loop))
 
 
 def import_seconds(caches: Path) -> float:
@@ -140,6 +147,8 @@ def main() -> int:
             time_rows(run, referee, cases, options.contenders, caches)
             if wants_probes and "fusejit" in options.contenders:
                 probe(run, referee, options.selected, sizes, caches)
+    # A figure that is too low would flatter every row.
+    run.copy_bandwidth = max(run.copy_bandwidth, copy_bandwidth())
     if was_busy or is_machine_busy():
         # OpenMP, which torch.compile and Numba use, can stall for milliseconds on a core that is taken.
         run.machine = f"BUSY WITH OTHER WORK, SO THE TIMES ARE UNRELIABLE: {run.machine}"

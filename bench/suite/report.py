@@ -132,5 +132,5 @@ def draw_chart(run: Run, path: Path) -> None:
     panels[0].set_yticks(range(len(run.rows)), run.rows)
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.suptitle(run.machine, fontsize="medium")
+    figure.suptitle(run.machine, fontsize="medium", wrap=True)
     figure.savefig(path, dpi=120)
