@@ -46,6 +46,7 @@ def test_every_row_is_checked_timed_and_saved(tmp_path):
     assert "not measured" in printed
 
 
+@pytest.mark.slow
 def test_stored_peers_are_labelled_and_left_intact(tmp_path):
     stored = tmp_path / "results.json"
     Run("main", "another machine", results=[Result("triad", 2**8, "jax", "right", "", 1.0, 0.1)]).save(stored)
