@@ -68,7 +68,9 @@ def test_reads_and_writes_are_numpys(name, backend):
 def test_gradients_of_reads_and_writes(name):
     x, *rest = arguments()
     function = read_and_write(name)
-    assert_gradients_match_differences(as_loss(lambda x: function(x, *rest)), [x], "numpy")
+    assert_gradients_match_differences(
+        as_loss(lambda x: function(x, *rest)), [x], "cpu" if name in ("rows", "mask") else "numpy"
+    )
 
 
 def rewritten(x, y):

@@ -77,10 +77,16 @@ WITH_FLOATS = [
 ]
 
 
+# These reach the library calls, whose rules the op table does not test. The others are compositions.
+LIBRARY_CALLS = ("linalg.", "fft.", "matmul", "cumsum", "sort", "partition")
+
+
+@pytest.mark.filterwarnings("ignore:the result does not depend on argument")
 @pytest.mark.parametrize("backend", ["numpy", pytest.param("cpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("group", WITH_FLOATS)
-def test_gradients_match_differences_to_second_order(group, backend):
-    assert_gradients_match_differences(*differentiable(group), backend)
+def test_gradients_match_differences(group, backend):
+    is_thorough = backend == "cpu" or any(name in group for name in LIBRARY_CALLS)
+    assert_gradients_match_differences(*differentiable(group), backend, order=2 if is_thorough else 1)
 
 
 def test_every_registered_function_has_a_case():
