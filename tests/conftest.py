@@ -4,7 +4,7 @@ import tempfile
 import numpy as np
 import pytest
 
-# Set before any kernel is compiled, and inherited by workers and subprocesses: tests never touch the user's cache.
+# Workers and subprocesses inherit this, so tests share their kernels and never touch the user's cache.
 if "FUSEJIT_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="fusejit-tests-")
     os.environ["FUSEJIT_CACHE_DIR"] = _cache.name

@@ -49,18 +49,20 @@ def random_step(rng, arrays, smooth):
         f"{x}[{key}]", f"{x}[{key}]", f"{x}.T", f"np.moveaxis({x}, {axis}, -1)",
         f"{x}.reshape({random_shape_of_size(rng, math.prod(shape))})",
         f"{x}.{reduction}(axis={axes})", f"{x}.{reduction}(axis={axes}, keepdims=True)",
-        f"{x} - {x}.{reduction}(axis={axes}, keepdims=True)", f"{x} * {y}.{reduction}(axis=-1, keepdims=True)",
-        f"np.roll({x}, {rng.choice([1, -1, 5])}, {axis})", f"np.diff({x}, axis={axis})", f"np.pad({x}, 1)",
+        f"{x} - {x}.{reduction}(axis={axes}, keepdims=True)",
+        f"{x} * {y}.{reduction}(axis=-1, keepdims=True)",
+        f"np.roll({x}, {rng.choice([1, -1, 5])}, {axis})", f"np.diff({x}, axis={axis})",
         f"np.concatenate([{x}, {y} * 2], {axis})", f"np.stack([{x}, {x} * 2, {y}], {rng.choice([0, -1])})",
-        f"{x}[{picked}]", f"np.cumsum({x}, {axis})",
+        f"np.pad({x}, 1)", f"{x}[{picked}]", f"np.cumsum({x}, {axis})",
     ]  # fmt: skip
     made += [f"np.sin({x})", f"np.tanh({x}) * {y}"] if smooth else [
         f"np.maximum({x}, {y})", f"np.where({x} > 0, {y}, {x})", f"{x} % 7", f"{x}.astype(np.int16)",
         f"np.argmax({x}, {axis})", f"({x} > 1).any(axis={axes})",
     ]  # fmt: skip
     writes = [
-        f"{x}[{key}] = 2", f"{x}[{key}] += 1", f"{x}[{key}] = {y}", f"{x} += {y}", f"{x}[{key}] = {x}[{key}] * 2",
-        f"{x}[{key}] = np.flip({x}[{key}])", f"{x}[{picked}] = {x}[{picked}] + 1", f"np.add.at({x}, {picked}, 1)",
+        f"{x}[{key}] = 2", f"{x}[{key}] += 1", f"{x}[{key}] = {y}", f"{x} += {y}",
+        f"{x}[{key}] = {x}[{key}] * 2", f"{x}[{key}] = np.flip({x}[{key}])",
+        f"{x}[{picked}] = {x}[{picked}] + 1", f"np.add.at({x}, {picked}, 1)",
     ]  # fmt: skip
     if not smooth:
         writes.append(f"{x}[{x} > 1] = -1")

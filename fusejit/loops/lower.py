@@ -59,6 +59,9 @@ class Lowering:
         self.code.append(instruction)
         return self.numbers[key]
 
+    def number_of(self, key: Step | Atom | None) -> int | None:
+        return None if key is None else self.numbers[key]
+
     def atom(self, atom: Atom) -> int | None:
         if isinstance(atom, Axis) or atom in self.numbers:
             return self.numbers.get(atom)  # None for an axis that was merged into the one inside it
@@ -120,7 +123,7 @@ class Lowering:
         for element, step, mode, mask in draft.results:
             buffer = binding.buffer_of[element.array]
             address = self.linear(addresses.of(element), buffer)
-            stores.append(Store(buffer, address, self.numbers[step], mode, mask and self.numbers[mask]))
+            stores.append(Store(buffer, address, self.numbers[step], mode, self.number_of(mask)))
         interior = None
         if self.has_interior:
             interior = self.param("start", self.interior.start), self.param("stop", self.interior.stop)
@@ -136,12 +139,12 @@ class Lowering:
             size_count=len(self.sizes),
             parallel=len(self.nest.parallel),
             swept=len(self.nest.swept),
-            vector=self.nest.vector and self.numbers[self.nest.vector],
+            vector=self.number_of(self.nest.vector),
             code=tuple(self.code),
             stores=tuple(stores),
             interior=interior,
             steps=tuple((self.numbers[carry], self.numbers[after]) for carry, after in draft.recurrence),
-            running=draft.running and self.numbers[draft.running],
+            running=self.number_of(draft.running),
             scatters=draft.scatters,
             fastmath=fastmath,
         )

@@ -20,7 +20,7 @@ Strides = Sequence[tuple[int, ...]]
 
 @dataclass
 class Nest:
-    """Loops after merging. A merged loop takes its innermost axis's strides, and the product of the extents."""
+    """Loops after merging. A merged loop has its innermost axis's strides, and the extents' product."""
 
     parallel: list[Axis]
     swept: list[Axis]

@@ -20,6 +20,7 @@ from fusejit.ops.sources import Const, Iota, const, unset
 
 # How many updates back a slice looks for the piece that it reads; a bound keeps tracing linear.
 LOOKBACK = 16
+CHEAP_COPY = 1 << 16  # elements
 
 
 class View(Op):
@@ -171,7 +172,8 @@ class Slice(View):
             return take_box(x.operands[0], boxes.compose(x.op.box, self.box))
         if isinstance(x.op, Update):
             original, touched = summarise_updates(x)
-            if boxes.disjoint(touched, self.box):
+            # Reading past the updates lets them share a kernel, but keeps the original alive: one copy of it.
+            if is_cheap_to_copy(original, boxes.size_of(self.box)) and boxes.disjoint(touched, self.box):
                 return take_box(original, self.box)
         for _ in range(LOOKBACK):
             if not isinstance(x.op, Update):
@@ -246,6 +248,10 @@ class Update(Op):
             ops.moved(ops.masked(incoming), without_box) if wanted[0] else None,
             ops.moved(incoming, lambda part: take_box(part, self.box)) if wanted[1] else None,
         ]
+
+
+def is_cheap_to_copy(array: Value, slice_size: int) -> bool:
+    return isinstance(array.op, Const) or array.size <= max(CHEAP_COPY, 32 * slice_size)
 
 
 def updates_behind(value: Value) -> Iterator[tuple[Value, Box, Value]]:

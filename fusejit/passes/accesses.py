@@ -60,8 +60,9 @@ def reduced_index(node: Node, index: Index, along: Sequence[Affine]) -> Index:
 def looked_up(array: Value, index: Index, extent: int) -> Affine:
     """An element of an index array, as plain arithmetic if the array only counts positions."""
     source, position = array, index
-    while isinstance(source.op, ops.View):
-        source, position = source.operands[0], source.op.source_index(position, source.operands[0].shape)
+    while isinstance(view := source.op, ops.View):
+        (source,) = source.operands
+        position = view.source_index(position, source.shape)
     if isinstance(source.op, ops.Iota):
         return position[0]
     if isinstance(source.op, ops.Const):

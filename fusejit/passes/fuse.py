@@ -15,6 +15,7 @@ from fusejit.ir import Graph, Node, Value, apply_many, rewrite, sourced
 from fusejit.ir.affine import Affine, Index
 from fusejit.ir.graph import nodes_behind
 from fusejit.ops import boxes
+from fusejit.ops.views import is_cheap_to_copy
 from fusejit.passes.accesses import (
     FREE,
     FUSIBLE,
@@ -84,16 +85,20 @@ class Planner:
         return {*self.demands.get(value, ()), *(group for group in self.holders.get(value, ()) if group)}
 
     def place_library_call(self, node: Node) -> None:
-        group = Group(node, library=True)
+        group = Group(len(self.groups), node, library=True)
         self.groups.append(group)
         for value in node.outputs:
             self.store(value, group, Refusal.LIBRARY)
         for value in node.inputs:
-            self.holders[viewed_array(value)].add(group)
+            if not is_small_constant(value):
+                self.holders[viewed_array(value)].add(group)
 
     def place(self, node: Node) -> None:
         value = node.output
         demands, held = self.demands.get(value, {}), value in self.holders
+        if self.outlives_its_array(node):
+            self.place_root(node, Refusal.OVERWRITTEN)
+            return
         if isinstance(node.op, FREE):
             for group, indices in self.demands.pop(value, {}).items():
                 if (value, group) not in self.bases:
@@ -116,8 +121,16 @@ class Planner:
         else:
             self.place_root(node, Refusal.RECOMPUTE)
 
+    def outlives_its_array(self, node: Node) -> bool:
+        """Whether a small slice is read after its array is written in place. Saving it spares a whole copy."""
+        if not isinstance(node.op, ops.Slice) or node.inputs[0] not in self.chains:
+            return False
+        array, writer = node.inputs[0], self.chains[node.inputs[0]][0]
+        later = [group for group in self.demands.get(node.output, ()) if group.number < writer.number]
+        return bool(later) and not is_cheap_to_copy(array, node.output.size)
+
     def anticipate_sweep(self, value: Value) -> None:
-        """A value computed from a row's total is computed once a row, so its readers take up that sweep now."""
+        """A value computed from a row's total is computed once a row, so its readers take up that sweep."""
         if reduction := self.profit.cones[value].reduction:
             for group, indices in self.demands.get(value, {}).items():
                 swept = group.sweep_for(next(iter(indices)), reduced_extents(reduction), value.size)
@@ -155,7 +168,7 @@ class Planner:
         self.store(node.output, host, reason)
 
     def new_group(self, node: Node, shape: tuple[int, ...]) -> tuple[Group, Index]:
-        group = Group(node, shape)
+        group = Group(len(self.groups), node, shape)
         self.groups.append(group)
         return group, index_along(group.axes, shape)
 
@@ -278,6 +291,11 @@ class Planner:
         return link if self.holders[value] == {host} and fits and light and host.accepts(node) else None
 
 
+def is_small_constant(value: Value) -> bool:
+    """A library call gets such an operand from the program, which keeps it between calls."""
+    return isinstance(value.op, ops.Const) and value.size <= SMALL_ARRAY
+
+
 def viewed_array(value: Value) -> Value:
     """What must be in memory for a library call to read `value`, through views that cost it nothing."""
     while isinstance(value.op, ops.Reshape | ops.Transpose) or (
@@ -289,9 +307,8 @@ def viewed_array(value: Value) -> Value:
 
 def running_order(groups: Sequence[Group]) -> Iterator[Group]:
     """As near to the program's own order as the dependencies allow, so that arrays die when they would."""
-    rank = {group: -k for k, group in enumerate(groups)}
     waiting = {group: len(group.earlier) for group in groups}
-    ready = [rank[group] for group in groups if not group.earlier]
+    ready = [-group.number for group in groups if not group.earlier]
     heapq.heapify(ready)
     while ready:
         group = groups[-heapq.heappop(ready)]
@@ -299,7 +316,7 @@ def running_order(groups: Sequence[Group]) -> Iterator[Group]:
         for reader in group.later:
             waiting[reader] -= 1
             if not waiting[reader]:
-                heapq.heappush(ready, rank[reader])
+                heapq.heappush(ready, -reader.number)
 
 
 def assemble(graph: Graph, groups: Sequence[Group]) -> Graph:
@@ -315,7 +332,9 @@ def assemble(graph: Graph, groups: Sequence[Group]) -> Graph:
     for group in running_order(groups):
         node = group.first
         if group.library:
-            results = node.on([viewed(value, viewed_array(value)) for value in node.inputs])
+            results = node.on(
+                [v if is_small_constant(v) else viewed(v, viewed_array(v)) for v in node.inputs]
+            )
             memory.update(zip(node.outputs, results, strict=True))
             continue
         members = sorted(group.members, key=lambda member: member.serial)

@@ -27,13 +27,15 @@ class Refusal(Enum):
     OTHER_AXIS = "it reduces along other axes than this kernel sweeps"
     RECOMPUTE = "computing it at every use would cost more than storing it"
     IN_PLACE = "it is written in place"
+    OVERWRITTEN = "its array is written over before this kernel runs"
     FULL = "this kernel reached its size limit"
 
 
 class Group:
     """A kernel, or with `library` a call between kernels."""
 
-    def __init__(self, first: Node, shape: Shape = (), library: bool = False) -> None:
+    def __init__(self, number: int, first: Node, shape: Shape = (), library: bool = False) -> None:
+        self.number = number  # groups are made from the end of the program back
         self.first = first
         self.library = library
         self.axes = [Axis(extent) for extent in long_extents(shape)]
@@ -85,7 +87,7 @@ class Group:
         return True
 
     def sweep_for(self, index: Index, extents: Shape, size: int) -> list[Axis] | None:
-        """The axes along which a reduction of `extents` to `size` elements, read at `index`, would run here."""
+        """The axes that a reduction of `extents` to `size` elements, read at `index`, would sweep here."""
         used = axes_of(index)
         unused = [axis for axis in self.axes if axis not in used]
         if any(root.write is Write.SCATTER for root in self.roots.values()):
@@ -108,7 +110,7 @@ class Group:
             self.axes += [axis for axis in swept if axis not in self.axes]
 
     def open_reductions(self) -> list[Value]:
-        """Reductions that nothing here reads. They leave the choice of the swept axes to those that are read."""
+        """Reductions that nothing here reads. They leave the choice of swept axes to those that are read."""
         return [value for value, root in self.roots.items() if root.write is Write.ACROSS]
 
     def axes_reduced(self, value: Value) -> list[Axis]:

@@ -57,7 +57,7 @@ class Planner:
                 self.add_fused(node, lifetimes)
             elif isinstance(node.op, ops.View):
                 self.add_view(node)
-            elif isinstance(node.op, ops.Table):
+            elif isinstance(node.op, ops.Table | ops.Const):
                 self.add_table(node)
             elif loops := recurrence_loops(node, UNBOUNDED):
                 self.add_recurrence(node, loops)
@@ -92,9 +92,12 @@ class Planner:
             self.places[node.output] = Place(name, node.output.shape, strides=())
 
     def add_table(self, node: Node) -> None:
-        name, evaluate = self.script.variable(), node.op.bind(self.host)
-        self.script.lines.append(Line([name], lambda: functools.partial(lambda array: array, evaluate()), []))
-        self.places[node.output] = Place(name, node.output.shape)
+        def make() -> Callable[[], Array]:
+            array = self.host.xp.asarray(node.op.bind(self.host)(), order="C")
+            return lambda: array
+
+        self.places[node.output] = place = Place(self.script.variable(), node.output.shape)
+        self.script.lines.append(Line([place.name], make, []))
 
     def add_library_call(self, node: Node) -> None:
         names = [self.script.variable() for _ in node.outputs]

@@ -27,7 +27,7 @@ def compiled(kernel: Kernel, variant: Variant, cause: str) -> Loaded:
     )
 
 
-class Record(np.ndarray):  # type: ignore[type-arg]
+class Record(np.ndarray):
     """What `launch` in runtime.ll reads. It keeps alive the code and the numbers that it points to."""
 
     keeps: object

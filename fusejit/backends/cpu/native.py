@@ -1,4 +1,4 @@
-"""Loads `runtime.ll` and gives its functions to Python as built-ins, which cost far less than ctypes calls."""
+"""Loads `runtime.ll` and gives its functions to Python as built-ins, far cheaper to call than ctypes'."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 from fusejit.backends import cache
 from fusejit.backends.cpu.target import Loaded, compile_object, host_target, load_object, toolchain_version
 
+RUNTIME = Path(__file__).with_name("runtime.ll")
 MOST_THREADS = 256
 SPARE_BYTES = 256 << 20
 
@@ -47,7 +48,7 @@ def machine_code(text: str, cause: str | None) -> Loaded:
 
 class Runtime:
     def __init__(self) -> None:
-        self.code = machine_code(Path(__file__).with_name("runtime.ll").read_text(), None)
+        self.code = machine_code(RUNTIME.read_text(), None)
         self.definitions = {
             name: MethodDef(name.encode(), self.code.address(name), METH_FASTCALL, None)
             for name in ("launch", "allocate")

@@ -194,9 +194,9 @@ class Nest:
             with (
                 count(scalars, start, stop)
                 if self.kernel.vector is not None
-                else nullcontext(self.zero) as position
+                else nullcontext(self.zero) as only
             ):
-                body(VectorScope(outer, narrow, position, None, False))
+                body(VectorScope(outer, narrow, only, None, False))
             return
         low, high = map(self.frame.size, self.kernel.interior) if self.kernel.interior else (start, stop)
         last_whole = least(high, stop) - wide.width

@@ -62,7 +62,7 @@ class Scope:
         if code in COMPUTED:
             return compute(self.lanes, self.frame.kernel, number, [self.value(arg) for arg in args])
         if code is Code.CONSTANT:
-            return self.frame.constants[detail]
+            return self.frame.constants[int(detail)]
         assert linear is not None
         if code is Code.LOAD:
             return from_memory(self.load(detail, linear, memory_dtype(dtype), args), dtype)

@@ -15,6 +15,8 @@ TILE_RUN, TILE_THREADS = 4, 8  # across a transposed operand, a warp covers 8 x 
 
 # Enough blocks to fill any current GPU several times over.
 ENOUGH_BLOCKS = 2048
+# Indices below this fit 32 bits, with room for the lanes that run past the end.
+NARROW_REACH = 2**30
 MOST_BLOCKS = 2**31 - 1
 # Below this a launch takes as long as its work, so one general kernel serves every size.
 SMALL = 1 << 16
@@ -119,7 +121,7 @@ def plan(launch: Launch, may_vectorise: bool = True, partial_rows: int | None = 
     run, aligned = choose_run(launch, may_vectorise and not (is_small and kernel.rank > 1))
     runs = ceil_div(length, run)
     geometry = Geometry(run, 1, THREADS, aligned=aligned, ragged=run > 1 and (is_small or length % run > 0))
-    geometry = replace(geometry, wide_index=max(launch.reach, launch.rows, launch.row_length) >= 2**30)
+    geometry = replace(geometry, wide_index=max(launch.reach, launch.rows, launch.row_length) >= NARROW_REACH)
     numbers = {f"size{k}": size for k, size in enumerate(launch.sizes)} | {"runs": runs}
     numbers["row_items"] = launch.rows if kernel.lanes_in_row else launch.rows // length * runs
     numbers["sweep_items"] = launch.row_length // length * runs if kernel.lanes_in_row else launch.row_length

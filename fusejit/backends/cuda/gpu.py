@@ -66,5 +66,5 @@ class Gpu(CudaDevice):
         return empty
 
     def upload(self, scalar: Array) -> Array:
-        # A fill is a kernel: unlike a copy from the host, it waits for nothing and can be captured in a graph.
+        # A fill is a kernel: unlike a copy from the host, it waits for nothing and a graph can capture it.
         return self.xp.full(scalar.shape, scalar.flat[0], scalar.dtype)

@@ -62,7 +62,7 @@ def width_of(operand: Any) -> int:
 def define(
     name: str, parameters: str, result: Callable[..., Any], build: Callable[..., Sequence[Any]]
 ) -> None:
-    """`result` gives (scalar type, lanes) from the operands' types. `build` gets each operand as a list of lanes.
+    """`result` gives (scalar type, lanes) from the operands' types; `build` gets each as a list of lanes.
 
     A parameter named in capitals is an integer literal. The code is built once for each set of types, as
     a function that NVVM inlines.
@@ -233,12 +233,13 @@ for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}.items():
 for _name, _parameters in C_FUNCTIONS.items():
     lanewise(_name, _parameters, lambda call, *lanes, name=_name: call.libdevice(name, *lanes))
 
-# fmt: off
 lanewise("fast_add", "a b", lambda call, a, b: call.builder.fadd(a, b))
 lanewise("fast_sub", "a b", lambda call, a, b: call.builder.fsub(a, b))
 lanewise("fast_mul", "a b", lambda call, a, b: call.builder.fmul(a, b))
 lanewise("fast_div", "a b", lambda call, a, b: call.asm(a.type, "div.full.f32 $0, $1, $2;", "=f,f,f", a, b))
-lanewise("neg", "x", lambda call, x: call.builder.fsub(x.type(-0.0), x) if is_real(call) else call.builder.neg(x))
+lanewise(
+    "neg", "x", lambda call, x: call.builder.fsub(x.type(-0.0), x) if is_real(call) else call.builder.neg(x)
+)
 lanewise("and_", "a b", lambda call, a, b: call.builder.and_(a, b))
 lanewise("or_", "a b", lambda call, a, b: call.builder.or_(a, b))
 lanewise("xor", "a b", lambda call, a, b: call.builder.xor(a, b))
@@ -247,17 +248,37 @@ lanewise("shl", "x n", lambda call, x, n: call.builder.shl(x, n))
 lanewise("shr", "x n", lambda call, x, n: (call.builder.ashr if is_signed(call) else call.builder.lshr)(x, n))
 lanewise("select", "c a b", lambda call, c, a, b: call.builder.select(c, a, b))
 lanewise("convert", "x to", convert)
-lanewise("bitcast", "x to", lambda call, x, _: call.builder.bitcast(x, call.type(call.operands[1].instance_type)))
-lanewise("from_half", "x", lambda call, x: call.asm(ir.FloatType(), "cvt.f32.f16 $0, $1;", "=f,h", x), types.float32)
+lanewise(
+    "bitcast", "x to", lambda call, x, _: call.builder.bitcast(x, call.type(call.operands[1].instance_type))
+)
+lanewise(
+    "from_half",
+    "x",
+    lambda call, x: call.asm(ir.FloatType(), "cvt.f32.f16 $0, $1;", "=f,h", x),
+    types.float32,
+)
 lanewise("to_half", "x", lambda call, x: call.asm(I16, "cvt.rn.f16.f32 $0, $1;", "=h,f", x), types.uint16)
 lanewise("max_nan", "a b", lambda call, a, b: call.asm(a.type, "max.NaN.f32 $0, $1, $2;", "=f,f,f", a, b))
 lanewise("min_nan", "a b", lambda call, a, b: call.asm(a.type, "min.NaN.f32 $0, $1, $2;", "=f,f,f", a, b))
-lanewise("offset", "x by base", lambda call, x, by, base: call.builder.add(call.builder.mul(x, by, flags=["nsw"]), base, flags=["nsw"]))
+lanewise(
+    "offset",
+    "x by base",
+    lambda call, x, by, base: call.builder.add(call.builder.mul(x, by, flags=["nsw"]), base, flags=["nsw"]),
+)
 lanewise("divide_by_magic", "x magic shift", divide_by_magic)
 lanewise("shuffle_xor", "offset x", shuffle_xor)
 
 define("any_lane", "x", lambda x: (types.boolean, 1), any_lane)
 define("fan", "x COUNT STEP", lambda x, count, step: (scalar_of(x), width_of(x) * count), fan)
-define("pick", "x START COUNT STEP", lambda x, start, count, step: (scalar_of(x), count), lambda call, x, start, count, step: [x[(start + k * step) % len(x)] for k in range(count)])
-define("transposed", "x COLUMNS", lambda x, columns: (scalar_of(x), width_of(x)), lambda call, x, columns: [lane for k in range(columns) for lane in x[k::columns]])
-# fmt: on
+define(
+    "pick",
+    "x START COUNT STEP",
+    lambda x, start, count, step: (scalar_of(x), count),
+    lambda call, x, start, count, step: [x[(start + k * step) % len(x)] for k in range(count)],
+)
+define(
+    "transposed",
+    "x COLUMNS",
+    lambda x, columns: (scalar_of(x), width_of(x)),
+    lambda call, x, columns: [lane for k in range(columns) for lane in x[k::columns]],
+)

@@ -1,4 +1,4 @@
-"""Launches as plain data, shared by the GPU and the emulator, which differ only in how they start a kernel."""
+"""Launches as plain data, shared by the GPU and the emulator, which differ only in starting a kernel."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ class Thread:
         return [flat, *reversed(found)]
 
     def locate(self, scope: Scope, axes: range, flat: Lane, limit: Lane, run: int) -> Lane:
-        """Give the axes their values at these flat positions, `run` lanes each. Returns which lanes are real."""
+        """Give the axes their values at these flat positions, `run` lanes each. Returns the real lanes."""
         kernel, out = self.kernel, self.out
         real = out.fan(flat < limit, run)
         extents = ["runs" if axis == kernel.vector else f"size{axis}" for axis in axes]

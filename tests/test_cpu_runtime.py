@@ -1,0 +1,226 @@
+"""Threads, buffers and processors."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from agreement import assert_same
+from schedule_cases import CASES, arguments, expected, softmax
+
+import fusejit
+from fusejit import config
+from fusejit.backends.cpu import device, native
+from fusejit.backends.cpu.sweeps import generate
+from fusejit.backends.cpu.target import NAMED_TARGETS, compile_object, load_object
+from fusejit.frontend.inspection import inspect_call
+from fusejit.lru import RecentlyUsed
+
+
+def run_script(script, folder, **environment):
+    path = folder / "script.py"
+    path.write_text("import numpy as np, fusejit\n" + textwrap.dedent(script))
+    return subprocess.check_output(
+        [sys.executable, path], env=os.environ | environment, text=True, timeout=200
+    ).split()
+
+
+def test_results_do_not_depend_on_the_thread_count(tmp_path):
+    script = """
+        import hashlib, os
+        x = np.random.default_rng(0).standard_normal((900, 1001)).astype(np.float32)
+        before = len(os.listdir("/proc/self/task"))
+        sums = fusejit.jit(lambda x: [np.exp(x).sum(axis) for axis in (None, 0, 1)], strict=True)(x)
+        print(hashlib.sha256(b"".join(s.tobytes() for s in sums)).hexdigest())
+        print(len(os.listdir("/proc/self/task")) - before)
+    """
+
+    digests, started = zip(*[run_script(script, tmp_path, FUSEJIT_NUM_THREADS=n) for n in "125"], strict=True)
+
+    assert len(set(digests)) == 1
+    assert started == ("0", "1", "4")
+
+
+def test_the_thread_count_follows_the_affinity_and_rejects_nonsense(monkeypatch):
+    monkeypatch.delenv("FUSEJIT_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 3, 9}, raising=False)
+    assert config.thread_count() == 3
+
+    monkeypatch.setenv("FUSEJIT_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="FUSEJIT_NUM_THREADS"):
+        config.thread_count()
+
+
+def test_eight_threads_share_the_pool_from_the_first_call_on(rng):
+    compiled = fusejit.jit(lambda x: softmax(x * 1.0625), strict=True)
+    inputs = [rng.standard_normal((200, 500)) for _ in range(8)]
+
+    def worst_error(x):
+        want = softmax(x * 1.0625)
+        return max(np.abs(compiled(x) / want - 1).max() for _ in range(100))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert max(pool.map(worst_error, inputs)) < 1e-13
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_process_runs_threaded_kernels_after_its_parent_has(method, tmp_path):
+    script = f"""
+        import multiprocessing
+
+        @fusejit.jit(strict=True)
+        def total(x):
+            return np.sqrt(x * x).sum()
+
+        if __name__ == "__main__":
+            total(np.ones(2**20))
+            with multiprocessing.get_context({method!r}).Pool(2) as pool:
+                print(*pool.map(total, [np.full(2**20, -k, float) for k in (1, 2, 3)]), total(np.ones(2**20)))
+    """
+
+    printed = run_script(script, tmp_path, FUSEJIT_NUM_THREADS="3")
+
+    assert [float(total) / 2**20 for total in printed] == [1, 2, 3, 1]
+
+
+def test_ctrl_c_stops_a_compiled_loop_that_never_ends(tmp_path):
+    script = """
+        import os, signal, threading
+
+        @fusejit.jit(strict=True)
+        def halve(x, low):
+            return fusejit.while_loop(lambda v: v > low, lambda v: v / 2, x)
+
+        halve(np.float64(8), np.float64(1))
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            halve(np.float64(8), np.float64(-1))
+        except KeyboardInterrupt:
+            print("stopped", halve(np.float64(8), np.float64(3)))
+    """
+
+    assert run_script(script, tmp_path) == ["stopped", "2.0"]
+
+
+def test_ctrl_c_while_compiling_leaves_the_function_usable(monkeypatch, tmp_path):
+    def interrupted(text, target):
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("FUSEJIT_CACHE_DIR", str(tmp_path))
+    compiled, x = fusejit.jit(lambda x: np.cbrt(x) - np.trunc(x) * x), np.arange(9.0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(native, "compile_object", interrupted)
+        compiled(x)
+
+    np.testing.assert_allclose(compiled(x), np.cbrt(x) - x * x)
+
+
+def test_memory_is_reused_only_once_no_view_of_it_is_left():
+    double, x = fusejit.jit(lambda x: x * 2, strict=True), np.ones(50_001)
+    result = double(x)
+    address, view = result.ctypes.data, result[10:20]
+    assert (result.flags.owndata, result.base, address % 64) == (True, None, 0)
+
+    del result
+    others = [double(x * k) for k in range(3)]
+    assert address not in [other.ctypes.data for other in others]
+    assert (view == 2).all()
+
+    del view
+    assert double(x).ctypes.data == address
+
+
+def test_a_pooled_result_can_be_resized():
+    result = fusejit.jit(lambda x: x + 1, strict=True)(np.ones(50_000))
+
+    result.resize(80_000, refcheck=False)
+
+    np.testing.assert_array_equal(result, np.repeat([2, 0], [50_000, 30_000]))
+
+
+def test_the_buffer_pool_is_bounded():
+    runtime = native.runtime()
+
+    for k in range(40):
+        runtime.allocate((native.SPARE_BYTES // 7 + k,), np.dtype(np.uint8))
+
+    assert native.SPARE_BYTES // 2 < runtime.variable("spare_bytes").value <= native.SPARE_BYTES
+    assert np._core.multiarray.get_handler_name() == "default_allocator"
+
+
+@pytest.mark.slow
+def test_a_sum_over_a_huge_broadcast_needs_little_memory(tmp_path):
+    script = """
+        a = np.arange(70_000.0)
+        print(fusejit.jit(lambda a, b: (a + b).sum(), strict=True)(a[:, None], a[None, :]))
+        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    """
+
+    total, peak_kilobytes = map(float, run_script(script, tmp_path))
+
+    assert total == 70_000**2 * 69_999
+    assert peak_kilobytes < 300_000
+
+
+def test_an_output_too_large_to_allocate_is_a_memory_error():
+    outer = fusejit.jit(lambda x: x[:, None] + x)
+
+    with pytest.raises(MemoryError):
+        outer(np.broadcast_to(1.0, 2**25))
+    assert outer(np.ones(2)).sum() == 8
+
+
+@pytest.mark.slow
+def test_many_calls_and_many_shapes_leave_memory_flat(tmp_path):
+    script = """
+        f = fusejit.jit(lambda x, k: np.exp(x * k).sum(), strict=True)
+
+        def kilobytes_after(lengths):
+            for n in lengths:
+                f(np.ones(n), 0.5)
+            return open("/proc/self/status").read().split("VmRSS:")[1].split()[0]
+
+        print(*map(kilobytes_after, [range(1, 1000), range(1000, 6000), [9] * 100_000]))
+    """
+
+    settled, after_shapes, after_calls = map(int, run_script(script, tmp_path))
+
+    assert after_shapes - settled < 4000
+    assert after_calls - after_shapes < 1000
+
+
+def launches_of(name):
+    segments = inspect_call(CASES[name][0], tuple(arguments(name)), {}, "cpu").segments
+    return [kernel.source.__self__ for segment in segments for kernel in segment.program.kernels]
+
+
+SAMPLE = ["map_half", "stencil", "channels", "transposed", "rows_columns_and_total", "reductions_of_columns"]
+EVERY_CASE = [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in CASES]
+
+
+@pytest.mark.parametrize("processor", NAMED_TARGETS)
+@pytest.mark.parametrize("name", EVERY_CASE)
+def test_kernels_compile_for_other_processors_and_agree_where_they_can_run(name, processor, monkeypatch):
+    target = NAMED_TARGETS[processor]
+    built = functools.cache(lambda kernel, variant: compile_object(generate(kernel, variant, target), target))
+    assert all(
+        built(each.launch.kernel, each.schedule.variant).startswith(b"\x7fELF") for each in launches_of(name)
+    )
+    if target.runs_here:
+        monkeypatch.setattr(
+            device, "compiled", lambda kernel, variant, cause: load_object(built(kernel, variant))
+        )
+        monkeypatch.setattr("fusejit.frontend.steps._programs", RecentlyUsed(8))
+        args = arguments(name)
+
+        assert_same((fusejit.jit(CASES[name][0], strict=True)(*args), args), expected(name))
+        assert built.cache_info().hits
+
+
+@pytest.mark.parametrize("processor", [name for name, target in NAMED_TARGETS.items() if target.is_arm])
+def test_the_runtime_compiles_for_arm(processor):
+    assert b"launch" in compile_object(native.RUNTIME.read_text(), NAMED_TARGETS[processor])

@@ -1,0 +1,193 @@
+"""What can be known about the CUDA kernels without a GPU: they link, do not spill, and waste no traffic."""
+
+import functools
+import re
+import warnings
+
+import gallery
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.special
+from schedule_cases import CASES, arguments, softmax
+
+import fusejit
+from fusejit.backends.cuda import availability, compiler, staging
+from fusejit.backends.cuda.launches import magic
+from fusejit.frontend.inspection import inspect_call
+from fusejit.runtime.program import choose_device
+
+CAPABILITIES = [(9, 0), *[pytest.param(cc, marks=pytest.mark.slow) for cc in ((7, 5), (8, 0), (12, 0))]]
+
+
+class Untouched:
+    """Arguments that only lend their shapes: their pages are never used."""
+
+    def normal(self, shape, dtype):
+        return np.empty(shape, dtype)
+
+    def between(self, low, high, shape, dtype):
+        return np.empty(shape, dtype)
+
+
+def gallery_rows(draws=None):
+    rows = {}
+    for name, (function, make, argnums) in gallery.workloads(np, scipy.special.erf, draws).items():
+        rows[name] = function, make
+        if argnums:
+            gradient = fusejit.grad(gallery.weighted_sum(np, function), argnums, backend="cuda-emulator")
+            rows[f"{name}_grad"] = gradient, functools.partial(with_weight, name, make)
+    return rows
+
+
+def with_weight(name, make, n):
+    args = make(n)
+    is_loss = name in ("logistic_nll", "pair_energy", "total_variation")
+    return [*args, np.ones(() if is_loss else args[name == "lstm_cell"].shape, args[0].dtype)]
+
+
+def sources(function, args, capability):
+    segments = inspect_call(function, tuple(args), {}, "cuda").segments
+    launches = [kernel.source.__self__ for segment in segments for kernel in segment.program.kernels]
+    assert launches
+    return [launch.source_for(launch.plan, capability) for launch in launches]
+
+
+def assert_links_without_spills(source, capability):
+    ptx = compiler.ptx(source, capability)
+    cubin, report = compiler.link(ptx, capability)
+    assert cubin.startswith(b"\x7fELF")
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+    return ptx
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
+@pytest.mark.parametrize("row", gallery_rows())
+def test_gallery_kernels_link_without_spills_or_stray_doubles(row, capability):
+    function, make = gallery_rows(Untouched())[row]
+    args = make(2**26)
+
+    for source in sources(function, args, capability):
+        ptx = assert_links_without_spills(source, capability)
+        assert (".f64" in ptx) == (args[0].dtype == np.float64)
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_floats_link(dtype, capability):
+    for source in sources(softmax, [np.empty((4096, 1024), dtype)], capability):
+        assert ".v4.b32" in assert_links_without_spills(source, capability)
+
+
+def test_a_row_of_32768_floats_stays_in_registers():
+    x = np.empty((256, 32_768), np.float32)
+
+    (source,) = sources(softmax, [x], (9, 0))
+
+    assert assert_links_without_spills(source, (9, 0)).count("ld.global") == 8
+
+
+def test_the_users_arithmetic_cannot_be_contracted_or_flushed():
+    def f(a, b, c):
+        return a * b + c - np.sqrt(a) / b
+
+    args = [np.empty(1000, np.float32)] * 3
+    (strict,) = fusejit.explain(f, *map(np.copy, args), backend="cuda").kernels
+    (fast,) = fusejit.explain(fusejit.jit(f, fastmath=True), *map(np.copy, args), backend="cuda").kernels
+
+    operations = set(re.findall(r"\b(?:add|sub|mul|div|sqrt|fma)\.\S*f32", strict.assembly))
+    assert operations == {f"{name}.rn.f32" for name in ("add", "sub", "mul", "div", "sqrt")}
+    assert "fma.rn.f32" in fast.assembly
+
+
+def traffic_of(function, args):
+    compiled = (
+        function
+        if hasattr(function, "backend")
+        else fusejit.jit(function, backend="cuda-emulator", strict=True)
+    )
+    machine = choose_device("cuda-emulator", 0).machine
+    machine.reset_traffic()
+    results = compiled(*args)
+    return machine.traffic, results if isinstance(results, tuple) else (results,)
+
+
+@pytest.mark.parametrize("row", [row for row in gallery_rows() if not row.startswith(("pair", "total"))])
+def test_elementwise_and_row_kernels_move_no_needless_bytes(row):
+    function, make = gallery_rows()[row]
+    args = make(2**18)
+    if row == "layernorm_grad":
+        # Below 16,384 rows it spends traffic on extra partial sums, to keep more of the GPU busy.
+        args = [np.resize(x, (16_384, 128)[-x.ndim :]) for x in args]
+
+    traffic, results = traffic_of(function, args)
+
+    least = sum(np.asarray(array).nbytes for array in (*args, *results))
+    assert traffic.distinct_bytes_moved <= 1.05 * least
+    assert traffic.sector_use >= 0.9
+    # Counting every request, only a layer norm reads more: each row asks the cache for the weights.
+    weights = sum(args[0].nbytes for array in args if array.ndim == 1 and row.startswith("layernorm"))
+    assert traffic.bytes_moved <= 1.05 * least + weights
+
+
+def test_a_transposed_operand_is_read_in_whole_sectors():
+    traffic, _ = traffic_of(lambda a, b: a + b.T, [np.ones((256, 256), np.float32) for _ in "ab"])
+
+    assert traffic.sector_use >= 0.9
+
+
+def test_a_misaligned_view_gets_a_scalar_kernel_of_its_own():
+    f = fusejit.jit(lambda x: x * np.float32(1.25) - x, backend="cuda-emulator", strict=True)
+    x = arguments("map")[0]
+    f(x[4:])
+
+    np.testing.assert_array_equal(f(x[1:-3]), x[1:-3] * 1.25 - x[1:-3])
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 1000, 1023, 65_537, 2**30 - 1])
+def test_division_by_multiplying_is_exact(divisor, rng):
+    x = np.concatenate([rng.integers(2**31, size=1000), [0, divisor - 1, divisor, 2**31 - 1]]).astype(object)
+    multiplier, shift = magic(divisor)
+
+    assert multiplier < 2**32
+    assert list((x + (x * multiplier >> 32)) >> shift) == list(x // divisor)
+
+
+def test_indices_are_64_bit_only_where_32_bits_would_not_do():
+    def f(x):
+        return x[:, None] * x
+
+    small, large = (sources(f, [np.empty(n, np.float32)], (9, 0))[0] for n in (2**12, 2**16))
+
+    assert "i64(" not in small.text
+    assert "i64(" in large.text
+    assert_links_without_spills(large, (9, 0))
+
+
+@pytest.mark.parametrize("name", ["stencil", "softmax_of_long_rows", "rows_columns_and_total", "transposed"])
+def test_64_bit_indices_give_the_same_results(name, monkeypatch):
+    function, args = CASES[name][0], arguments(name)
+    want = fusejit.jit(function, backend="cuda-emulator", strict=True)(*args)
+    monkeypatch.setattr("fusejit.backends.cuda.geometry.NARROW_REACH", 1)
+
+    # With one more result the program is not the one that is cached.
+    got, _ = fusejit.jit(lambda x: (function(x), x[0, 0]), backend="cuda-emulator", strict=True)(*args)
+
+    np.testing.assert_equal(got, want)
+
+
+def test_cuda_without_a_gpu_warns_once_and_runs_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(availability, "problem", lambda: "there is no GPU here.")
+    monkeypatch.setattr(staging, "gpu_is_usable", functools.cache(staging.gpu_is_usable.__wrapped__))
+    x = np.arange(5.0)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [
+            fusejit.jit(f, backend="cuda", strict=True)(x) for f in (lambda x: x * 1.125, lambda x: x - 1.125)
+        ]
+
+    np.testing.assert_array_equal(results, [x * 1.125, x - 1.125])
+    assert [(w.category, "there is no GPU here" in str(w.message)) for w in caught] == [
+        (fusejit.FallbackWarning, True)
+    ]

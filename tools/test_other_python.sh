@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Runs the CUDA and front-end tests under Python 3.12 with NumPy 2.5, which is what GPU machines have.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+venv=${1:-.venv}-3.12
+
+find_python() {
+    for candidate in python3.12 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin/python; do
+        if "$candidate" -c "" 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    echo "These tests need Python 3.12: put python3.12 on PATH, or install it with pyenv." >&2
+    return 1
+}
+
+if [ ! -x "$venv/bin/python" ]; then
+    python=$(find_python)
+    "$python" -m venv "$venv"
+fi
+"$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+    -e ".[emulator]" "numpy==2.5.*" cloudpickle hypothesis ml_dtypes mpmath pytest pytest-xdist scipy
+"$venv/bin/python" -m pytest -n auto -m "not slow" \
+    tests/test_{cuda_code,emulator,schedules,edge_cases,jit,guards,effects,substitution,cpu_runtime}.py
