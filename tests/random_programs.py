@@ -41,7 +41,8 @@ def random_step(rng, arrays, smooth):
     axis = rng.randrange(max(len(shape), 1))
     axes = tuple(k for k in range(len(shape)) if k == axis or rng.random() < 0.25)
     n, key = (shape or [1])[axis], random_key(rng, shape)
-    picks = f"(np.arange({rng.choice([1, 5, 40])}) * {rng.choice([1, 3, 7])} % {max(n, 1)} - {rng.choice([0, n])})"
+    count, step, below_zero = rng.choice([1, 5, 40]), rng.choice([1, 3, 7]), rng.choice([0, n])
+    picks = f"(np.arange({count}) * {step} % {max(n, 1)} - {below_zero})"
     picked = f"({'slice(None), ' * axis}{picks},)"
     reduction = rng.choice(["sum", "sum", "mean"] if smooth else ["sum", "sum", "max", "min"])
     made = [
@@ -62,7 +63,7 @@ def random_step(rng, arrays, smooth):
     writes = [
         f"{x}[{key}] = 2", f"{x}[{key}] += 1", f"{x}[{key}] = {y}", f"{x} += {y}",
         f"{x}[{key}] = {x}[{key}] * 2", f"{x}[{key}] = np.flip({x}[{key}])",
-        f"{x}[{picked}] = {x}[{picked}] + 1", f"np.add.at({x}, {picked}, 1)",
+        f"{x}[{picked}] = {x}[{picked}] + 1", f"np.add.at({x}, {picked}, {x}.dtype.type(1))",
     ]  # fmt: skip
     if not smooth:
         writes.append(f"{x}[{x} > 1] = -1")

@@ -10,26 +10,18 @@ import fusejit
 PACKAGE = Path(fusejit.__file__).parent
 # Each may import only itself and those before it.
 LAYERS = [
-    "errors",
-    "config",
-    "counters",
-    "lru",
-    "tree",
-    "ir",
-    "ops",
-    "autodiff",
-    "regions",
-    "passes",
-    "loops",
-    "backends",
-    "runtime",
-    "frontend",
-    "interop",
-    "report",
-    "api",
-    "gradient_check",
-    "__main__",
-    "__init__",
+    *("errors", "config", "counters", "lru", "tree", "ir", "ops", "autodiff", "regions", "passes", "loops"),
+    *(
+        "backends",
+        "runtime",
+        "frontend",
+        "interop",
+        "report",
+        "api",
+        "gradient_check",
+        "__main__",
+        "__init__",
+    ),
 ]
 
 

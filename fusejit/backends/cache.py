@@ -21,7 +21,7 @@ _written = 0
 
 
 def fetch(key: Sequence[str], build: Callable[[], bytes], cause: str | None) -> bytes:
-    """The code for `key`, which names the source, the toolchain and the target. `cause` counts a compilation."""
+    """The code for `key`, which names source, toolchain and target. With `cause`, a build is counted."""
     name = hashlib.sha256("\0".join([FORMAT, *key]).encode()).hexdigest()
     code = read(name)
     if code is None:

@@ -122,7 +122,7 @@ class Planner:
             self.place_root(node, Refusal.RECOMPUTE)
 
     def outlives_its_array(self, node: Node) -> bool:
-        """Whether a small slice is read after its array is written in place. Saving it spares a whole copy."""
+        """Whether a small slice is read after its array is written in place. Saving it spares a copy."""
         if not isinstance(node.op, ops.Slice) or node.inputs[0] not in self.chains:
             return False
         array, writer = node.inputs[0], self.chains[node.inputs[0]][0]

@@ -149,7 +149,7 @@ class AcrossRows(Nest):
             step.known[number] = lane.convert(self.kernel.code[number].dtype) if is_total else lane
 
     def row_values(self, wanted: list[int]) -> list[int]:
-        """What a sweep reads that varies across the lanes, stays the same along it, and is more than a load."""
+        """What a sweep reads that varies across lanes, stays the same along it, and is more than a load."""
         kernel = self.kernel
         swept = [k for k in kernel.cone(wanted, self.stacked) if kernel.dependence[k] & kernel.swept_axes]
         read = dict.fromkeys(

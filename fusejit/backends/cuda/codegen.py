@@ -137,10 +137,11 @@ class Block(Thread):
         else:
             self.row_thread, self.sweep_thread = self.split_thread(geometry.row_threads)
         self.is_leader = self.sweep_thread.equals(0)
+        slots = self.warps * geometry.row_threads * self.row_width
         self.shared = {
             reduction: out.bind(
                 dtype,
-                f"cuda.shared.array({self.warps * geometry.row_threads * self.row_width}, {type_name(dtype)})",
+                f"cuda.shared.array({slots}, {type_name(dtype)})",
             )
             for reduction in (kernel.reductions if self.warps > 1 else ())
             for dtype in [memory_dtype(kernel.code[reduction].dtype)]
@@ -324,9 +325,8 @@ class Block(Thread):
         with out.block(f"if {(self.sweep_thread & (2**in_warp - 1)).equals(0).text}"):
             at = out.fan(self.offset(self.sweep_thread >> in_warp, slots, own), self.row_width, 1)
             for reduction, total in totals.items():
-                out.line(
-                    f"store_shared({self.shared[reduction].text}, {at.text}, {to_memory(total, total.dtype).text})"
-                )
+                raw = to_memory(total, total.dtype)
+                out.line(f"store_shared({self.shared[reduction].text}, {at.text}, {raw.text})")
         out.line("cuda.syncthreads()")
         at = out.fan(out.fan(own, self.warps, slots), self.row_width, 1)
         for reduction, total in totals.items():

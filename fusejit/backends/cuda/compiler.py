@@ -1,4 +1,4 @@
-"""numba.cuda source to PTX, and PTX to a cubin. Neither needs a GPU, and a hit in the cache imports no Numba."""
+"""numba.cuda source to PTX, and PTX to a cubin. Neither needs a GPU, and a cache hit imports no Numba."""
 
 from __future__ import annotations
 

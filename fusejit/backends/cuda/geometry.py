@@ -1,4 +1,4 @@
-"""How a kernel's loops are laid over blocks, threads and lanes. It depends on sizes alone, never on the device."""
+"""How a kernel's loops are laid over blocks, threads and lanes. It depends on sizes, not on the device."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ def choose_run(launch: Launch, may_vectorise: bool) -> tuple[int, frozenset[Acce
 
 
 def plan(launch: Launch, may_vectorise: bool = True, partial_rows: int | None = None) -> Plan:
-    """`may_vectorise`: the pointers are aligned. `partial_rows` fixes how many copies a sum across rows writes."""
+    """`may_vectorise`: the pointers are aligned. `partial_rows`: the copies that a sum across rows writes."""
     kernel = launch.kernel
     length = 1 if kernel.vector is None else launch.sizes[kernel.vector]
     is_small = launch.rows * launch.row_length < SMALL
