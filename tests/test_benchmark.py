@@ -104,7 +104,7 @@ def test_nan_and_shapes_count_as_errors_only_where_they_differ(found, expected, 
 def test_gradients_and_pullbacks_are_compared_with_unfused_ops():
     for function in (fusejit.grad(lambda x: chain(x).sum()), fusejit.vjp(chain, X)[1]):
         result = fusejit.benchmark(function, X)
-        assert result.baseline == "op by op"
+        assert result.baseline == "unfused NumPy"
         assert result.relative_error < 1e-15
         assert result.peak_bytes < result.plain_peak_bytes
 

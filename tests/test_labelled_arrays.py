@@ -156,6 +156,14 @@ def test_labels_are_compared_on_every_call(a, same, other):
     assert fusejit.stats().fallbacks == before + 1
 
 
+@pytest.mark.filterwarnings("ignore::fusejit.FallbackWarning")
+def test_a_long_series_gets_the_dtype_that_pandas_gives_with_or_without_numexpr():
+    long, compiled = pd.Series(np.ones(1_000_001, np.float32)), fusejit.jit(lambda a: a * 0.1)
+    for setting in (False, False, False, True):
+        with pd.option_context("compute.use_numexpr", setting):
+            assert_same(compiled(long), long * 0.1)
+
+
 def test_a_write_to_a_series_happens_once():
     def bump(a):
         a += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +13,16 @@ import pandas as pd
 from fusejit.frontend.conversion import is_python_number
 from fusejit.frontend.recording import Slot
 from fusejit.frontend.trace import Trace
-from fusejit.interop.elementwise import name_of
+from fusejit.interop.elementwise import OPERATORS, name_of
 from fusejit.interop.labelled import REDUCTIONS, Labelled, require_agreement
 
 KINDS = (pd.Series, pd.DataFrame)
 # pandas gives infinity or NaN for an integer divided by zero, and reads numbers as truth values.
 DIVISIONS = (operator.floordiv, operator.mod, np.floor_divide, np.remainder)
 LOGICAL = (operator.and_, operator.or_, operator.xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+
+# pandas hands operators on more elements than this to numexpr, in which a Python number widens 32 bits to 64.
+NUMEXPR_FROM = 1_000_000
 
 
 def admit(trace: Trace, slot: Slot, name: str) -> Table | None:
@@ -38,6 +42,10 @@ def same_columns(a: Any, b: Any) -> bool:
 
 def same_labels(a: Any, b: Any) -> bool:
     return bool(a.identical(b) and a.dtype == b.dtype)
+
+
+def uses_numexpr() -> bool:
+    return "numexpr" in sys.modules and bool(pd.get_option("compute.use_numexpr"))
 
 
 def without_rows(original: Any) -> Any:
@@ -71,6 +79,9 @@ class Table(Labelled):
         weak = [x.dtype if x.ndim else x.dtype.type(1).item() for x in typed]
         if np.result_type(*weak) != np.result_type(*[x.dtype for x in typed]):
             raise self._refusal(f"{name_of(function)} with a wider NumPy scalar")
+        may_widen = function in OPERATORS and len(typed) < len(operands) and typed[0].dtype.itemsize == 4
+        if may_widen and self.size > NUMEXPR_FROM and self._trace.recording.guard(uses_numexpr):
+            raise self._refusal(f"{name_of(function)} through numexpr (the option compute.use_numexpr)")
         frames = [x._miniature for x in operands if isinstance(x, Table) and x._kind is pd.DataFrame]
         if not all(self._trace.recording.guard(same_columns, frames[0], other) for other in frames[1:]):
             raise self._refusal("aligning columns")

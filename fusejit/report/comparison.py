@@ -81,7 +81,7 @@ class Benchmark:
         charts = [(title, bars(amounts, spell)) for title, amounts, spell in self._charts()]
         title = tag("p.title", tag("b", self.name), self._title())
         notes = [tag("div.notice", note) for note in self.notes]
-        return str.__str__(page(title, *notes, table([*charts, *self._facts()])))
+        return page(title, *notes, table([*charts, *self._facts()]))
 
 
 def benchmark(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark:
@@ -114,7 +114,7 @@ def benchmark(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark:
         peak_bytes=ours.peak_bytes(),
         plain_peak_bytes=theirs.peak_bytes(),
         bandwidth_share=moved / time / copy_bandwidth(ours.xp, moved) if moved else None,
-        baseline="op by op" if isinstance(plain, Gradient | Pullback) else "the plain function",
+        baseline="unfused NumPy" if isinstance(plain, Gradient | Pullback) else "the plain function",
         notes=tuple(f"{title}: {cause}" for title, cause in wording.notices(report)),
     )
 

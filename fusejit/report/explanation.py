@@ -23,12 +23,12 @@ from fusejit.report.model import (
     Part,
     Plan,
     Saved,
-    Stage,
     Step,
     is_backward,
     without_views,
     work_in,
 )
+from fusejit.report.stages import Stage
 from fusejit.report.traffic import node_bytes, repeats
 from fusejit.report.wording import place
 from fusejit.runtime.info import KernelInfo, op_name
@@ -44,7 +44,7 @@ class Report(Findings):
     def _repr_html_(self) -> str:
         from fusejit.report import notebook  # not needed outside a notebook, so not loaded with the package
 
-        return str.__str__(notebook.render(self))
+        return notebook.render(self)
 
 
 def explain(f: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any) -> Report:

@@ -34,10 +34,10 @@ def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> Html:
     return tag("table", *head, *[tag("tr", *[tag("td", cell) for cell in row]) for row in rows])
 
 
-def page(*children: str) -> Html:
+def page(*children: str) -> str:
     style = Path(__file__).with_name("style.css").read_text()
     # Jupyter would otherwise typeset the dollar signs of PTX and of assembly as mathematics.
-    return tag("div.fusejit.tex2jax_ignore.mathjax_ignore", tag("style", Html(style)), *children)
+    return str(tag("div.fusejit.tex2jax_ignore.mathjax_ignore", tag("style", Html(style)), *children))
 
 
 def highlighted(lines: Sequence[str], language: str) -> list[Html]:

@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fusejit import ops
-from fusejit.ir import DType, Graph, Node, Shape, Source, Value, format_graph
+from fusejit.ir import DType, Graph, Node, Shape, Source, Value
 from fusejit.ir.graph import GradientSource
 from fusejit.passes.accesses import FREE, Copy
 from fusejit.passes.simplify import simplify
+from fusejit.report.stages import Stage
 from fusejit.report.traffic import unfused_bytes
 from fusejit.runtime.info import KernelInfo
 
@@ -89,15 +90,6 @@ class Saved(NamedTuple):
     dtype: DType
     nbytes: int
     origin: str
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    graph: Graph
-
-    def __str__(self) -> str:
-        return format_graph(self.graph, self.name.replace(" ", "_"))
 
 
 @dataclass(repr=False)

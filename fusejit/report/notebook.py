@@ -31,7 +31,7 @@ STAGES = {
 LEGEND = "Forward runs down and backward, in pink, runs up. Dashed arrows are the values that it reads."
 
 
-def render(report: Findings) -> Html:
+def render(report: Findings) -> str:
     top = [tag("p.title", tag("b", wording.subject(report)), f": {wording.headline(report)}")]
     top += [tag("div.notice", tag("b", f"{title}: "), cause) for title, cause in wording.notices(report)]
     if not report.parts:

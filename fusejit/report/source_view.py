@@ -83,4 +83,4 @@ def row(number: str, code: str, marks: dict[str, str]) -> Html:
     chips = [tag(f"span.chip{tint}", title) for title, tint in list(marks.items())[:MOST_CHIPS]]
     more = f"+{len(marks) - MOST_CHIPS}" if len(marks) > MOST_CHIPS else ""
     kind = f".used{min(marks.values(), key='.untinted'.__eq__)}" if marks else ""
-    return tag(f"div.line{kind}", tag("span", number), tag("span", code), tag("span", *chips, more))
+    return tag(f"div.line{kind}", tag("span", number), tag("pre", code), tag("span", *chips, more))

@@ -17,7 +17,7 @@ MOST_OPS_LISTED = 24
 MOST_REASONS = 4
 
 # The file in which IPython keeps a cell's text, whose name says nothing to a reader.
-_CELL = re.compile(r".*ipykernel_\d+.\d+\.py|<ipython-input-.*>")
+_CELL = re.compile(r"[^\s(]*ipykernel_\d+.\d+\.py|<ipython-input-[\w-]+>")
 _PLACE = re.compile(r"\(([^()]+):(\d+)\)")
 _DIRECTIONS = {"forward": "forward", "backward": "backward", "both": "forward and backward"}
 
@@ -78,9 +78,9 @@ def notices(report: Findings) -> list[tuple[str, str]]:
     """What keeps the call from being one cached program, each as a title and a cause."""
     found = []
     if report.fallback is not None:
-        found.append(("Runs as the plain function", report.fallback))
+        found.append(("Runs as the plain function", _CELL.sub("cell", report.fallback)))
     if report.retrace_reason is not None:
-        found.append(("Traced again on every call", report.retrace_reason))
+        found.append(("Traced again on every call", _CELL.sub("cell", report.retrace_reason)))
     makers = [part.traced.outputs[0].node for part in report.parts[:-1]]
     pauses = Counter(place(node.source if node else None) for node in makers)
     for where, count in pauses.most_common(MOST_REASONS):
