@@ -218,6 +218,7 @@ PRODUCTS = {
     "scipy.linalg.solve": lambda f, square, spd, m: [f(square, m[:, 0]), f(spd, m[:, 0], assume_a="pos")],
     "scipy.spatial.distance.cdist": lambda f, m, fortran: [f(m, fortran, k) for k in ("euclidean", "sqeuclidean", "cityblock", "chebyshev")],
     "scipy.spatial.distance.pdist": lambda f, m: f(m),
+    "scipy.spatial.distance.squareform": lambda f, m: (f(m.ravel()[:6]), f(f(m.ravel()[:3]))),
 }
 
 SIGNALS = {

@@ -357,3 +357,22 @@ def test_cuda_tensors_run_on_the_current_stream(dtype):
 
             assert y.is_cuda and y.dtype == dtype
             assert (y == 2048 * fill).all() and (gradient == 8 * fill).all()
+
+
+def test_empty_tensors_stay_in_the_tape():
+    x, weight = tensor(3), tensor(3, seed=1)
+    strict(lambda x: x[:0] * 2)(x).sum().backward()
+    strict(lambda batch: (batch * weight).sum())(tensor(0, 3, requires_grad=False)).backward()
+    assert x.grad.tolist() == weight.grad.tolist() == [0, 0, 0]
+
+
+def test_explain_shows_the_kernels_of_a_function_that_captures_a_parameter():
+    weight = torch.nn.Parameter(tensor(3))
+    (kernel,) = fusejit.explain(strict(lambda x: np.tanh(x * weight)), tensor(3)).kernels
+    assert list(kernel.ops) == ["multiply", "tanh"]
+
+
+def test_strict_refuses_the_methods_of_a_captured_tensor():
+    weight = tensor(3, requires_grad=False)
+    with pytest.raises(fusejit.TraceError, match=r"test_torch\.py:\d+: .*'numpy'"):
+        strict(lambda x: x * weight.numpy())(np.ones(3))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
 import traceback
 import types
@@ -35,6 +36,11 @@ FORGIVEN_DISAGREEMENTS = 1  # between two traces: a first call may fill a cache 
 # Each gets (compiled, args, kwargs) for a call with a foreign array, and gives its result or NotImplemented.
 FOREIGN_CALLS: list[Callable[[Compiled, tuple[Any, ...], dict[str, Any]], Any]] = []
 
+_COMPILER_FOLDERS = tuple(
+    os.path.join(os.path.dirname(config.__file__), folder, "")
+    for folder in ("passes", "loops", "backends", "runtime")
+)
+
 _current_trace = current.get
 
 
@@ -52,10 +58,19 @@ class History:
 
     plans: list[Plan] = field(default_factory=list)
     fallback: str | None = None
+    is_redefined: Callable[[], bool] | None = None  # whether the code that fell back has been replaced
     retrace_reason: str | None = None
     disagreements: int = 0
     claim: Callable[..., Any] | None = None
     flatten: Callable[[Any], Any] | None = None
+
+    def current_plan(self) -> Plan | None:
+        return next((plan for plan in self.plans if plan.root.holds()), None)
+
+    def still_falls_back(self) -> bool:
+        if self.is_redefined is not None and self.is_redefined():
+            self.fallback = self.is_redefined = None
+        return self.fallback is not None
 
 
 def _no_plan(leaves: Sequence[Any]) -> Any:
@@ -169,7 +184,7 @@ class Compiled:
                 return result
         if history.claim is not None:
             return history.claim(self, args, kwargs)
-        if history.fallback is not None:
+        if history.still_falls_back():
             count("fallback", f"{self.label}: {history.fallback}")
             return self.function(*args, **kwargs)
         return self._trace(arguments, history)
@@ -177,7 +192,7 @@ class Compiled:
     def _trace(self, arguments: Arguments, history: History) -> Any:
         count("trace", f"{self.label}: {_why_trace(history)}")
         trace = Trace("numpy" if config.disabled() else self.backend, self.fastmath)
-        plan = next((plan for plan in history.plans if plan.root.holds()), None)
+        plan = history.current_plan()
         try:
             with tracing(trace):
                 ending = trace_call(
@@ -211,8 +226,11 @@ class Compiled:
         if plan is None:
             if history.plans and not history.plans[0].is_confirmed:
                 history.retrace_reason = "something that it reads from outside changes between calls"
+            # Counted apart, so that states which alternate get confirmed and passing ones evict no good plan.
+            waiting = [each for each in history.plans if not each.is_confirmed]
             confirmed = [each for each in history.plans if each.is_confirmed]
-            history.plans = [Plan(steps, holds, input_count), *confirmed][:PLANS_PER_SIGNATURE]
+            kept = PLANS_PER_SIGNATURE - 1
+            history.plans = [Plan(steps, holds, input_count), *waiting[:kept], *confirmed[:kept]]
         elif not plan.absorb(steps, holds):
             history.plans = []
             history.disagreements += 1
@@ -222,6 +240,7 @@ class Compiled:
 
     def _recover(self, error: Exception, trace: Trace, arguments: Arguments, history: History) -> Any:
         """The trace raised. The plain function gives NumPy's own error, or else the answer."""
+        history.is_redefined = trace.environment.redefinition_check()
         refusal = trace.failure or (error if isinstance(error, TraceError) else None)
         if refusal is not None:
             if self.strict:
@@ -229,13 +248,26 @@ class Compiled:
             self._fall_back(str(refusal), History() if refusal is trace.failed_check else history)
             return self.function(*arguments.args, **arguments.kwargs)
         result = self.function(*arguments.args, **arguments.kwargs)
-        cause = f"tracing raised {type(error).__name__}: {error}"
-        message = describe_problem(_origin(error) or self.definition, cause)
+        message = self.describe_failure(error)
         if self.strict:
             raise TraceError(message) from error
         # A failed check that the function catches says nothing about the next call.
         self._fall_back(message, History() if error is trace.failed_check else history)
         return result
+
+    def describe_failure(self, error: Exception) -> str:
+        """The message for an error that the traced call raised and the plain function does not."""
+        lines = [Source(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
+        origin = next((line for line in reversed(lines) if not is_library_file(line.file)), self.definition)
+        raised = f"{type(error).__name__}: {error}"
+        inside = [line for line in lines if line.file.startswith(_COMPILER_FOLDERS)]
+        if not inside:
+            return describe_problem(origin, f"tracing raised {raised}")
+        return describe_problem(
+            origin,
+            f"internal error in fusejit, at {inside[-1]}: {raised}",
+            "This is a fault in fusejit, not in the function. Please report it.",
+        )
 
     def _refuse_cycle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         message = describe_problem(self.definition, "a list, dict or dataclass argument contains itself.")
@@ -268,15 +300,9 @@ def _why_trace(history: History) -> str:
         return history.retrace_reason
     if not history.plans:
         return "new types or shapes of arguments"
-    if not any(plan.root.holds() for plan in history.plans):
+    if (plan := history.current_plan()) is None:
         return "something that it reads from outside has changed"
-    return "a new path" if history.plans[0].is_confirmed else "checking that the second call agrees"
-
-
-def _origin(error: Exception) -> Source | None:
-    """The last line of the user's in the traceback."""
-    lines = [Source(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return next((line for line in reversed(lines) if not is_library_file(line.file)), None)
+    return "a new path" if plan.is_confirmed else "checking that the second call agrees"
 
 
 def _caller_level() -> int:

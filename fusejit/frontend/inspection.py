@@ -44,15 +44,19 @@ def inspect_call(
 
     # Values that Python forces are computed wherever the arrays are.
     trace = Trace("numpy" if backend == "numpy" else None, compiled.fastmath)
+    trace.is_rehearsal = True
     try:
         with tracing(trace):
             trace_call(
                 trace, compiled.function, compiled.transform, arguments, compiled.definition
             ).rehearse()
-    except TraceError as error:
-        if not compiled.has_plain_form:
+    except Exception as error:
+        refusal = trace.failure or (error if isinstance(error, TraceError) else None)
+        # Any other error is the function's own, unless a call has shown that the plain function runs.
+        cause = str(refusal) if refusal else compiled.history(arguments).fallback
+        if cause is None or not compiled.has_plain_form:
             raise
-        return Inspection(compiled.label, backend or "cpu", fallback=str(error))
+        return Inspection(compiled.label, backend or "cpu", fallback=cause)
     trace.environment.rollback()
 
     backend = backend or trace.options.backend

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from fusejit.frontend.conversion import is_concrete, parts_of, run_concrete
 from fusejit.frontend.guests import first_guest
@@ -49,7 +51,7 @@ def hook(name: str) -> Callable[[F], F]:
 
 
 def find(function: Callable[..., Any]) -> Implementation | None:
-    if function in FUNCTIONS:
+    if isinstance(function, Hashable) and function in FUNCTIONS:
         return FUNCTIONS[function]
     for dotted, implementation in NAMED.items():
         module, _, name = dotted.rpartition(".")
@@ -61,7 +63,11 @@ def find(function: Callable[..., Any]) -> Implementation | None:
 def name_of(function: Callable[..., Any]) -> str:
     module = getattr(function, "__module__", None) or ""
     public = ".".join(part for part in module.split(".") if not part.startswith("_"))
-    name = getattr(function, "__name__", repr(function))
+    name = getattr(function, "__name__", type(function).__name__)
+    if isinstance(function, np.vectorize):  # it bears the name of the function inside
+        public, name = "numpy", "vectorize"
+    elif inspect.ismethod(function):
+        name = f"{type(function.__self__).__name__.removesuffix('_gen')}.{name}"
     return f"{public.replace('numpy', 'np')}.{name}" if public else name
 
 

@@ -55,6 +55,7 @@ class Trace:
         self.operations = 0
         self.order = 0  # how many differentiations enclose the code being traced
         self.is_open = True
+        self.is_rehearsal = False  # for a report: nothing is delivered
         self.blamed: Source | None = None
         self.failure: TraceError | None = None  # kept even if the user's code catches it
         self.failed_check: Exception | None = None

@@ -20,7 +20,7 @@ from fusejit.frontend.recording import Slot
 from fusejit.frontend.results import Ending
 from fusejit.frontend.scalars import Number
 from fusejit.frontend.scopes import Region
-from fusejit.frontend.trace import Trace, active_trace, describe_problem, refuse
+from fusejit.frontend.trace import Trace, active_trace, refuse
 from fusejit.frontend.tracer import Kind, Tracer, wrap
 from fusejit.interop.torch_arrays import Unshareable, as_array, as_tensor, on_stream_of
 from fusejit.interop.torch_node import Tape, Tensor
@@ -29,6 +29,7 @@ from fusejit.ir import Graph, Value, inline
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 # Custom rules are traced this deep, since how often PyTorch will differentiate is not known yet.
 ORDER = 2
+CAPTURED = "a tensor from outside the function"
 
 Deliver = Callable[[Any], Any]
 
@@ -92,9 +93,7 @@ def capture(trace: Trace, slot: Slot) -> Tracer:
     recording = trace.recording
     recording.guard(type, slot)
     wanted = recording.guard(is_recorded, slot)
-    tracer: Tracer = trace.inputs.admit(
-        recording.call(captured_array, slot), "a tensor from outside the function"
-    )
+    tracer: Tracer = trace.inputs.admit(recording.call(captured_array, slot), CAPTURED)
     active_call().adopt(slot, tracer, wanted)
     return tracer
 
@@ -121,6 +120,7 @@ class OnTensors(Compiled):
 
     def _evaluate(self, function: Callable[..., Any], /, *leaves: Any) -> Any:
         trace, call = active_trace(), active_call()
+        self.failures.is_redefined = trace.environment.redefinition_check()
         structure = trace.environment.structure(self.structure)
         args, kwargs = structure.unflatten(leaves)
         with trace.region("a function of tensors", differentiated=True) as call.region:
@@ -154,9 +154,10 @@ class OnTensors(Compiled):
         except Exception as error:
             # NumPy code seldom runs on tensors; why it could not be compiled says more.
             raise failure from error
-        cause = describe_problem(self.definition, f"tracing raised {type(failure).__name__}: {failure}")
-        history = History() if isinstance(failure, Unshareable) else self.failures
-        self.compiled._fall_back(str(failure) if isinstance(failure, TraceError) else cause, history)
+        cause = str(failure) if isinstance(failure, TraceError) else self.describe_failure(failure)
+        if self.compiled.strict:
+            raise TraceError(cause) from failure
+        self.compiled._fall_back(cause, History() if isinstance(failure, Unshareable) else self.failures)
         return result
 
     def conclude(self, trace: Trace, result: Any, deliver: Deliver | None) -> Ending:
@@ -171,14 +172,18 @@ class OnTensors(Compiled):
             for leaf in leaves
             if isinstance(leaf, Tracer) and leaf.kind is not Kind.PYTHON and id(leaf) not in originals
         }
-        graph, captures = call.region.enclose([], [leaf.value for leaf in outputs.values()])
+        values, tape = [leaf.value for leaf in outputs.values()], None
+        # Work on empty arrays folds to constants, which no longer show what they came from.
+        has_empty = any(value.size == 0 for value in (*values, *call.adopted))
+        kept = [initial for initial, each in call.adopted.items() if each.wanted and has_empty]
+        graph, captures = call.region.enclose([], [*values, *kept])
+        graph = Graph(graph.inputs, graph.outputs[: len(values)])
         written = written_tensors(call)
         # What a tensor held before a write is saved as any other array is: as a copy.
         found = [None if value in written else call.adopted.get(value) for value in captures]
         tensors = [each for each in found if each is not None]
-        values, tape = [leaf.value for leaf in outputs.values()], None
         if any(each.wanted for each in tensors):
-            values, tape = recorded(trace, graph, captures, found)
+            values, tape = recorded(trace, graph, captures, found, has_empty)
         orders = [copy_order(leaf.shape, leaf.strides) for leaf in outputs.values()]
         orders += [()] * (len(values) - len(orders))
         places = {key: place for place, key in enumerate(outputs)}
@@ -193,7 +198,7 @@ class OnTensors(Compiled):
 
 
 def recorded(
-    trace: Trace, graph: Graph, captures: Sequence[Value], found: Sequence[Adopted | None]
+    trace: Trace, graph: Graph, captures: Sequence[Value], found: Sequence[Adopted | None], connect_all: bool
 ) -> tuple[list[Value], Tape]:
     """The outputs followed by what the backward pass saves, and a tape with the tensors' own axis order."""
     arguments = [value if each is None else each.value for value, each in zip(captures, found, strict=True)]
@@ -206,6 +211,7 @@ def recorded(
         [each is not None and each.wanted for each in found],
         [each is not None for each in found],
         trace.options,
+        connect_all=connect_all,
     )
     return inline(tape.forward.graph, arguments), tape
 
@@ -257,13 +263,14 @@ def call_on_tensors(compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str,
     key = (structure, records, *wanted.items())
     variant = compiled.variants.get(key, lambda: OnTensors(compiled, structure, wanted, records))
     assert isinstance(variant, OnTensors)
-    if variant.failures.fallback is not None:
+    if variant.failures.still_falls_back():
         count("fallback", f"{compiled.label}: {variant.failures.fallback}")
         return compiled.function(*args, **kwargs)
     try:
         return variant.on_arrays(leaves)
     except Exception as error:
-        if compiled.strict or isinstance(error, MemoryError):
+        is_refusal = compiled.strict and isinstance(error, TraceError)
+        if is_refusal or not compiled.has_plain_form or isinstance(error, MemoryError):
             raise
         failure = error
     return variant.recover(failure, args, kwargs)

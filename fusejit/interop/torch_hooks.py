@@ -31,8 +31,10 @@ def claim_call(compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]
 def claim_capture(trace: Trace, slot: Slot) -> Any:
     if not is_tensor(slot.content):
         return NotImplemented
-    from fusejit.interop import torch_calls
+    from fusejit.interop import torch_arrays, torch_calls
 
+    if trace.is_rehearsal:
+        return trace.inputs.admit(trace.recording.call(torch_arrays.as_array, slot), torch_calls.CAPTURED)
     if torch_calls.current_call.get() is None:
         trace.failure = Reroute(
             "the function reads a PyTorch tensor from outside.", torch_calls.call_on_tensors

@@ -46,15 +46,24 @@ class Tape:
 
     `forward` gives the graph's outputs, then the intermediate values to save. Inputs that are tensors, and
     outputs, are saved as they are, for PyTorch notices a write to them. Other inputs are saved as copies.
+    With `connect_all`, every float output needs a gradient and every wanted input gets one, if only zeros.
     """
 
     def __init__(
-        self, graph: Graph, wanted: Sequence[bool], is_tensor: Sequence[bool], options: Options
+        self,
+        graph: Graph,
+        wanted: Sequence[bool],
+        is_tensor: Sequence[bool],
+        options: Options,
+        *,
+        connect_all: bool = False,
     ) -> None:
         self.options = options
         self.output_count = len(graph.outputs)
         self.differentiable = differentiable_outputs(graph, wanted)
-        joint, self.reached = joint_graph(graph, wanted, self.differentiable)
+        if connect_all:
+            self.differentiable = [value.dtype.kind not in "biu" for value in graph.outputs]
+        joint, self.reached = joint_graph(graph, wanted, self.differentiable, connect_all)
         inputs, seeds = joint.inputs[: len(wanted)], joint.inputs[len(wanted) :]
         outputs, gradients = joint.outputs[: self.output_count], joint.outputs[self.output_count :]
 
@@ -113,7 +122,7 @@ def differentiable_outputs(graph: Graph, wanted: Sequence[bool]) -> list[bool]:
 
 
 def joint_graph(
-    graph: Graph, wanted: Sequence[bool], differentiable: Sequence[bool]
+    graph: Graph, wanted: Sequence[bool], differentiable: Sequence[bool], connect_all: bool
 ) -> tuple[Graph, list[int]]:
     """From the inputs and the seeds to the outputs and the gradients, and which inputs have one.
 
@@ -126,6 +135,8 @@ def joint_graph(
         cotangents[k] = Cotangent(value, ops.broadcast(is_present, value.shape) if len(seeds) > 1 else None)
     outputs, found = differentiate(graph, inputs, cotangents, wanted)
     gradients = {k: ops.dense(c) for k, c in enumerate(found) if c is not None}
+    if connect_all:
+        gradients = {k: ops.full_like(x, 0) for k, x in enumerate(inputs) if wanted[k]} | gradients
     joint = Graph(
         [*inputs, *[part for seed in seeds.values() for part in seed]], [*outputs, *gradients.values()]
     )

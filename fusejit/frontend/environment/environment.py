@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import logging
 import operator
 import types
@@ -81,8 +82,9 @@ class Environment:
         self.mirrors: list[classes.Mirror] = []
         self.tracked: list[Tracked] = []
         self.history: History | None = None
-        self.reads_floats = self.compares_identities = self.lists_attributes = False
+        self.reads_numbers = self.compares_identities = self.lists_attributes = False
         self.repeated: list[str] = []
+        self.definitions: list[tuple[Callable[[], Any], Any]] = []  # how to find each callable that was read
 
     def substitute(self, real: Any) -> Any:
         """The stand-in of an object whose identity the caller vouches for."""
@@ -99,6 +101,8 @@ class Environment:
             return real
         if is_atom(real) and type(real) is not tuple:
             return self._capture(real, source)
+        if callable(real) and not source.pinned:
+            self.definitions.append((source.fetch, real))
         if (link := self.seen.get(id(real))) is not None:
             if not (source.pinned and link.source.pinned):
                 self.conditions.require("{} is {}", source, link.source)
@@ -192,9 +196,9 @@ class Environment:
         return id(thing) in self.links or id(kind) in self.links or is_traced(thing) or is_foreign(thing)
 
     def _is_changing(self, value: Any, source: Source) -> bool:
-        if source.pinned or self.history is None or not is_inexact(value):
+        if source.pinned or self.history is None or not (type(value) is int or is_inexact(value)):
             return False
-        self.reads_floats = True
+        self.reads_numbers = True
         return self.history.is_changing(source.address, value)
 
     def note_function(self, function: types.FunctionType) -> None:
@@ -280,14 +284,25 @@ class Environment:
 
     def guards(self) -> Callable[[], bool]:
         """A check that everything read so far is unchanged."""
-        if self.history is not None and self.reads_floats:
-            # A plan that took a float as a constant cannot absorb a trace that takes it as an input.
+        if self.history is not None and self.reads_numbers:
+            # A plan that took a number as a constant cannot absorb a trace that takes it as an input.
             self.conditions.require("{}.epoch is {}", self.history, self.history.epoch)
         return self.conditions.check()
+
+    def redefinition_check(self) -> Callable[[], bool]:
+        """A check for whether any function or class that was read has since been replaced."""
+        return functools.partial(_is_redefined, self.definitions)
 
     def rollback(self) -> None:
         """Undo the draws of a trace whose results are thrown away."""
         self.generators.rewind()
+
+
+def _is_redefined(definitions: list[tuple[Callable[[], Any], Any]]) -> bool:
+    try:
+        return any(fetch() is not real for fetch, real in definitions)
+    except (LookupError, AttributeError, TypeError, ValueError):  # the place is gone
+        return True
 
 
 def _has_plain_keys(structure: Structure) -> bool:

@@ -1,4 +1,4 @@
-"""Which outside floats change between calls. One is a constant until it is seen to, and an input after."""
+"""Which outside numbers change between calls. One is a constant until it is seen to, and an input after."""
 
 from __future__ import annotations
 
@@ -10,20 +10,25 @@ from typing import Any
 from fusejit.frontend.environment.atoms import same
 
 LONGEST_HISTORY = 4096
+INTEGER_SETTINGS = 2  # an int that has had no more values than this is likely a size or a mode, not a counter
 
 
 class History:
     def __init__(self) -> None:
-        self.first_seen: dict[Hashable, Any] = {}
+        self.seen: dict[Hashable, list[Any]] = {}
         self.changing: set[Hashable] = set()
-        self.epoch = object()  # replaced whenever a float starts to change
+        self.epoch = object()  # replaced whenever a number starts to change
 
     def is_changing(self, address: Hashable, value: Any) -> bool:
         if address in self.changing:
             return True
-        if len(self.first_seen) >= LONGEST_HISTORY:
-            self.first_seen.clear()
-        if same(self.first_seen.setdefault(address, value), value):
+        if len(self.seen) >= LONGEST_HISTORY:
+            self.seen.clear()
+        earlier = self.seen.setdefault(address, [])
+        if any(same(each, value) for each in earlier):
+            return False
+        if len(earlier) < (INTEGER_SETTINGS if type(value) is int else 1):
+            earlier.append(value)
             return False
         if len(self.changing) >= LONGEST_HISTORY:
             self.changing.clear()

@@ -129,7 +129,7 @@ class Library:
             return type(operand) in (Tracer, Number)
         value = operand.value
         behind = [value, *[part for node in nodes_behind([value], lambda _: False) for part in node.inputs]]
-        return all(part.node is not None or part in self.captured for part in behind)
+        return all(part.node is not None or part in self.captured or not part.shape for part in behind)
 
     def _call_directly(
         self, target: Target, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -243,6 +243,9 @@ def _compiled_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         return function(*operands, **kwargs)
     if (method := distribution_method(function)) is not None:
         return operation(method)(*args, **kwargs)
+    if function is np.ndenumerate and len(args) == 1:
+        array = asarray(args[0])
+        return ((index, array[index]) for index in np.ndindex(array.shape))
     if owner is np.r_ or owner is np.c_:
         return _join(owner, args[0] if type(args[0]) is tuple else args)
     return NotImplemented if find(function) is None else call_function(function, args, kwargs)

@@ -5,6 +5,7 @@ The `overwrite_*` options permit writes that they do not require, and none happe
 
 from __future__ import annotations
 
+import math
 import sys
 from itertools import pairwise
 from typing import Any
@@ -180,6 +181,21 @@ def cdist(XA: Traced, XB: Traced, metric: Any = "euclidean") -> Traced:
     if a.shape[1] != b.shape[1]:
         raise ValueError("XA and XB must have the same number of columns (i.e. feature dimension.)")
     return _distances(a[:, None] - b, metric).copy()
+
+
+@implements("scipy.spatial.distance.squareform")
+def squareform(X: Traced) -> Traced:
+    x = traced(X)
+    if x.ndim == 2 and len(x) == x.shape[1]:
+        is_valid = (x == x.T).all() & (np.diagonal(x) == 0).all()
+        require(is_valid, ValueError, "a distance matrix must be symmetric, with a zero diagonal.")
+        return x[np.triu_indices(len(x), 1)]
+    side = math.isqrt(2 * x.size) + 1
+    if x.ndim != 1 or side * (side - 1) != 2 * x.size:
+        raise ValueError(f"an array of shape {x.shape} is neither a distance matrix nor its condensed form.")
+    places = np.zeros((side, side), np.intp)
+    places[np.triu_indices(side, 1)] = np.arange(1, x.size + 1)
+    return np.pad(x, (1, 0))[places + places.T]
 
 
 @implements("scipy.spatial.distance.pdist")
