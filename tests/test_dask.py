@@ -47,6 +47,7 @@ ELEMENTWISE = {
     "a number": (lambda x, k: k * x + np.exp(k), chunked(), 0.5),
     "the whole array's size": (lambda x: x / x.size + x.shape[0], chunked()),
     "broadcasting": (lambda x, y: x * y + y, chunked(), chunked(DATA[:, :1], (4, 1))),
+    "unary plus": (lambda x: +(x > 0), chunked()),
     "in place": (accumulated, chunked()),
 }
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fusejit
+from fusejit.report.diagram import Diagram
 
 X = np.random.default_rng(0).normal(size=(64, 128)).astype(np.float32)
 W = np.ones((128, 32), np.float32)
@@ -98,6 +99,18 @@ def test_a_fallback_gives_its_cause():
     )
 
 
+def test_an_error_of_the_function_is_raised():
+    with pytest.raises(ValueError, match="broadcast"):
+        fusejit.explain(lambda x, w: x + w, X, W)
+
+
+def test_a_fallback_after_an_error_in_the_trace_is_reported():
+    compiled = fusejit.jit(lambda x: memoryview(x).nbytes)
+    with pytest.warns(fusejit.FallbackWarning):
+        compiled(X)
+    assert "test_explain.py" in fusejit.explain(compiled, X).fallback
+
+
 def test_each_split_gives_its_cause():
     def function(x, w):
         y = np.exp(x @ w)
@@ -109,6 +122,15 @@ def test_each_split_gives_its_cause():
     for text in (str(report), Page(report).text):
         assert f"matmul (test_explain.py:{line + 1}) is not fused in: it is a library call" in text
         assert f"Python needs the value computed at test_explain.py:{line + 2}" in text
+
+
+def test_arrows_follow_the_data_across_a_branch():
+    def function(x):
+        y = np.exp(x)
+        return np.sin(y) if y.sum() > 0 else y
+
+    arrows = Diagram(fusejit.explain(function, X)).arrows
+    assert [start.lines[0] for start, end in arrows if end.lines[0] == "sin"] == ["exp"]
 
 
 def test_equal_functions_keep_their_own_lines():

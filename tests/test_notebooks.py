@@ -31,8 +31,8 @@ def test_it_is_stored_as_one_clean_run(path):
 @each_notebook
 def test_it_runs_and_plots(path, tmp_path, monkeypatch):
     if "BENCH_RESULTS" in path.read_text() and not (CHECKOUT / "bench/results/cpu.json").exists():
-        smoke = ["--rows", "softmax", "--sizes", "2^8", "--contenders", "fusejit", "numpy", "--seconds", "0.01", "--out"]
-        subprocess.run([sys.executable, CHECKOUT / "bench/run.py", *smoke, tmp_path], check=True)
+        smoke = ["--rows=softmax", "--sizes=2^8", "--seconds=0.01", "--contenders", "fusejit", "numpy"]
+        subprocess.run([sys.executable, CHECKOUT / "bench/run.py", *smoke, "--out", tmp_path], check=True)
         (tmp_path / "results.json").rename(tmp_path / "cpu.json")
         monkeypatch.setenv("BENCH_RESULTS", str(tmp_path))
     notebook = runpy.run_path(str(CHECKOUT / "tools/run_notebooks.py"))["executed"](path)

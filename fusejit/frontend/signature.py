@@ -15,7 +15,13 @@ from fusejit.ir import DType, Shape
 NUMBERS = (float, int, complex)
 # A bound method is new at each access, but equal for the same function and the very same object.
 _COMPARED_BY_VALUE = (bool, str, bytes, type(None), type(...), MethodType)
-_ARRAY_PROTOCOLS = ("__array_ufunc__", "__array_function__", "__array__", "__dlpack__", "__cuda_array_interface__")
+_ARRAY_PROTOCOLS = (
+    "__array_ufunc__",
+    "__array_function__",
+    "__array__",
+    "__dlpack__",
+    "__cuda_array_interface__",
+)
 
 
 class ArrayType(NamedTuple):

@@ -7,6 +7,7 @@ called, as it is without `jit`.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +89,8 @@ class Chunked(Guest):
         return False
 
     def _apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if function is operator.pos:  # in Dask, the array itself
+            return self
         is_known = is_elementwise(function) or (function in (np.where, np.clip) and len(args) == 3)
         if not is_known or kwargs or not all(x is None or type(x) is Chunked or is_plain(x) for x in args):
             raise self._refusal(name_of(function))

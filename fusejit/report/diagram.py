@@ -57,19 +57,18 @@ class Diagram:
         self.ends: Counter[str] = Counter()
         self.members: dict[Box, list[Node]] = {}
         self.home = report.definition and report.definition.file
-        results: Sequence[Origins] = ()
+        results: list[list[Origins]] = []
         for part in report.parts:
-            earlier = tuple(dict.fromkeys(box for origins in results for box in origins))
             inputs = [
-                earlier
-                if name == "earlier result"
-                else (self.end("inputs", name, value, name == "cotangent"),)
-                for name, value in zip(part.input_names, part.traced.inputs, strict=True)
+                (self.end("inputs", origin, value, origin == "cotangent"),)
+                if isinstance(origin, str)
+                else results[origin[0]][origin[1]]
+                for origin, value in zip(part.inputs, part.traced.inputs, strict=True)
             ]
-            results = self.add_plan(part.plan, inputs, self.root)
+            results.append(self.add_plan(part.plan, inputs, self.root))
         for box, nodes in self.members.items():
             box.lines = self.label(nodes)
-        for origins, value in zip(results, report.parts[-1].traced.outputs, strict=True):
+        for origins, value in zip(results[-1], report.parts[-1].traced.outputs, strict=True):
             is_gradient = any(box.is_backward for box in origins)
             self.join(
                 origins, self.end("results", "gradient" if is_gradient else "result", value, is_gradient)

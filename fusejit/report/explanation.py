@@ -63,9 +63,9 @@ def explain(f: Callable[..., Any], /, *args: Any, backend: str | None = None, **
     if inspection.fallback is not None:
         return report
 
-    names = input_names(inspection, argument_names(f, args, kwargs))
+    origins = input_origins(inspection, argument_names(f, args, kwargs))
     for segment, program, inputs in zip(
-        inspection.segments, programs(inspection.segments), names, strict=True
+        inspection.segments, programs(inspection.segments), origins, strict=True
     ):
         report.parts.append(Part(segment.graph, plan_of(program, report.kernels, 1), inputs))
     report.saved = [Saved(a.shape, a.dtype, a.nbytes, "held by the pullback") for a in inspection.saved]
@@ -157,17 +157,17 @@ def argument_names(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
     return [path for root, child in children for path in child.paths(root)]
 
 
-def input_names(inspection: Inspection, arguments: Sequence[str]) -> Iterator[list[str]]:
-    """For each segment, where each input of its graph comes from."""
-    names: dict[Any, str] = dict(enumerate(arguments))
+def input_origins(inspection: Inspection, arguments: Sequence[str]) -> Iterator[list[str | tuple[int, int]]]:
+    """For each segment, where each input of its graph comes from. See `Part.inputs`."""
+    known: dict[int, str | tuple[int, int]] = dict(enumerate(arguments))
+    segment = 0
     for step in inspection.steps:
         if isinstance(step, Fetch):
-            names[step.result] = "captured"
+            known[step.result] = "captured"
         elif isinstance(step, Call):
-            sources = [names[slot] for slot in step.arguments if isinstance(slot, int) and slot in names]
-            names[step.result] = sources[0] if len(sources) == 1 else "number"
+            origins = [known[slot] for slot in step.arguments if isinstance(slot, int) and slot in known]
+            known[step.result] = origins[0] if len(origins) == 1 else "number"
         elif isinstance(step, Run):
-            names |= dict.fromkeys(step.results, "earlier result")
-            yield [
-                names.get(slot, "number") if isinstance(slot, int) else "constant" for slot in step.arguments
-            ]
+            yield [known.get(x, "number") if isinstance(x, int) else "constant" for x in step.arguments]
+            known |= {slot: (segment, output) for output, slot in enumerate(step.results)}
+            segment += 1

@@ -80,7 +80,8 @@ class Part:
 
     traced: Graph
     plan: Plan
-    input_names: list[str]
+    # For each input a name, or else the positions of the earlier part and of its output that it is.
+    inputs: list[str | tuple[int, int]]
 
 
 class Saved(NamedTuple):
