@@ -103,3 +103,14 @@ def test_every_registered_function_has_a_case():
 def test_the_manual_lists_the_surface():
     page = (ROOT / "docs" / "numpy.md").read_text()
     assert TABLE["updated"](page) == page, "run: python tools/surface_table.py"
+
+
+def test_a_sum_across_rows_may_keep_two_axes_of_a_fortran_array(backend, rng):
+    a, b, weight = rng.random((4, 5)), np.asfortranarray(rng.random((4, 5))), rng.random((16, 25))
+
+    _, of_b = fusejit.grad(lambda a, b, w: np.sum(np.sin(np.kron(a, b)) * w), (0, 1), backend=backend)(
+        a, b, weight
+    )
+
+    blocks = (np.cos(np.kron(a, b)) * weight).reshape(4, 4, 5, 5)
+    np.testing.assert_allclose(of_b, np.einsum("ikjl,ij->kl", blocks, a))

@@ -104,7 +104,8 @@ class Addresses:
         if self.draft.recurrence:
             candidates = list(parallel)
         elif any(result.mode == "across" for result in self.draft.results):
-            candidates = list(swept)
+            # Only along the last swept axis are the totals of neighbouring lanes next to each other.
+            candidates = [axis for axis in swept if axis is loops.swept[-1]]
         # Ties go to the last axis, which is a swept one if there is any.
         vector = min(reversed(candidates), key=lambda axis: self.lane_cost(axis, extents[axis]), default=None)
 
