@@ -43,6 +43,7 @@ def test_modes_that_alternate_stop_tracing():
     [
         "x[:n] * n",
         "x[n % 3] ** n",
+        "list(collections.deque(x, maxlen=n)), pow(n, 2, 5)",
         "np.zeros((n, 2)) + x[0], type(n) is int, f'{n}'",
         "sum(x * k for k in range(n)), [1, 2, 3][n % 3], {n: x}",
         "np.unique(np.arange(3) * n) * x, np.eye(n), np.roll(x, n), np.round(x / 7, n)",
@@ -90,6 +91,40 @@ def test_a_fault_of_the_compiler_is_not_blamed_on_the_function(monkeypatch):
 def test_a_refused_callable_object_is_named(expression, name):
     with pytest.raises(fusejit.TraceError, match=f"{name} cannot be compiled"):
         Twins(f"def f(x): return {expression}").agree()
+
+
+def test_a_moving_average_over_a_deque():
+    twins = Twins("""
+        window = collections.deque(maxlen=3)
+
+        def f(x):
+            window.append(x + len(window))
+            return np.mean(window, axis=0), np.array(window)
+    """)
+    twins.traces(calls=6)
+    assert twins.traces() == 0
+
+
+def test_pow_with_a_modulus():
+    assert fusejit.jit(lambda n: pow(n, 3, 5), strict=True)(2) == 3
+
+
+def test_a_failed_factorisation_can_be_caught():
+    def half_log_determinant(diagonal):
+        try:
+            factor = np.linalg.cholesky(np.diag(diagonal))
+        except np.linalg.LinAlgError:
+            factor = np.linalg.cholesky(np.diag(diagonal + 2))
+        return np.log(np.diag(factor)).sum()
+
+    value, slope = fusejit.jit(half_log_determinant, strict=True), fusejit.grad(half_log_determinant)
+    for first, jitter in [(1.0, 0), (1.5, 0), (2.0, 0), (-1.0, 2), (3.0, 0), (-0.5, 2), (4.0, 0)]:
+        diagonal = np.array([first, 3.0])
+        np.testing.assert_allclose(value(diagonal), half_log_determinant(diagonal))
+        np.testing.assert_allclose(slope(diagonal), 0.5 / (diagonal + jitter))
+    for function in (value, slope):
+        with pytest.raises(np.linalg.LinAlgError):
+            function(np.array([-9.0, 3.0]))
 
 
 def test_ndenumerate():

@@ -13,6 +13,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fusejit import config
 from fusejit.counters import count
 from fusejit.errors import FallbackWarning, TraceError
@@ -61,6 +63,7 @@ class History:
     is_redefined: Callable[[], bool] | None = None  # whether the code that fell back has been replaced
     retrace_reason: str | None = None
     disagreements: int = 0
+    raises_early: bool = False
     claim: Callable[..., Any] | None = None
     flatten: Callable[[Any], Any] | None = None
 
@@ -192,6 +195,7 @@ class Compiled:
     def _trace(self, arguments: Arguments, history: History) -> Any:
         count("trace", f"{self.label}: {_why_trace(history)}")
         trace = Trace("numpy" if config.disabled() else self.backend, self.fastmath)
+        trace.raises_early = history.raises_early
         plan = history.current_plan()
         try:
             with tracing(trace):
@@ -204,6 +208,8 @@ class Compiled:
                 history.claim = trace.failure.claim
                 return history.claim(self, arguments.args, arguments.kwargs)
             is_final = isinstance(error, MemoryError | MisplacedArray) or trace.recording.is_committed
+            if not is_final and trace.retrace_reason is None and _adapt(error, trace, history):
+                return self._trace(arguments, history)
             if is_final or not self.has_plain_form:
                 raise
             problem = error
@@ -293,6 +299,17 @@ class Compiled:
 def check_backend(backend: str | None) -> None:
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+
+
+def _adapt(error: Exception, trace: Trace, history: History) -> bool:
+    """Give up an economy that may have caused `error`. False if another trace would fare no better."""
+    environment = trace.environment
+    is_catchable = isinstance(trace.failed_check, np.linalg.LinAlgError) and environment.catches_errors
+    if is_catchable and not history.raises_early:
+        history.raises_early, history.plans = True, []
+        return True
+    # What compiled with an outside number as a constant must not fail once that number varies.
+    return isinstance(error, TraceError | TypeError) and bool(environment.freeze_numbers())
 
 
 def _why_trace(history: History) -> str:

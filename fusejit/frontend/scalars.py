@@ -74,6 +74,11 @@ class Number(Operand):
     def __complex__(self) -> complex:
         return complex(self.pin())
 
+    def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
+        if modulus is None:
+            return Operand.__pow__(self, exponent)
+        return pow(self.pin(), operator.index(exponent), operator.index(modulus))
+
     def __round__(self, digits: Any = None) -> Any:
         return on_host(round, self, digits)
 

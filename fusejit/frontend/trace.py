@@ -55,6 +55,7 @@ class Trace:
         self.operations = 0
         self.order = 0  # how many differentiations enclose the code being traced
         self.is_open = True
+        self.raises_early = False  # a LinAlgError comes at its own line, where the function can catch it
         self.is_rehearsal = False  # for a report: nothing is delivered
         self.blamed: Source | None = None
         self.failure: TraceError | None = None  # kept even if the user's code catches it
@@ -111,6 +112,10 @@ class Trace:
     def require(self, ok: Value, make_error: Callable[[], Exception]) -> None:
         """The call fails unless all of `ok` is true. Skipped on the device, where it would synchronise."""
         if self.on_device or ok.size == 0 or ops.constant_of(ok):
+            return
+        if self.raises_early and self.can_force and isinstance(error := make_error(), np.linalg.LinAlgError):
+            if not self.force(ops.reduce(np.bitwise_and, ok)):
+                raise error
             return
         conditional = [region for region in self.regions if region.conditional]
         checks = conditional[-1].checks if conditional else self.checks

@@ -27,9 +27,18 @@ def mentions(code: CodeType, *names: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
+def _uses(code: CodeType, opname: str) -> bool:
+    is_own = any(step.opname == opname for step, _ in _pairs(code))
+    return is_own or any(_uses(inner, opname) for inner in _nested(code))
+
+
 def deletes_a_global(code: CodeType) -> bool:
-    deletes = any(step.opname == "DELETE_GLOBAL" for step, _ in _pairs(code))
-    return deletes or any(map(deletes_a_global, _nested(code)))
+    return _uses(code, "DELETE_GLOBAL")
+
+
+def catches_errors(code: CodeType) -> bool:
+    """Whether the code has an `except` that names a class."""
+    return _uses(code, "CHECK_EXC_MATCH")
 
 
 def _is_append(step: dis.Instruction) -> bool:

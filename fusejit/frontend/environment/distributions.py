@@ -69,9 +69,10 @@ def _multivariate_normal(name: str, /, x: Any, mean: Any = None, cov: Any = 1) -
         x = x.reshape((-1, 1) if size == 1 else (1, -1))
 
     spectrum: Any = asarray(np.linalg.eigvalsh(cov))
-    is_regular = spectrum[0] > SINGULAR_RATIO * spectrum[-1]
+    noise, require = SINGULAR_RATIO * abs(spectrum).max(), active_trace().require
     message = "the covariance must be symmetric positive definite."
-    active_trace().require(asarray(is_regular).value, lambda: np.linalg.LinAlgError(message))
+    require(asarray(spectrum[0] >= -noise).value, lambda: ValueError(message))
+    require(asarray(spectrum[0] > noise).value, lambda: np.linalg.LinAlgError(message))
     # Through the factor, because eigenvectors have no derivative where eigenvalues are equal.
     factor = np.linalg.cholesky(cov)
     distances = np.square((x - mean) @ np.linalg.inv(factor).T).sum(axis=-1)

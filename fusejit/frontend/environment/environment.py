@@ -8,7 +8,7 @@ import logging
 import operator
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,7 +23,12 @@ from fusejit.frontend.environment import (
     objects,
 )
 from fusejit.frontend.environment.atoms import are_atoms, is_atom, is_inexact, same
-from fusejit.frontend.environment.bytecode import compares_identities, deletes_a_global, mentions
+from fusejit.frontend.environment.bytecode import (
+    catches_errors,
+    compares_identities,
+    deletes_a_global,
+    mentions,
+)
 from fusejit.frontend.environment.foreign import Trust, is_foreign, real_of
 from fusejit.frontend.environment.generators import Generators
 from fusejit.frontend.environment.guards import Guards, Link, Source
@@ -82,7 +87,8 @@ class Environment:
         self.mirrors: list[classes.Mirror] = []
         self.tracked: list[Tracked] = []
         self.history: History | None = None
-        self.reads_numbers = self.compares_identities = self.lists_attributes = False
+        self.reads_numbers = self.compares_identities = self.lists_attributes = self.catches_errors = False
+        self.varying_numbers: list[Hashable] = []  # their addresses
         self.repeated: list[str] = []
         self.definitions: list[tuple[Callable[[], Any], Any]] = []  # how to find each callable that was read
 
@@ -199,11 +205,21 @@ class Environment:
         if source.pinned or self.history is None or not (type(value) is int or is_inexact(value)):
             return False
         self.reads_numbers = True
-        return self.history.is_changing(source.address, value)
+        is_changing = self.history.is_changing(source.address, value)
+        if is_changing:
+            self.varying_numbers.append(source.address)
+        return is_changing
+
+    def freeze_numbers(self) -> bool:
+        """Make the outside numbers that were inputs constants from now on. False if there were none."""
+        if self.history is not None and self.varying_numbers:
+            self.history.freeze(self.varying_numbers)
+        return bool(self.varying_numbers)
 
     def note_function(self, function: types.FunctionType) -> None:
         self.history = self.history or history_of(function)
         self.compares_identities = self.compares_identities or compares_identities(function.__code__)
+        self.catches_errors = self.catches_errors or catches_errors(function.__code__)
         if deletes_a_global(function.__code__):
             raise refuse(f"{function.__name__} deletes a global.")
         if mentions(function.__code__, "__subclasses__"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -17,9 +17,12 @@ class History:
     def __init__(self) -> None:
         self.seen: dict[Hashable, list[Any]] = {}
         self.changing: set[Hashable] = set()
-        self.epoch = object()  # replaced whenever a number starts to change
+        self.frozen: set[Hashable] = set()  # constants for good: the function needs the real number
+        self.epoch = object()  # replaced whenever a number starts or stops being an input
 
     def is_changing(self, address: Hashable, value: Any) -> bool:
+        if address in self.frozen:
+            return False
         if address in self.changing:
             return True
         if len(self.seen) >= LONGEST_HISTORY:
@@ -35,6 +38,10 @@ class History:
         self.changing.add(address)
         self.epoch = object()
         return True
+
+    def freeze(self, addresses: Iterable[Hashable]) -> None:
+        self.frozen.update(addresses)
+        self.epoch = object()
 
 
 _histories: weakref.WeakKeyDictionary[FunctionType, History] = weakref.WeakKeyDictionary()

@@ -6,6 +6,7 @@ import math
 import random
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +81,8 @@ class Library:
         is_consumer = function is math.fsum or (function is np.fromiter and len(args) + len(kwargs) == 2)
         if is_consumer and args and isinstance(args[0], Iterator):
             args = (list(args[0]), *args[1:])  # to see whether it yields traced values
+        if target.trust is Trust.PURE:  # NumPy reads a deque as it does a list
+            args = tuple(list(part) if type(part) is deque else part for part in args)
         parts = list(objects_in([args, kwargs]))
         if target.trust is Trust.PURE and any(map(varies, parts)):
             if (compiled := _compiled_call(function, args, kwargs)) is not NotImplemented:
