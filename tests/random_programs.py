@@ -56,6 +56,10 @@ def random_step(rng, arrays, smooth):
         f"np.concatenate([{x}, {y} * 2], {axis})", f"np.stack([{x}, {x} * 2, {y}], {rng.choice([0, -1])})",
         f"np.pad({x}, 1)", f"{x}[{picked}]", f"np.cumsum({x}, {axis})",
     ]  # fmt: skip
+    # A row kernel whose result is also summed over the other axes, as in a layer norm's gradient.
+    rows = tuple(range(axis))
+    centred = f"({x} - {x}.{reduction}(axis={tuple(range(axis, len(shape)))}, keepdims=True))"
+    made += [f"({centred} * {x}).sum(axis={rows}) + {centred}", f"{centred}.sum() + {centred}[None]"]
     made += [f"np.sin({x})", f"np.tanh({x}) * {y}"] if smooth else [
         f"np.maximum({x}, {y})", f"np.where({x} > 0, {y}, {x})", f"{x} % 7", f"{x}.astype(np.int16)",
         f"np.argmax({x}, {axis})", f"({x} > 1).any(axis={axes})",
@@ -111,7 +115,7 @@ def random_program(rng, *, large=False, smooth=False, most_steps=10):
         lines.append(line)
         if np.size(arrays[-1]) > 3 * limit or any(np.any(np.abs(array) > 1e4) for array in arrays[-1:]):
             break
-    returned = sorted({len(arrays) - 1, *rng.sample(range(len(arrays)), rng.randrange(3))})
+    returned = sorted({len(arrays) - 1, *rng.sample(range(len(arrays)), rng.randrange(len(arrays)))})
     start = "a = [x + 0, y + 0, z + 0]" if smooth and all(shapes) else "a = [x, y, z]"
     source = "\n    ".join(["def program(x, y, z):", start, *lines, f"return [a[k] for k in {returned}]"])
     namespace = {"np": np}

@@ -25,7 +25,7 @@ def examples(count):
 
 
 def check_values(seed, backend, large):
-    function, make_args, source = random_program(random.Random(seed), large=large)
+    function, make_args, source = random_program(random.Random(seed), large=large, most_steps=16)
     ours, theirs = make_args(), make_args()
     try:
         assert_same(

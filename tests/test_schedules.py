@@ -42,3 +42,31 @@ def test_float32_sums_are_as_accurate_as_a_pairwise_sum(shape, backend):
     total = fusejit.jit(lambda x: x.sum(axis), backend=backend, strict=True)(x)
 
     np.testing.assert_allclose(total, float(x.flat[0]) * shape[axis], rtol=1e-6)
+
+
+def test_python_and_numpy_scalars_of_every_kind_reach_the_kernel(backend):
+    def f(x, *scalars):
+        return [x * scalar for scalar in scalars]
+
+    args = np.arange(3, dtype=np.float32), 1.5, 2j, True, np.float16(0.25), np.int8(-3), np.complex64(1 - 1j)
+
+    assert_same(fusejit.jit(f, backend=backend, strict=True)(*args), f(*args), exact=True)
+
+
+def test_float32_division_and_square_roots_are_exact_over_the_whole_range(backend, rng):
+    """In runs of like magnitude, so that whole threads and vectors take the quick path, or miss it."""
+    count = 2**24 if backend == "cuda" else 2**18
+    bits = rng.integers(2**32, size=(2, count // 64, 1), dtype=np.uint32) & 0xFF800000
+    a, b = (
+        (bits | rng.integers(2**23, size=(2, count // 64, 64), dtype=np.uint32))
+        .view(np.float32)
+        .reshape(2, -1)
+    )
+    a[::5], a[1::10] = 0.0, -0.0
+    b[::3] = (b[::3].view(np.uint32) | 0x7FFFFF).view(np.float32)
+
+    def f(a, b):
+        return a / b, np.sqrt(abs(b)), np.sqrt(a)
+
+    with np.errstate(all="ignore"):
+        assert_same(fusejit.jit(f, backend=backend, strict=True)(a, b), f(a, b), exact=True)

@@ -107,8 +107,10 @@ class Planner:
             self.places[value] = Place(name, value.shape, owned=True)
 
     def operand(self, value: Value) -> Place:
-        """A view made by the library has strides that only the library knows."""
         place = self.places[value]
+        if place.on_host and value.dtype.kind == "c":  # only a real number is passed by value
+            return Place(self.array(value), value.shape)
+        # A view made by the library has strides that only the library knows.
         return self.copied(value) if place.strides == () and value.ndim else place
 
     def add_fused(self, node: Node, lifetimes: Lifetimes) -> None:

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 
 INSTALL_ADVICE = "Install fusejit's cuda13 extra, or cuda12 if nvidia-smi shows CUDA 12."
+DRIVER_ADVICE = "Update the driver, or install the extra that matches it (cuda12 or cuda13)."
 OLDEST_GPU = (7, 5)
 INSUFFICIENT_DRIVER = 35
 
@@ -22,10 +23,7 @@ def problem() -> str | None:
         capability = compute_capability(cupy.cuda.runtime.getDevice())
     except cupy.cuda.runtime.CUDARuntimeError as error:
         if error.status == INSUFFICIENT_DRIVER:
-            return (
-                "the NVIDIA driver is missing, or older than the CUDA that CuPy was built for. "
-                "Update the driver, or install the extra that matches it (cuda12 or cuda13)."
-            )
+            return f"the NVIDIA driver is missing, or older than CuPy's CUDA. {DRIVER_ADVICE}"
         return f"CUDA finds no usable device ({error}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
     if capability < OLDEST_GPU:
         return (

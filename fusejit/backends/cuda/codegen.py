@@ -179,7 +179,8 @@ class Block(Thread):
     def locate_resident(self, scope: Scope) -> Lane | None:
         if not self.geometry.resident:
             return None
-        return self.locate_in_row(scope, self.sweep_thread, self.argument("sweep_items"))
+        in_row = self.locate_in_row(scope, self.sweep_thread, self.argument("sweep_items"))
+        return None if self.geometry.snug else in_row
 
     def locate_in_row(self, scope: Scope, first: Lane, stop: Lane) -> Lane:
         kernel, geometry = self.kernel, self.geometry
@@ -227,21 +228,23 @@ class Block(Thread):
     def step(self, scope: Scope, sweep: Sweep, sums: dict[Store, Lane]) -> dict[int, Lane]:
         """Do a sweep's work on the thread's lanes. Returns its share of each reduction."""
         kernel, real = self.kernel, scope.in_both
-        assert real is not None
+
+        def padded(lanes: Lane, mask: Lane | None, filling: Lane | int) -> Lane:
+            kept = lanes if mask is None else mask.select(lanes, filling)
+            return self.out.tiled(kept, self.geometry.run * self.geometry.unroll)
+
         self.compute(scope, kernel.sweep_reads(sweep))
         for store in sweep.stores:
             if store in sums:
-                self.out.assign([sums[store]], [sums[store] + real.select(scope.known[store.value], 0)])
+                self.out.assign([sums[store]], [sums[store] + padded(scope.known[store.value], real, 0)])
             else:
                 self.store(scope, store, real)
         totals = {}
         for reduction in sweep.reductions:
             _, dtype, (term,), kind, _ = kernel.code[reduction]
-            lanes = self.out.tiled(
-                real.select(scope.known[term], neutral(self.out, kind, dtype)),
-                self.geometry.run * self.geometry.unroll,
+            totals[reduction] = self.fold(
+                kind, padded(scope.known[term], scope.in_row, neutral(self.out, kind, dtype))
             )
-            totals[reduction] = self.fold(kind, lanes)
         return totals
 
     def fold(self, kind: str, lanes: Lane) -> Lane:

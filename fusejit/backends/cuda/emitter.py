@@ -12,6 +12,7 @@ from fusejit.backends.cuda.libdevice import c_function
 from fusejit.ir import DType
 from fusejit.loops.lanes import BOOL, Emitter, Lane
 
+BATCHED = 2
 RENAMED = {"abs": "fabs", "and": "and_", "or": "or_", "not": "not_"}
 
 
@@ -102,7 +103,45 @@ class SourceEmitter(Emitter):
             and (name in ("add", "sub", "mul") or (name, dtype.itemsize) == ("div", 4))
         ):
             name = f"fast_{name}"
+        if name in ("div", "sqrt") and dtype == np.float32 and self.width(*operands) >= BATCHED:
+            return self.divide(*operands) if name == "div" else self.square_root(*operands)
         return self.call(RENAMED.get(name, name), dtype, *operands)
+
+    def usually(self, ordinary: Lane, quick: Callable[[], Lane], name: str, *operands: Lane) -> Lane:
+        """IEEE division and square root cost the assembler a test and a branch for each lane.
+
+        `quick` is the same sequence of steps as the assembler's usual path, under one test for all lanes.
+        """
+        result = self.variable(operands[0].like(0), self.width(*operands))
+        with self.block(f"if any_lane({(~ordinary).text})"):
+            self.assign([result], [self.call(name, result.dtype, *operands)])
+        with self.block("else"):
+            self.assign([result], [quick()])
+        return result
+
+    def divide(self, a: Lane, b: Lane) -> Lane:
+        def quick() -> Lane:
+            estimate, minus_b = b.apply("estimate_reciprocal"), -b
+            reciprocal = estimate.apply("fma", minus_b.apply("fma", estimate, 1), estimate)
+            first = a * reciprocal
+            return reciprocal.apply("fma", minus_b.apply("fma", first, a), first).apply("copysign", first)
+
+        # Between these, no step overflows or loses bits to underflow.
+        top, bottom = abs(a), abs(b)
+        ordinary = (
+            (top <= 2.0**60)
+            & ((top >= 2.0**-70) | a.equals(0))
+            & ((bottom <= 2.0**50) & (bottom >= 2.0**-60))
+        )
+        return self.usually(ordinary, quick, "div", a, b)
+
+    def square_root(self, x: Lane) -> Lane:
+        def quick() -> Lane:
+            inverse = x.apply("estimate_inverse_root")
+            first = x * inverse
+            return (-first).apply("fma", first, x).apply("fma", inverse * 0.5, first)
+
+        return self.usually((x >= 2.0**-100) & (x <= 2.0**127), quick, "sqrt", x)
 
     def native(self, name: str, *operands: Lane) -> Lane | None:
         dtype = operands[0].dtype

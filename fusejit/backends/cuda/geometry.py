@@ -51,6 +51,7 @@ class Geometry:
     aligned: frozenset[Access] = frozenset()  # one instruction moves a whole run of these
     ragged: bool = False  # the last run may be partial
     resident: bool = False  # a row fits its threads' registers, so it is read once and nothing loops
+    snug: bool = False  # and fills them exactly, so no lane needs a mask
     split: bool = False  # blocks share a row: each sweep is a launch, and leaves partial results
     tile_axis: int | None = None  # the unrolled runs lie along this axis, which a transposed operand follows
     wide_index: bool = False
@@ -133,6 +134,8 @@ def plan(launch: Launch, may_vectorise: bool = True, partial_rows: int | None = 
             launch, geometry, numbers, is_small
         )
     geometry = (along_rows if kernel.lanes_in_row else across_rows)(launch, geometry, numbers, is_small)
+    fills = numbers["sweep_items"] == geometry.sweep_threads * geometry.unroll
+    geometry = replace(geometry, snug=geometry.resident and fills and not geometry.ragged and not is_small)
     blocks = numbers["row_blocks"] = ceil_div(numbers["row_items"], geometry.row_threads)
     if kernel.sums_across:
         wanted = (

@@ -37,7 +37,11 @@ class Gpu(CudaDevice):
     def starter(self, source: Source, cause: str) -> Start:
         def load() -> Any:
             module = self.xp.cuda.Module()
-            module.load(compiler.cubin(source, self.capability(), cause))
+            try:
+                module.load(compiler.cubin(source, self.capability(), cause))
+            except self.xp.cuda.driver.CUDADriverError as error:
+                error.add_note(f"The driver may be older than CUDA's compiler. {availability.DRIVER_ADVICE}")
+                raise
             return module.get_function(compiler.ENTRY)
 
         return self.functions.get(source, load)
@@ -48,12 +52,17 @@ class Gpu(CudaDevice):
         cuda, number = self.xp.cuda, self.number
         with cuda.Device(number):
             run = build()
-        if cuda.runtime.getDeviceCount() == 1:
-            return run
+        is_only_gpu = cuda.runtime.getDeviceCount() == 1
 
         def run_on_own_device(*arrays: Array) -> Sequence[Array]:
-            with cuda.Device(number):
-                return run(*arrays)
+            try:
+                if is_only_gpu:
+                    return run(*arrays)
+                with cuda.Device(number):
+                    return run(*arrays)
+            except MemoryError as error:
+                error.add_note(f"GPU {number} is full. Free other arrays, or work on the data in pieces.")
+                raise
 
         return run_on_own_device
 

@@ -265,6 +265,10 @@ lanewise(
     "x by base",
     lambda call, x, by, base: call.builder.add(call.builder.mul(x, by, flags=["nsw"]), base, flags=["nsw"]),
 )
+for _name, _opcode in {"estimate_reciprocal": "rcp", "estimate_inverse_root": "rsqrt"}.items():
+    lanewise(
+        _name, "x", lambda call, x, op=_opcode: call.asm(x.type, f"{op}.approx.ftz.f32 $0, $1;", "=f,f", x)
+    )
 lanewise("divide_by_magic", "x magic shift", divide_by_magic)
 lanewise("shuffle_xor", "offset x", shuffle_xor)
 

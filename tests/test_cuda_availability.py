@@ -1,0 +1,76 @@
+"""Each reason for having no GPU is named, with its remedy. A stand-in for CuPy plays the faults."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from fusejit.backends.cuda import availability
+from fusejit.backends.cuda.gpu import Gpu
+
+
+class RuntimeFault(Exception):
+    def __init__(self, status):
+        super().__init__(f"status {status}")
+        self.status = status
+
+
+class Device:
+    compute_capability = "90"
+
+    def __init__(self, number):
+        pass
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *error):
+        pass
+
+
+def cupy_with(status=0, capability="90"):
+    def get_device():
+        if status:
+            raise RuntimeFault(status)
+        return 0
+
+    runtime = SimpleNamespace(getDevice=get_device, getDeviceCount=lambda: 2, CUDARuntimeError=RuntimeFault)
+    return SimpleNamespace(
+        cuda=SimpleNamespace(
+            runtime=runtime, Device=type("Device", (Device,), {"compute_capability": capability})
+        )
+    )
+
+
+@pytest.fixture
+def install(monkeypatch):
+    for name in ("problem", "compute_capability"):
+        monkeypatch.setattr(availability, name, getattr(availability, name).__wrapped__)
+    return lambda cupy: monkeypatch.setitem(sys.modules, "cupy", cupy)
+
+
+@pytest.mark.parametrize(
+    ("cupy", "words"),
+    [
+        (None, "CuPy does not import.*cuda13 extra"),
+        (cupy_with(status=35), "driver is missing, or older.*Update the driver"),
+        (cupy_with(status=100), "no usable device.*CUDA_VISIBLE_DEVICES"),
+        (cupy_with(capability="61"), "compute capability 6.1.*7.5 or later"),
+    ],
+    ids=["no extra", "old driver", "no device", "old GPU"],
+)
+def test_the_cause_and_the_remedy_are_named(cupy, words, install):
+    install(cupy)
+
+    with pytest.raises(RuntimeError, match=words):
+        Gpu(0).load(lambda: None)
+
+
+def test_running_out_of_memory_names_the_gpu_and_the_remedy(install):
+    def exhausted():
+        raise MemoryError("Out of memory allocating 8 bytes")
+
+    install(cupy_with(capability="120"))
+
+    with pytest.raises(MemoryError, match="GPU 1 is full"):
+        Gpu(1).load(lambda: exhausted)()
