@@ -3,6 +3,8 @@
 The names in `__all__` are public. Every submodule is private, and may change in any release.
 """
 
+from typing import TYPE_CHECKING
+
 from fusejit.api import grad, jit, value_and_grad, vjp
 from fusejit.counters import stats
 from fusejit.errors import FallbackWarning, TraceError
@@ -10,7 +12,9 @@ from fusejit.frontend.control import barrier, checkpoint, cond, custom_vjp, scan
 from fusejit.gradient_check import check_grad
 from fusejit.interop import hooks as _hooks  # noqa: F401
 from fusejit.interop import torch_hooks as _torch_hooks  # noqa: F401
-from fusejit.report import benchmark, explain
+
+if TYPE_CHECKING:
+    from fusejit.report import benchmark, explain
 
 __all__ = [
     "FallbackWarning",
@@ -31,3 +35,18 @@ __all__ = [
     "vjp",
     "while_loop",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Reports are imported on first use: most programs never ask for one."""
+        if name not in ("benchmark", "explain"):
+            raise AttributeError(f"module 'fusejit' has no attribute {name!r}")
+        from fusejit import report
+
+        return getattr(report, name)

@@ -73,6 +73,8 @@ CASES = {
     "broadcast_short_rows": (lambda a, r: a * r, [(5100, 13), (13,)], F32),
     "transposed": (lambda a: a + a.T, [(260, 260)], F32),
     "transposed_odd": (lambda a, b: a + b.swapaxes(1, 2), [(3, 67, 335), (3, 335, 67)], F64),
+    "transposed_twice": (lambda a, b, c: a.T * b - c.T[::-1], [(301, 230), (230, 301), (301, 230)], np.int32),
+    "streamed": (lambda a, r: (a + r, a > r), [(3100, 1031), (1031,)], F32),
     "reshaped_transpose": (lambda a, b: a.T.reshape(b.shape) + b, [(210, 330), (231, 300)], F32),
     "stencil": (laplacian, [(258, 260)], F32),
     "roll": (lambda a: np.roll(a, 1, 1) - np.roll(a, -2, 0), [(259, 257)], F64),

@@ -15,7 +15,7 @@ from schedule_cases import CASES, arguments, expected, softmax
 import fusejit
 from fusejit import config
 from fusejit.backends.cpu import device, native
-from fusejit.backends.cpu.sweeps import generate
+from fusejit.backends.cpu.device import generate
 from fusejit.backends.cpu.target import NAMED_TARGETS, compile_object, load_object
 from fusejit.frontend.inspection import inspect_call
 from fusejit.lru import RecentlyUsed

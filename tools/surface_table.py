@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from fusejit.frontend import registry
+from fusejit.frontend import functions, registry  # noqa: F401  (`functions` fills the registry)
 from fusejit.ops import ELEMENTWISE, complex_forms, composites, ufunc_calls
 
 PAGE = pathlib.Path(__file__).parent.parent / "docs" / "numpy.md"

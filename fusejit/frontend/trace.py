@@ -44,6 +44,8 @@ current: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 
 class Trace:
     def __init__(self, backend: str | None, fastmath: bool) -> None:
+        import fusejit.frontend.functions  # noqa: F401  (fills the registry; too slow for `import fusejit`)
+
         self.backend = backend
         self.fastmath = fastmath
         self.recording = Recording()

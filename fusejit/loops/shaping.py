@@ -13,6 +13,7 @@ from fusejit.passes.accesses import LONG, TINY
 
 MOST_UNROLLED_COPIES = 16
 MOST_UNROLLED_STEPS = 1200
+FEWEST_UNROLLED_POINTS = 256  # below this, the larger kernel would never repay its compilation
 MOST_SPLITS = 3
 
 Strides = Sequence[tuple[int, ...]]
@@ -110,7 +111,10 @@ class Addresses:
         vector = min(reversed(candidates), key=lambda axis: self.lane_cost(axis, extents[axis]), default=None)
 
         def ordered(axes: dict[Axis, int]) -> list[Axis]:
-            return sorted(axes, key=lambda axis: axis is vector)
+            """The vector axis goes last, and before it one that a transposed operand is contiguous along."""
+            return sorted(
+                axes, key=lambda axis: (axis is vector, any(f.terms.get(axis) == 1 for f, _ in self.loads))
+            )
 
         return Nest(ordered(parallel), ordered(swept), extents, vector)
 
@@ -155,7 +159,7 @@ def split_divided_axis(addresses: Addresses, loops: Loops) -> bool:
 def unroll_tiny_axes(addresses: Addresses, loops: Loops) -> bool:
     """Lanes would be wasted along such an axis, and its copies often share work."""
     extents = addresses.nest().extents
-    if math.prod(extent for extent in extents.values() if extent > TINY) < LONG:
+    if math.prod(extent for extent in extents.values() if extent > TINY) < FEWEST_UNROLLED_POINTS:
         return False
     copies = 1
     for axis in reversed(extents):

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 from fusejit import config
 from fusejit.backends.cpu import native
+from fusejit.backends.cpu.across import AcrossRows
+from fusejit.backends.cpu.along import AlongRows
 from fusejit.backends.cpu.schedule import THREADED_WORK, Variant, schedule
-from fusejit.backends.cpu.sweeps import generate
-from fusejit.backends.cpu.target import Loaded, assembly, host_target
+from fusejit.backends.cpu.target import Loaded, Target, assembly, host_target
 from fusejit.backends.device import Device, Scheduled
 from fusejit.ir import Array, DType, Shape
 from fusejit.loops.kernel import Kernel, Launch
@@ -21,10 +25,26 @@ POOLED_BYTES = 1 << 14
 _compiled: RecentlyUsed[Loaded] = RecentlyUsed(1024)
 
 
-def compiled(kernel: Kernel, variant: Variant, cause: str) -> Loaded:
-    return _compiled.get(
-        (kernel, variant), lambda: native.machine_code(generate(kernel, variant, host_target()), cause)
+def generate(kernel: Kernel, variant: Variant, target: Target) -> str:
+    return (AlongRows if kernel.lanes_in_row else AcrossRows)(kernel, variant, target).text()
+
+
+@functools.cache
+def generator_digest() -> str:
+    """With it a kernel's structure stands for its source, so a hit in the disk cache generates none."""
+    package = Path(__file__).parents[2]
+    files = sorted(
+        path for part in ("ops", "loops", "backends/cpu") for path in (package / part).rglob("*.py")
     )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def compiled(kernel: Kernel, variant: Variant, cause: str) -> Loaded:
+    def load() -> Loaded:
+        identity = f"{generator_digest()} {kernel!r} {variant!r}"
+        return native.machine_code(identity, lambda: generate(kernel, variant, host_target()), cause)
+
+    return _compiled.get((kernel, variant), load)
 
 
 class Record(np.ndarray):

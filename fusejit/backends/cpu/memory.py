@@ -12,6 +12,7 @@ from fusejit.loops.lanes import BOOL, Lane
 
 # A load that must not happen reads these instead, which needs no mask and no branch.
 ZEROS = "@zeros = internal constant [8192 x i8] zeroinitializer, align 64"
+LINE = 64  # bytes in a cache line
 
 
 class Lanes(VectorEmitter):
@@ -51,6 +52,15 @@ class Lanes(VectorEmitter):
         half = self.resized(self.width // 2)
         return half.shuffle(range(half.width), lane), half.shuffle(range(half.width, self.width), lane)
 
+    def transpose(self, vectors: Sequence[Lane]) -> list[Lane]:
+        """A square's columns, by interleaving the two halves of its rows again and again."""
+        half = self.width // 2
+        low = [k // 2 + k % 2 * self.width for k in range(self.width)]
+        for _ in range(half.bit_length()):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [self.shuffle([k + shift for k in low], *pair) for pair in pairs for shift in (0, half)]
+        return list(vectors)
+
     def advance(self, pointer: str, dtype: DType, offset: Lane | int) -> str:
         """A vector of offsets gives a vector of pointers."""
         index = f"i64 {offset}" if isinstance(offset, int) else offset.emitter.typed(offset)  # type: ignore[attr-defined]
@@ -79,6 +89,26 @@ class Lanes(VectorEmitter):
                 f"select i1 {mask.text}, ptr {pointer}, ptr {self.code.alloca('i64', 8)}"
             )
         self.code.line(f"store {self.typed(lane)}, ptr {pointer}, align 1")
+
+    def stream(self, pointer: str, lane: Lane) -> None:
+        """Store whole cache lines without reading them first, if the vector starts on one."""
+        code = self.code
+        aligned, other, done = code.label(), code.label(), code.label()
+        low_bits = code.emit(f"and i64 {code.emit(f'ptrtoint ptr {pointer} to i64')}, {LINE - 1}")
+        code.line(f"br i1 {code.emit(f'icmp eq i64 {low_bits}, 0')}, label %{aligned}, label %{other}")
+        for label, manner in ((aligned, f"align {LINE}, !nontemporal !{{i32 1}}"), (other, "align 1")):
+            code.begin(label)
+            # Volatile, or LLVM would merge the two.
+            code.line(f"store {'volatile ' * (label == other)}{self.typed(lane)}, ptr {pointer}, {manner}")
+            code.line(f"br label %{done}")
+        code.begin(done)
+
+    def prefetch(self, pointer: str, dtype: DType) -> None:
+        self.code.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        for offset in range(0, self.width, LINE // dtype.itemsize):
+            self.code.line(
+                f"call void @llvm.prefetch.p0(ptr {self.advance(pointer, dtype, offset)}, i32 0, i32 3, i32 1)"
+            )
 
     def scatter(self, pointers: str, lane: Lane, mask: Lane | None) -> None:
         self.code.line(self._masked("scatter", lane.dtype, f"<{self.width} x ptr>", pointers, mask, lane))

@@ -40,15 +40,15 @@ def python_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def machine_code(text: str, cause: str | None) -> Loaded:
+def machine_code(identity: str, text: Callable[[], str], cause: str | None) -> Loaded:
     target = host_target()
-    key = (text, toolchain_version(), repr(target))
-    return load_object(cache.fetch(key, lambda: compile_object(text, target), cause))
+    key = (identity, toolchain_version(), repr(target))
+    return load_object(cache.fetch(key, lambda: compile_object(text(), target), cause))
 
 
 class Runtime:
     def __init__(self) -> None:
-        self.code = machine_code(RUNTIME.read_text(), None)
+        self.code = machine_code(RUNTIME.read_text(), RUNTIME.read_text, None)
         self.definitions = {
             name: MethodDef(name.encode(), self.code.address(name), METH_FASTCALL, None)
             for name in ("launch", "allocate")

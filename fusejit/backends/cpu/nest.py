@@ -96,6 +96,9 @@ class Nest:
         ]
         sizes, cuts_end = numbers[: kernel.size_count], kernel.size_count + len(Cuts._fields)
         self.frame = Frame(kernel, scalars, pointers, sizes, numbers[cuts_end:])
+        if variant.streaming:
+            read = {instruction.detail for instruction in kernel.code if instruction.code is Code.LOAD}
+            self.frame.streamed = {store.buffer for store in kernel.stores} - read
         self.outer_rows = [axis for axis in range(kernel.parallel) if axis != kernel.vector]
         self.outer_swept = [axis for axis in range(kernel.parallel, kernel.rank) if axis != kernel.vector]
         self.find_share(*numbers[kernel.size_count : cuts_end])
@@ -137,30 +140,44 @@ class Nest:
         self.wanted += [after for _, after in kernel.steps]
         uniform = Scope(self.frame, self.scalars)
         uniform.hoist(self.wanted, 0, 0)
-        with self.over(uniform, self.outer_rows, self.rows) as (scope, row):
-            self.row(scope, row)
+        self.all_rows(uniform)
+        if self.variant.streaming:
+            self.scalars.code.line("fence seq_cst")  # other threads see streamed stores only after one
         self.scalars.code.line("ret void")
         return self.scalars.code.module(HEADER)
 
-    def row(self, scope: Scope, row: Lane) -> None:
+    def all_rows(self, uniform: Scope) -> None:
         raise NotImplementedError
+
+    @contextmanager
+    def batches(self, length: Callable[[Lane], Lane | int]) -> Iterator[Span]:
+        """The task's rows, a few at a time. `length` says how many may follow a batch's first."""
+        start = Variable(self.rows.start)
+        with loop_while(self.scalars, lambda: start.get() < self.rows.stop):
+            first = start.get()
+            batch = Span(first, least(first + length(first), self.rows.stop))
+            yield batch
+            start.set(batch.stop)
+
+    def placed(self, outer: Scope, axes: Sequence[int], flat: Lane) -> Scope:
+        """A scope that knows each of these axes, at a flat position among them."""
+        scope = outer.nested()
+        for axis in reversed(axes[1:]):
+            above = flat / self.frame.sizes[axis]
+            scope.known[axis], flat = flat - above * self.frame.sizes[axis], above
+        scope.known[axes[0]] = flat
+        return scope
 
     @contextmanager
     def over(
         self, outer: Scope, axes: Sequence[int], span: Span, also: Callable[[], Lane] | None = None
     ) -> Iterator[tuple[Scope, Lane]]:
         """One loop over several axes. It yields a scope that knows each of them, and the flat position."""
-        scope = outer.nested()
         if not axes:
-            yield scope, self.zero
+            yield outer.nested(), self.zero
             return
         with count(self.scalars, *span, also) as flat:
-            rest = flat
-            for axis in reversed(axes[1:]):
-                above = rest / self.frame.sizes[axis]
-                scope.known[axis], rest = rest - above * self.frame.sizes[axis], above
-            scope.known[axes[0]] = rest
-            yield scope, flat
+            yield self.placed(outer, axes, flat), flat
 
     def in_phase(self, number: int) -> AbstractContextManager[None]:
         return branch(self.scalars, self.phase.equals(number)) if self.variant.split else nullcontext()

@@ -21,7 +21,10 @@ SMALLEST_SPLIT = 1 << 13
 GRAIN = 256
 # Across rows, this many of them keep their running values in the first-level cache at once.
 TILE = 1024
-TRANSPOSED_TILE = 64
+TRANSPOSED_TILE = 128
+MOST_TURNED = 4
+SHORT_ROW, BATCH = 64, 16
+STREAMED_BYTES = 12 << 20
 KEPT_BYTES = 1 << 17
 
 
@@ -31,6 +34,9 @@ class Variant:
 
     split: bool  # each sweep is a phase of its own, whose tasks leave partial results in a workspace
     kept: tuple[int, ...] = ()  # values stored in one sweep of a row and reloaded in a later one
+    short: bool = False  # rows of a few vectors: masked throughout, and swept a batch at a time
+    turned: tuple[int, ...] = ()  # loads of transposed operands, which go through a tile on the stack
+    streaming: bool = False  # the results are too large for the caches, and are written past them
 
 
 class Cuts(NamedTuple):
@@ -82,8 +88,8 @@ def schedule(launch: Launch) -> Schedule:
                 ceil_div(share, lane_chunk), 1 if kernel.lanes_in_row else 2 * math.isqrt(steps)
             )
     row_chunk = max(target // (sweep_chunk * max(lane_chunk, 16)), 1)
-    if lane_chunk == TRANSPOSED_TILE < lanes:
-        row_chunk = max(row_chunk, TRANSPOSED_TILE)
+    if not kernel.swept and reads_crosswise(kernel):
+        row_chunk = ceil_div(row_chunk, 64) * 64
     if kernel.sums_across:
         row_chunk = max(row_chunk, min(ceil_div(rows, 16), 256))
 
@@ -93,10 +99,51 @@ def schedule(launch: Launch) -> Schedule:
     splits = cuts.sweep_count * (cuts.lane_count if kernel.lanes_in_row else 1)
     threaded = tasks > 1 and elements * launch.cost >= THREADED_WORK and not kernel.scatters
     if splits == 1:
-        return Schedule(Variant(False, kept_between_sweeps(launch)), cuts, (tasks,), threaded, row_blocks, 0)
+        return Schedule(
+            unsplit_variant(launch),
+            cuts,
+            (tasks,),
+            threaded,
+            row_blocks,
+            0,
+        )
     phases = (tasks,) * len(kernel.sweeps) + ((tasks // splits,) if kernel.row_stores else ())
     workspace = 8 * len(kernel.reductions) * splits * launch.rows
-    return Schedule(Variant(True), cuts, phases, threaded, row_blocks, workspace)
+    return Schedule(Variant(True, streaming=streams(launch)), cuts, phases, threaded, row_blocks, workspace)
+
+
+def unsplit_variant(launch: Launch) -> Variant:
+    kernel, kept, turned = launch.kernel, kept_between_sweeps(launch), turned_loads(launch)
+    has_rows = kernel.vector is not None and 0 < kernel.vector == kernel.rank - 1 and kernel.swept <= 1
+    if has_rows and launch.sizes[kernel.rank - 1] < SHORT_ROW and not kernel.interior and not turned:
+        return Variant(False, kept if kept_row_length(kernel, kept) >= BATCH * SHORT_ROW else (), short=True)
+    return Variant(False, kept, turned=turned, streaming=streams(launch))
+
+
+def turned_loads(launch: Launch) -> tuple[int, ...]:
+    kernel = launch.kernel
+    if (
+        kernel.swept
+        or kernel.scatters
+        or kernel.parallel < 2
+        or min(launch.sizes[kernel.rank - 2 : kernel.rank]) < 8
+    ):
+        return ()
+    return tuple(
+        number
+        for number, (code, dtype, guards, _, address) in enumerate(kernel.code)
+        if code is Code.LOAD and address and dtype.itemsize >= 4 and not guards
+        if isinstance(address.stride(kernel.vector), Param) and address.stride(kernel.parallel - 2) == 1
+        if all(term < kernel.rank for term, _ in address.terms)
+    )[:MOST_TURNED]
+
+
+def streams(launch: Launch) -> bool:
+    """An ordinary store first reads its cache line from memory, which is a third of a copy's traffic."""
+    kernel = launch.kernel
+    stores = kernel.swept_stores if kernel.swept else kernel.stores
+    itemsizes = sum(kernel.buffers[store.buffer].dtype.itemsize for store in stores if store.mode == "set")
+    return itemsizes * launch.rows * launch.row_length >= STREAMED_BYTES and not kernel.scatters
 
 
 def chunk_of_lanes(launch: Launch, lanes: int, rows: int, target: int) -> int:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fusejit.backends.cpu.memory import Lanes
+from fusejit.backends.cpu.memory import LINE, Lanes
 from fusejit.ir import DType
 from fusejit.loops.arithmetic import COMPUTED, compute, from_memory, lane_dtype, memory_dtype, to_memory
 from fusejit.loops.functions import apply_function
@@ -26,6 +26,7 @@ class Frame:
     pointers: list[str]
     sizes: list[Lane]
     constants: list[Lane]
+    streamed: Collection[int] = ()  # buffers
     # Where a sum across rows keeps this task's totals, and whether they hold anything yet.
     across_offset: Lane | None = None
     across_started: Lane | None = None
@@ -201,10 +202,32 @@ class VectorScope(Scope):
                     lane = apply_function(store.mode, [old, lane])
                 self.lanes.store_strided(pointer, {0: lane}, stride, active)
         for place, lanes in woven.items():
-            pointer = self.first.pointer(
-                place.buffer, place.address, memory_dtype(self.kernel.buffers[place.buffer].dtype)
+            dtype, stride = (
+                memory_dtype(self.kernel.buffers[place.buffer].dtype),
+                self.known_stride(place.address),
             )
-            self.lanes.store_strided(pointer, lanes, self.known_stride(place.address) or 1, self.active)
+            pointer = self.first.pointer(place.buffer, place.address, dtype)
+            fills_lines = self.interior and stride == 1 and self.lanes.width * dtype.itemsize >= LINE
+            if fills_lines and place.buffer in self.frame.streamed:
+                self.lanes.stream(pointer, lanes[0])
+            else:
+                self.lanes.store_strided(pointer, lanes, stride or 1, self.active)
+
+    def prefetch_rows(self, axis: int, ahead: int) -> None:
+        """Memory would idle while a cached row is worked on, and no processor foresees masked accesses."""
+        kernel = self.kernel
+        loads = [(i.detail, i.linear) for i in kernel.code if i.code is Code.LOAD and i.linear]
+        stores = [(s.buffer, s.address) for s in kernel.stores if s.buffer not in self.frame.streamed]
+        for buffer, address in dict.fromkeys(loads + stores):
+            is_plain = self.known_stride(address) == 1 and all(
+                term < kernel.rank for term, _ in address.terms
+            )
+            if is_plain and (row_stride := address.stride(axis)):
+                dtype = memory_dtype(kernel.buffers[buffer].dtype)
+                pointer = self.first.pointer(buffer, address, dtype)
+                self.lanes.prefetch(
+                    self.lanes.advance(pointer, dtype, self.frame.size(row_stride) * ahead), dtype
+                )
 
     def add_across(self, store: Store, lane: Lane) -> None:
         frame, lanes = self.frame, self.lanes

@@ -1,112 +1,21 @@
-"""The two ways to run a kernel's sweeps: lanes along a row, or lanes across rows."""
+"""Kernels whose lanes run across rows: elementwise ones, column reductions and recurrences."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from fusejit.backends.cpu.control import Variable, branch, count
-from fusejit.backends.cpu.memory import Lanes
+from fusejit.backends.cpu.control import Variable, branch, count, least
 from fusejit.backends.cpu.nest import Nest
-from fusejit.backends.cpu.schedule import Variant, kept_row_length, tile_length
+from fusejit.backends.cpu.schedule import (
+    BATCH,
+    TRANSPOSED_TILE,
+    tile_length,
+)
 from fusejit.backends.cpu.scope import Scope, Scratch, VectorScope
-from fusejit.backends.cpu.target import Target
 from fusejit.ir import DType
-from fusejit.loops.arithmetic import from_memory, memory_dtype, neutral, to_memory
+from fusejit.loops.arithmetic import from_memory, neutral, to_memory
 from fusejit.loops.functions import apply_function
-from fusejit.loops.kernel import Code, Kernel
+from fusejit.loops.kernel import Code
 from fusejit.loops.lanes import Lane
-
-
-def generate(kernel: Kernel, variant: Variant, target: Target) -> str:
-    return (AlongRows if kernel.lanes_in_row else AcrossRows)(kernel, variant, target).text()
-
-
-def fold_to(width: int, kind: str, lane: Lane) -> Lane:
-    while isinstance(lanes := lane.emitter, Lanes) and lanes.width > width:
-        lane = apply_function(kind, lanes.halves(lane))
-    return lane
-
-
-class AlongRows(Nest):
-    """One row at a time. Its reductions end as scalars, and dear values wait on the stack between sweeps."""
-
-    def row(self, scope: Scope, row: Lane) -> None:
-        kernel, kept = self.kernel, self.variant.kept
-        self.frame.across_offset = self.row_block * self.extent(range(kernel.parallel, kernel.rank))
-        self.frame.across_started = self.rows.start < row
-        length = kept_row_length(kernel, kept) + self.wide.width
-        self.kept = {number: Scratch(self.scalars, kernel.code[number].dtype, length) for number in kept}
-        self.filled: set[int] = set()
-        for number, sweep in enumerate(kernel.sweeps):
-            scope.hoist(self.wanted, kernel.row_axes, number)
-            results = {r: Variable(neutral(self.scalars, *self.fold_of(r))) for r in sweep.reductions}
-            with self.in_phase(number):
-                for reduction, total in self.sweep(scope, number).items():
-                    results[reduction].set(total)
-                    if self.variant.split:
-                        raw = to_memory(total, total.dtype)
-                        self.scalars.store(self.partial(reduction, self.split, row, raw.dtype), raw)
-            if self.variant.split and results:
-                with branch(self.scalars, self.phase > number):
-                    self.fold_partials(results, row)
-            scope.known |= {r: total.get().convert(kernel.code[r].dtype) for r, total in results.items()}
-        with self.in_phase(len(kernel.sweeps)):
-            scope.hoist(self.wanted, kernel.row_axes, len(kernel.sweeps))
-            scope.write(kernel.row_stores)
-
-    def fold_partials(self, results: dict[int, Variable], row: Lane) -> None:
-        with count(self.scalars, self.zero, self.splits) as split:
-            for reduction, total in results.items():
-                kind, dtype = self.fold_of(reduction)
-                raw = self.scalars.load(
-                    self.partial(reduction, split, row, memory_dtype(dtype)), memory_dtype(dtype)
-                )
-                total.set(apply_function(kind, [total.get(), from_memory(raw, dtype)]))
-
-    def sweep(self, scope: Scope, number: int) -> dict[int, Lane]:
-        kernel = self.kernel
-        sweep = kernel.sweeps[number]
-        wanted = kernel.sweep_reads(sweep)
-        totals = {r: Variable(neutral(self.narrow, *self.fold_of(r))) for r in sweep.reductions}
-        running: dict[int, Variable] = {}
-
-        def fold_in(totals: dict[int, Variable], reduction: int, term: Lane) -> None:
-            total = totals[reduction].get()
-            term = Lane(total.emitter, term.dtype, term.text).convert(total.dtype)
-            totals[reduction].set(apply_function(kernel.code[reduction].detail, [total, term]))
-
-        @contextmanager
-        def block() -> Iterator[None]:
-            running.update(
-                {r: Variable(neutral(self.wide, kernel.code[r].detail, kernel.code[r].dtype)) for r in totals}
-            )
-            yield
-            for reduction, total in running.items():
-                fold_in(
-                    totals, reduction, fold_to(self.narrow.width, kernel.code[reduction].detail, total.get())
-                )
-
-        def body(step: VectorScope) -> None:
-            step.known |= {k: self.kept[k].get(step.lanes, step.position) for k in self.filled}
-            step.compute_all(wanted)
-            for k in fresh:
-                self.kept[k].put(step.lanes, step.known[k], step.position)
-            for reduction in sweep.reductions:
-                term = step.value(kernel.code[reduction].args[0])
-                if step.active is not None:
-                    term = step.active.select(
-                        term, neutral(step.lanes, kernel.code[reduction].detail, term.dtype)
-                    )
-                fold_in(running if step.interior else totals, reduction, term)
-            step.write(sweep.stores)
-
-        fresh = [k for k in kernel.cone(wanted, self.filled) if k in self.kept]
-        with self.over(scope, self.outer_swept, self.steps) as (inner, _):
-            inner.hoist(wanted, ~kernel.vector_axes, number)
-            self.vector_loop(inner, body, block if totals else None)
-        self.filled.update(fresh)
-        return {r: fold_to(1, kernel.code[r].detail, total.get()) for r, total in totals.items()}
+from fusejit.ops.sources import INDEX
 
 
 class AcrossRows(Nest):
@@ -114,6 +23,52 @@ class AcrossRows(Nest):
 
     This is also the whole of an elementwise kernel, which has no sweeps, and of a recurrence.
     """
+
+    def all_rows(self, uniform: Scope) -> None:
+        if self.variant.turned:
+            self.turned_rows(uniform)
+            return
+        with self.over(uniform, self.outer_rows, self.rows) as (scope, row):
+            self.row(scope, row)
+
+    def turned_rows(self, uniform: Scope) -> None:
+        """An elementwise kernel whose transposed operands are turned, a square at a time, onto the stack."""
+        kernel, narrow, down = self.kernel, self.narrow, self.outer_rows[-1]
+        side, height = narrow.width, self.frame.sizes[down]
+        tiles = {
+            k: Scratch(self.scalars, kernel.code[k].dtype, side * TRANSPOSED_TILE)
+            for k in self.variant.turned
+        }
+        with self.batches(
+            lambda first: least(height - (first - first / height * height), self.zero + side)
+        ) as batch:
+            corner = self.placed(uniform, self.outer_rows, batch.start)
+            real = narrow.counting(INDEX) < narrow.splat(batch.stop - batch.start)
+            with count(
+                self.scalars, self.zero, (self.lanes.stop - self.lanes.start + side - 1) / side
+            ) as square:
+                for number, tile in tiles.items():
+                    columns = [self.column(corner, number, square * side + k, real) for k in range(side)]
+                    for k, lane in enumerate(narrow.transpose(columns)):
+                        tile.put(narrow, lane, square * side + k * TRANSPOSED_TILE)
+            with self.over(uniform, self.outer_rows, batch) as (scope, row):
+                scope.hoist(self.wanted, ~kernel.vector_axes, 0)
+                row_start = (row - batch.start) * TRANSPOSED_TILE
+
+                def body(step: VectorScope) -> None:
+                    step.known |= {
+                        k: tile.get(step.lanes, row_start + self.offset(step)) for k, tile in tiles.items()
+                    }
+                    step.compute_all(self.wanted)
+                    step.write(kernel.stores)
+
+                self.vector_loop(scope, body)
+
+    def column(self, corner: Scope, load: int, offset: Lane, real: Lane) -> Lane:
+        _, dtype, _, buffer, address = self.kernel.code[load]
+        assert self.kernel.vector is not None and address is not None
+        corner.known[self.kernel.vector] = least(self.lanes.start + offset, self.lanes.stop - 1)
+        return self.narrow.load(corner.pointer(buffer, address, dtype), dtype, real)
 
     def row(self, scope: Scope, row: Lane) -> None:
         kernel = self.kernel
@@ -127,6 +82,8 @@ class AcrossRows(Nest):
         stores = [store for store in kernel.row_stores if store not in uniform]
 
         def body(step: VectorScope) -> None:
+            if self.variant.short:
+                step.prefetch_rows(self.outer_rows[-1], 2 * BATCH)
             self.unstack(step)
             step.compute_all(number for store in stores for number in store.reads)
             step.write(stores)
@@ -134,7 +91,7 @@ class AcrossRows(Nest):
         with self.in_phase(len(kernel.sweeps)):
             scope.write(uniform)
             if stores:
-                self.vector_loop(scope, body, brief=bool(kernel.swept))
+                self.vector_loop(scope, body, brief=bool(kernel.swept) or self.variant.short)
 
     def scratch(self, dtype: DType) -> Scratch:
         return Scratch(self.scalars, dtype, tile_length(self.kernel) + self.wide.width)
@@ -193,6 +150,8 @@ class AcrossRows(Nest):
                 total.put(step.lanes, neutral(step.lanes, *self.fold_of(reduction)), self.offset(step))
 
         def body(step: VectorScope) -> None:
+            if not step.interior and not kernel.steps:
+                step.prefetch_rows(self.outer_swept[-1], 2 * BATCH)
             self.unstack(step)
             step.compute_all(wanted)
             for reduction in totals:
