@@ -106,9 +106,8 @@ class Lanes(VectorEmitter):
     def prefetch(self, pointer: str, dtype: DType) -> None:
         self.code.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         for offset in range(0, self.width, LINE // dtype.itemsize):
-            self.code.line(
-                f"call void @llvm.prefetch.p0(ptr {self.advance(pointer, dtype, offset)}, i32 0, i32 3, i32 1)"
-            )
+            line = self.advance(pointer, dtype, offset)
+            self.code.line(f"call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 3, i32 1)")
 
     def scatter(self, pointers: str, lane: Lane, mask: Lane | None) -> None:
         self.code.line(self._masked("scatter", lane.dtype, f"<{self.width} x ptr>", pointers, mask, lane))
