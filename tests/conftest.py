@@ -37,3 +37,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs CuPy and a CUDA device"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI has no GPU, so the emulator is its only check of the CUDA kernels."""
+    report = yield
+    if (
+        report.skipped
+        and os.environ.get("CI")
+        and "emulator" in item.nodeid
+        and not item.get_closest_marker("gpu")
+    ):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"an emulator test may not be skipped in CI: {report.longrepr}",
+        )
+    return report

@@ -1,6 +1,9 @@
 """Each reason for having no GPU is named, with its remedy. A stand-in for CuPy plays the faults."""
 
+import os
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -74,3 +77,34 @@ def test_running_out_of_memory_names_the_gpu_and_the_remedy(install):
 
     with pytest.raises(MemoryError, match="GPU 1 is full"):
         Gpu(1).load(lambda: exhausted)()
+
+
+@pytest.mark.slow
+def test_the_code_for_device_arrays_runs_against_a_stand_in_for_cupy():
+    folder = Path(__file__).parent
+    hardware_only = "stream or captured or repeat or beyond or too_large or cubin"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "stand_in_cupy",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "gpu",
+    ]
+    command += [
+        "-k",
+        f"not ({hardware_only} or misaligned)",
+        folder / "test_gpu.py",
+        folder / "test_edge_cases.py",
+    ]
+
+    run = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True, text=True
+    )
+
+    assert run.returncode == 0, run.stdout[-4000:]
+    assert " skipped" not in run.stdout

@@ -1,0 +1,184 @@
+"""A pytest plugin that plays CuPy on the emulator, so that the code for device arrays runs without a GPU.
+
+Like CuPy's, its arrays are not NumPy's and never convert to them silently. It has no streams.
+"""
+
+import contextlib
+import importlib.machinery
+import sys
+import types
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+
+from fusejit.backends.cuda import compiler
+from fusejit.backends.cuda.emulator import Machine, Program
+
+machine = Machine()
+
+
+def to_host(item):
+    if isinstance(item, tuple | list):
+        return type(item)(map(to_host, item))
+    if isinstance(item, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    return item.held if isinstance(item, ndarray) else item
+
+
+def to_device(item):
+    if isinstance(item, tuple | list):
+        return tuple(map(to_device, item))
+    if not isinstance(item, np.ndarray | np.generic):
+        return item
+    array = object.__new__(ndarray)
+    array.held = np.asarray(item)
+    return array
+
+
+def on_device(function, module="cupy"):
+    def call(*args, **options):
+        return to_device(
+            function(*to_host(args), **{name: to_host(value) for name, value in options.items()})
+        )
+
+    call.__name__ = call.__qualname__ = getattr(function, "__name__", "function")
+    call.__module__ = module
+    return call
+
+
+class Device(contextlib.nullcontext):
+    id, compute_capability = 0, "90"
+
+    def synchronize(self):
+        pass
+
+
+class ndarray:
+    __module__ = "cupy"
+    __array_priority__ = 100
+    device = Device()
+
+    def __init__(self, shape, dtype):
+        self.held = machine.empty(shape, dtype)
+        machine.mark_initialised(self.held)
+
+    @property
+    def data(self):
+        return types.SimpleNamespace(ptr=self.held.ctypes.data)
+
+    def get(self):
+        return self.held.copy()
+
+    def __array__(self, *args, **options):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
+
+    def __array_ufunc__(self, ufunc, method, *args, **options):
+        return on_device(getattr(ufunc, method))(*args, **options)
+
+    def __array_function__(self, function, kinds, args, options):
+        return on_device(function)(*args, **options)
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        found = getattr(self.held, name)
+        return on_device(found) if callable(found) else to_device(found)
+
+
+OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor"
+SPECIAL = [*OPERATORS.split(), *(prefix + name for name in OPERATORS.split() for prefix in "ri")]
+SPECIAL += [
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "neg",
+    "abs",
+    "invert",
+    "getitem",
+    "setitem",
+    "len",
+    "bool",
+    "int",
+    "float",
+]
+for _name in SPECIAL:
+    setattr(ndarray, f"__{_name}__", on_device(getattr(np.ndarray, f"__{_name}__")))
+
+
+class Module:
+    def load(self, code):
+        self.program = Program(code.decode())
+
+    def get_function(self, name):
+        assert name == compiler.ENTRY
+        return lambda grid, block, args: machine.launch(self.program, grid, block, to_host(args))
+
+
+def asarray(source, dtype=None, order="K", copy=None):
+    return to_device(
+        np.array(
+            getattr(source, "held", source),
+            dtype,
+            order=order,
+            copy=copy if isinstance(source, ndarray) else True,
+        )
+    )
+
+
+def mirror(name, original, **own):
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__spec__, module.__path__ = importlib.machinery.ModuleSpec(name, None), []
+    for attribute in dir(original) if original else ():
+        found = getattr(original, attribute, None) if not attribute.startswith("_") else None
+        if found is not None and not isinstance(found, types.ModuleType):
+            setattr(
+                module,
+                attribute,
+                found if isinstance(found, type) or not callable(found) else on_device(found, name),
+            )
+    vars(module).update(own)
+    return module
+
+
+def generator(seed):
+    draws = np.random.default_rng(seed)
+    return types.SimpleNamespace(
+        random=on_device(draws.random), standard_normal=on_device(draws.standard_normal)
+    )
+
+
+def get_array_module(*arrays):
+    return cupy if any(isinstance(array, ndarray) for array in arrays) else np
+
+
+def array(source, dtype=None, copy=True, order="K"):
+    return asarray(source, dtype, order, copy)
+
+
+for _function in (asarray, array, get_array_module):
+    _function.__module__ = "cupy"
+
+runtime = types.SimpleNamespace(getDevice=lambda: 0, getDeviceCount=lambda: 1, CUDARuntimeError=OSError)
+cupy = mirror(
+    "cupy",
+    np,
+    ndarray=ndarray,
+    asarray=asarray,
+    array=array,
+    asnumpy=ndarray.get,
+    get_array_module=get_array_module,
+    cuda=types.SimpleNamespace(
+        Device=Device, Module=Module, runtime=runtime, driver=types.SimpleNamespace(CUDADriverError=OSError)
+    ),
+    linalg=mirror("cupy.linalg", np.linalg),
+    fft=mirror("cupy.fft", np.fft),
+    random=types.SimpleNamespace(default_rng=generator),
+    testing=types.SimpleNamespace(assert_allclose=on_device(np.testing.assert_allclose)),
+)
+special, linalg = mirror("cupyx.scipy.special", scipy.special), mirror("cupyx.scipy.linalg", scipy.linalg)
+mirror("cupyx", None, scipy=mirror("cupyx.scipy", None, special=special, linalg=linalg))
+compiler.cubin = lambda source, capability, cause: compiler.ptx(source, capability, cause).encode()
