@@ -6,6 +6,7 @@ import numpy as np
 
 SMALL_EXTENTS = [1, 2, 3, 4, 5, 7, 16, 19]
 LARGE_EXTENTS = [1, 3, 8, 13, 64, 67, 256, 300, 1024, 2051]
+MOST_ELEMENTS = 1_000_000  # a column beside a row must not fill the memory
 
 
 def random_key(rng, shape):
@@ -34,10 +35,20 @@ def random_shape_of_size(rng, size):
     return tuple(shape)
 
 
+def broadcast_size(*shapes):
+    try:
+        return math.prod(np.broadcast_shapes(*shapes))
+    except ValueError:
+        return 0
+
+
 def random_step(rng, arrays, smooth):
     """A line of Python that makes a new array from `a`, the list of those so far, or writes to one."""
     i, j = (rng.choice([-1, -1, -2, *range(len(arrays))]) % len(arrays) for _ in "ij")
     x, y, shape = f"a[{i}]", f"a[{j}]", np.shape(arrays[i])
+    other = np.shape(arrays[j])
+    pairs = [(shape, other), ((*shape, 1), other), (shape, shape[::-1]), (shape, (*other[:-1], 1))]
+    is_safe = all(broadcast_size(*pair) <= MOST_ELEMENTS for pair in pairs)
     axis = rng.randrange(max(len(shape), 1))
     axes = tuple(k for k in range(len(shape)) if k == axis or rng.random() < 0.25)
     n, key = (shape or [1])[axis], random_key(rng, shape)
@@ -71,6 +82,8 @@ def random_step(rng, arrays, smooth):
     ]  # fmt: skip
     if not smooth:
         writes.append(f"{x}[{x} > 1] = -1")
+    if not is_safe:
+        made = [line for line in made if y not in line.replace(x, "", 1) and f"+ {x}.T" not in line]
     return rng.choice(writes) if rng.random() < 0.2 else f"a.append({rng.choice(made)})"
 
 
@@ -103,11 +116,9 @@ def random_program(rng, *, large=False, smooth=False, most_steps=10):
     arrays, lines = [make() for make in makers], []
     for _ in range(rng.randint(1, most_steps)):
         line = random_step(rng, arrays, smooth)
-        if "None] +" in line and max(map(np.size, arrays)) > 3000:
-            continue
         try:
             exec(line, {"np": np, "a": arrays})
-        except (ValueError, TypeError, IndexError, MemoryError):
+        except (ValueError, TypeError, IndexError):
             continue
         if smooth and line.startswith("a.append") and not np.all(np.abs(arrays[-1]) < 300):
             arrays.pop()  # finite differences say nothing about NaN, or through the sine of a huge number

@@ -78,6 +78,11 @@ CASES = {
     "reshaped_transpose": (lambda a, b: a.T.reshape(b.shape) + b, [(210, 330), (231, 300)], F32),
     "stencil": (laplacian, [(258, 260)], F32),
     "roll": (lambda a: np.roll(a, 1, 1) - np.roll(a, -2, 0), [(259, 257)], F64),
+    "uneven_concatenation": (
+        lambda a: np.concatenate([np.exp(a[:5]), a[:3] * 2, np.tanh(a)]) + 1,
+        [(70_000,)],
+        F64,
+    ),
     "channels": (swap_channels, [(150, 151, 3)], F32),
     "softmax_of_3": (softmax, [(22_000, 3)], F32),
     "softmax_of_13": (softmax, [(5100, 13)], F32),

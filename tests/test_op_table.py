@@ -67,8 +67,8 @@ def operands_for(name, a, b):
         return a, np.resize(np.array([0, 1, -3, 20, 140, -140, 1100, -1100], np.int32), a.shape)
     if name == "power" and a.dtype.kind == "i":
         return a, np.maximum(b, 0)
-    if name == "reciprocal" and a.dtype.kind in "iu":
-        return (np.where(a == 0, 1, a),)  # NumPy casts 1 / 0 to an integer, which is undefined
+    if name == "reciprocal" and a.dtype.kind in "biu":
+        return (np.where(a == 0, a.dtype.type(1), a),)  # NumPy casts 1 / 0 to an integer, which is undefined
     return (a, b)[: UFUNCS[name].nin]
 
 

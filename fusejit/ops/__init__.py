@@ -20,7 +20,7 @@ from fusejit.ops.pointwise import (
 )
 from fusejit.ops.promotion import call, where
 from fusejit.ops.reductions import Reduce, first_position, neutral_element, reduce
-from fusejit.ops.sources import Const, Iota, Table, const, constant_of, full_like, table, unset
+from fusejit.ops.sources import Const, Iota, Table, const, constant_of, full_like, is_unset, table, unset
 from fusejit.ops.views import (
     Broadcast,
     Reshape,
@@ -76,6 +76,7 @@ __all__ = [
     "gather",
     "is_differentiable",
     "is_float",
+    "is_unset",
     "make_complex",
     "masked",
     "moved",

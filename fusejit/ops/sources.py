@@ -78,6 +78,10 @@ def unset(shape: Shape, dtype: DType) -> Value:
     return apply(Const(zero[()], shape, dtype, zero.tobytes(), unset=True))
 
 
+def is_unset(value: Value) -> bool:
+    return isinstance(value.op, Const) and value.op.unset
+
+
 def table(array: Array) -> Value:
     """A snapshot of a NumPy array."""
     snapshot = np.array(array, array.dtype.newbyteorder("="), order="C")

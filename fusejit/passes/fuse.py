@@ -246,8 +246,7 @@ class Planner:
             isinstance(value.op, ops.Update)
             and value in self.chains
             and value not in self.demands
-            and isinstance(value.operands[0].op, ops.Const)
-            and value.operands[0].op.unset
+            and ops.is_unset(value.operands[0])
         )
 
     def place_write(self, node: Node) -> None:
@@ -268,8 +267,8 @@ class Planner:
         host.origins |= self.profit.cones[value].origins
         for operand in node.inputs[1:]:
             self.demand(operand, host, index)
-        if isinstance(base.op, ops.Const) and base.op.unset:
-            host.members.add(base.node)  # type: ignore[arg-type]
+        if base.node and ops.is_unset(base):
+            host.members.add(base.node)
         else:
             self.holders[without_reshapes(base)].add(host)
             self.bases.add((base, host))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fusejit import ops
 from fusejit.ir import Graph, Node, Value
 from fusejit.ir.affine import Affine, Axis, Index, axes_of, constant
-from fusejit.ops.views import updates_behind
+from fusejit.ops.views import summarise_updates, updates_behind
 from fusejit.passes.accesses import FREE, FUSIBLE, TINY, needs_sweep
 from fusejit.passes.groups import Group, points
 
@@ -45,6 +45,8 @@ class Profit:
         self.cones: dict[Value, Cone] = {}
         self.readers = Counter(value for node in graph.nodes for value in set(node.inputs))
         self.outputs = set(graph.outputs)
+        # Arrays in memory that may still have unwritten parts, which a choice would read and discard.
+        self.unfinished: set[Value] = set()
         origin = (1 << k % 61 for k in itertools.count())
         for value in graph.inputs:
             self.cones[value] = stored(value, next(origin))
@@ -60,6 +62,8 @@ class Profit:
         if needs_sweep(node):
             return stored(value, origins, node)
         if self.is_written_in_place(value):
+            if isinstance(node.op, ops.Update) and ops.is_unset(summarise_updates(value)[0]):
+                self.unfinished.add(value)
             return stored(value, origins)
         parts = [self.as_operand(operand) for operand in node.inputs]
         sweeps = [
@@ -85,6 +89,8 @@ class Profit:
         """Otherwise an update is a choice, at every element, between its base and its piece."""
         if not isinstance(value.op, ops.Update):
             return isinstance(value.op, ops.Scatter)
+        if value.operands[0] in self.unfinished:
+            return True
         if 2 * value.operands[1].size > value.size:
             return False
         for base, _, piece in itertools.islice(updates_behind(value), MOST_PIECES):
