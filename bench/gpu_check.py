@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -54,10 +55,17 @@ def run_step(arguments: list[str], seconds: float, log: Path) -> str:
     return outcome
 
 
+def files_with_gpu_tests() -> list[str]:
+    """The others may import packages, such as Dask, that a GPU machine lacks."""
+    uses_gpu = re.compile(r"mark\.gpu|on_each_backend|def test_\w+\([^)]*\bbackend\b")
+    paths = sorted((CHECKOUT / "tests").glob("test_*.py"))
+    return [str(path) for path in paths if uses_gpu.search(path.read_text())]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="folder for logs and results")
-    parser.add_argument("--tests", nargs="+", default=[str(CHECKOUT / "tests")], metavar="PATH")
+    parser.add_argument("--tests", nargs="+", default=files_with_gpu_tests(), metavar="PATH")
     options, benchmark_options = parser.parse_known_args()
     options.out.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + TOTAL_SECONDS

@@ -12,7 +12,7 @@ from fusejit.ir import Array, Graph, Value
 
 class Reference:
     def __init__(self, xp: Any = np) -> None:
-        self.xp = xp
+        self.xp = self.oracle = xp
 
     def compile(self, graph: Graph) -> Callable[..., Sequence[Array]]:
         steps = [(node, node.op.bind(self)) for node in graph.nodes]

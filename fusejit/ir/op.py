@@ -31,6 +31,10 @@ class Host(Protocol):
     def xp(self) -> Any:
         """`numpy` or `cupy`."""
 
+    @property
+    def oracle(self) -> Any:
+        """The library whose answers the caller expects: `numpy` if its arrays were only copied to a GPU."""
+
     def compile(self, graph: Graph) -> Callable[..., Sequence[Array]]:
         """A function from C-contiguous arrays to new C-contiguous arrays."""
 

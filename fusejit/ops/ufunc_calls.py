@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from fusejit import ops
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Host, Node, Op, Type, Value, apply
 from fusejit.ops.elementwise import LN2, LN10, PSI, normal_density
 from fusejit.ops.pointwise import Rule, special
 
@@ -36,6 +36,12 @@ class UfuncCall(Op):
         if not hasattr(module, self.function):
             raise TraceError(f"{module.__name__} has no {self.function}.")
         return xp.asarray(getattr(module, self.function)(*arrays), arrays[0].dtype)
+
+    def bind(self, host: Host) -> Callable[..., Any]:
+        if host.oracle is host.xp:
+            return super().bind(host)
+        # CuPy lacks some of these, and differs from NumPy at infinities and on branch cuts.
+        return lambda *arrays: host.xp.asarray(self.evaluate(host.oracle, *[array.get() for array in arrays]))
 
     def vjp(
         self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]

@@ -32,6 +32,7 @@ class Options:
     on_device: bool = False
     fastmath: bool = False
     gpu: int = 0
+    from_host: bool = False  # they are copies of the caller's NumPy arrays
 
 
 @dataclass
@@ -68,7 +69,7 @@ def prepare(
             None if stays else row_major_strides(v.shape)
             for v, stays in zip(graph.inputs, on_host, strict=True)
         ]
-    host = Nested(device, replace(options, on_device=options.backend == "cuda"))
+    host = Nested(device, replace(options, on_device=True, from_host=True) if is_staged else options)
     planner = Planner(device, host, options.fastmath)
     build = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)
 
@@ -135,6 +136,10 @@ class Nested:
     @property
     def xp(self) -> Any:
         return self.device.xp
+
+    @property
+    def oracle(self) -> Any:
+        return np if self.options.from_host else self.xp
 
     def compile(self, graph: Graph) -> Function:
         program = prepare(graph, [row_major_strides(value.shape) for value in graph.inputs], self.options)

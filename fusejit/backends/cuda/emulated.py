@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from fusejit.backends.cuda import compiler
@@ -19,15 +20,13 @@ from fusejit.lru import RecentlyUsed
 class EmulatedGpu(CudaDevice):
     def __init__(self) -> None:
         self.machine = Machine()
+        self.address = attrgetter("ctypes.data")
         self.lock = threading.RLock()
         self.programs: RecentlyUsed[Program] = RecentlyUsed(256)
 
     def starter(self, source: Source, cause: str) -> Start:
         program = self.programs.get(source, lambda: Program(compiler.ptx(source, self.capability(), cause)))
         return functools.partial(self.machine.launch, program)
-
-    def address(self, array: Array) -> int:
-        return int(array.ctypes.data)
 
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
         return self.machine.empty

@@ -14,7 +14,7 @@ ACCESS_BYTES = 16
 TILE_RUN, TILE_THREADS = 4, 8  # across a transposed operand, a warp covers 8 x 4 threads of 4 x 4 elements
 
 # Enough blocks to fill any current GPU several times over.
-ENOUGH_BLOCKS = 2048
+ENOUGH_BLOCKS = 1024
 # Indices below this fit 32 bits, with room for the lanes that run past the end.
 NARROW_REACH = 2**30
 MOST_BLOCKS = 2**31 - 1
@@ -22,13 +22,16 @@ MOST_BLOCKS = 2**31 - 1
 SMALL = 1 << 16
 # A thread adds at most this many terms in turn, which keeps sums accurate.
 MOST_PASSES = 128
+# The figures from here on were tuned on an H200.
 # Registers that a thread may spend on the elements that it holds.
 DATA_REGISTERS = 48
-MAP_BYTES = 32  # that a thread of an elementwise kernel has in flight
+MAP_THREADS = 128
+MAP_BYTES = 16  # that a thread of an elementwise kernel has in flight
 ROWS_PER_PARTIAL = 32
 MOST_UNROLL = 4
 ROW_LANES = 16
-ROW_BLOCK = 128
+ROW_BLOCK = 64  # threads, where one row needs fewer
+LOOP_UNROLL = 2  # more spends registers, and so threads, on a sweep that is not held in them
 HEAVY = 150  # the cost beyond which a kernel waits for arithmetic, not memory
 
 
@@ -150,9 +153,10 @@ def plan_map(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_sma
     kernel = launch.kernel
     read = [kernel.buffers[a.buffer] for a in accesses(kernel) if not kernel.buffers[a.buffer].written]
     in_flight = geometry.run * max(sum(buffer.dtype.itemsize for buffer in read), 4)
+    geometry = replace(geometry, row_threads=MAP_THREADS)
     if not is_small and launch.cost <= HEAVY:
         geometry = replace(geometry, unroll=min(power_below(MAP_BYTES // in_flight), MOST_UNROLL))
-    return Plan(geometry, numbers, [(ceil_div(numbers["row_items"], THREADS * geometry.unroll), {})])
+    return Plan(geometry, numbers, [(ceil_div(numbers["row_items"], MAP_THREADS * geometry.unroll), {})])
 
 
 def plan_tiles(
@@ -208,8 +212,10 @@ def registers_an_element(kernel: Kernel, own_data_only: bool = False) -> int:
 def along_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_small: bool) -> Geometry:
     """By length, a row gets a thread, part of a warp, a warp or a block."""
     kernel, items = launch.kernel, power_above(numbers["sweep_items"])
+    # Column sums cost each thread of a row the same, so fewer and fuller threads do better.
+    registers = DATA_REGISTERS * (2 if kernel.sums_across else 1)
     lanes = min(
-        power_below(DATA_REGISTERS // registers_an_element(kernel)),
+        power_below(registers // registers_an_element(kernel)),
         ROW_LANES if launch.cost <= HEAVY else ROW_LANES // 2,
     )
     unroll = min(max(lanes // geometry.run, 1), 8)
@@ -225,7 +231,7 @@ def along_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_s
         return replace(
             geometry, unroll=items // threads, sweep_threads=threads, row_threads=row_threads, resident=True
         )
-    return replace(geometry, unroll=min(unroll, MOST_UNROLL), sweep_threads=THREADS, row_threads=1)
+    return replace(geometry, unroll=min(unroll, LOOP_UNROLL), sweep_threads=THREADS, row_threads=1)
 
 
 def across_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_small: bool) -> Geometry:
@@ -236,7 +242,7 @@ def across_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_
     unroll = min(
         max(power_below(DATA_REGISTERS // registers_an_element(launch.kernel)) // geometry.run, 1), 4
     )
-    side = WARP if items >= ENOUGH_BLOCKS * 4 or geometry.run == 1 else 8
+    side = WARP if items >= ENOUGH_BLOCKS * 8 or geometry.run == 1 else 8
     sweep_threads = min(THREADS // min(power_above(items), side), power_above(ceil_div(length, unroll)))
     resident = length <= sweep_threads * unroll
     return replace(

@@ -6,6 +6,7 @@ This module and `staging` hold all the code that only a GPU can run.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from fusejit.backends.cuda import availability, compiler
@@ -21,6 +22,7 @@ class Gpu(CudaDevice):
 
     def __init__(self, number: int) -> None:
         self.number = number
+        self.address = attrgetter("data.ptr")
         self.functions: RecentlyUsed[Start] = RecentlyUsed(1024)
 
     @property
@@ -65,10 +67,6 @@ class Gpu(CudaDevice):
                 raise
 
         return run_on_own_device
-
-    def address(self, array: Array) -> int:
-        address: int = array.data.ptr
-        return address
 
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
         empty: Callable[[Shape, DType], Array] = self.xp.ndarray

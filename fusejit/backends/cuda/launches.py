@@ -27,11 +27,10 @@ Start: TypeAlias = Callable[[tuple[int], tuple[int], tuple[Any, ...]], Any]
 
 
 class CudaDevice(Device):
-    @abstractmethod
-    def starter(self, source: Source, cause: str) -> Start: ...
+    address: Callable[[Array], int]  # of an array's first element
 
     @abstractmethod
-    def address(self, array: Array) -> int: ...
+    def starter(self, source: Source, cause: str) -> Start: ...
 
     def capability(self) -> Capability:
         return REFERENCE_CAPABILITY
@@ -100,8 +99,7 @@ class CudaLaunch(Scheduled):
     def load(self, cause: str) -> Callable[..., None]:
         kernel, address = self.launch.kernel, self.device.address
         # Each variant compiles when it is first needed: most programs never see a misaligned view.
-        usual = functools.cache(lambda: self.runner(self.plan, cause))
-        unaligned = functools.cache(lambda: self.runner(self.unaligned_plan, cause))
+        runners: list[Callable[[tuple[Any, ...]], None] | None] = [None, None]
         vectorised = sorted({access.buffer for access in self.plan.geometry.aligned})
         scalars = [
             (k, memory_dtype(buffer.dtype)) for k, buffer in enumerate(kernel.buffers) if buffer.host_scalar
@@ -113,7 +111,13 @@ class CudaLaunch(Scheduled):
                 low_bits |= address(buffers[k])
             if scalars:
                 buffers = by_value(buffers, scalars)
-            (unaligned if low_bits % ACCESS_BYTES else usual)()(buffers)
+            is_unaligned = low_bits % ACCESS_BYTES > 0
+            run = runners[is_unaligned]
+            if run is None:
+                run = runners[is_unaligned] = self.runner(
+                    self.unaligned_plan if is_unaligned else self.plan, cause
+                )
+            run(buffers)
 
         return launch
 
