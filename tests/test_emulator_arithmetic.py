@@ -190,23 +190,16 @@ def test_fma_keeps_zeros_infinities_and_nan(kind):
 
 @pytest.fixture(scope="module")
 def compile_kernel():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(np, "row_stack", lambda rows: np.vstack(rows), raising=False)  # gone in NumPy 2.5
-        from numba import cuda
-        from numba.cuda import libdevice, types
+    from fusejit.backends.cuda.numba_cuda import cuda, types
 
-        def compile_kernel(source, dtype, cc):
-            namespace = {
-                "cuda": cuda,
-                "libdevice": libdevice,
-                "types": types,
-                "real": getattr(types, dtype.__name__),
-            }
-            exec(source, namespace)
-            pointer = types.CPointer(namespace["real"])
-            return Program(cuda.compile_ptx(namespace["kernel"], (pointer, pointer, types.int64), cc=cc)[0])
+    def compile_kernel(source, dtype, cc):
+        real = getattr(types, dtype.__name__)
+        namespace = {"cuda": cuda, "libdevice": cuda.libdevice, "types": types, "real": real}
+        exec(source, namespace)
+        pointer = types.CPointer(real)
+        return Program(cuda.compile_ptx(namespace["kernel"], (pointer, pointer, types.int64), cc=cc)[0])
 
-        yield compile_kernel
+    return compile_kernel
 
 
 def with_mpmath(function):

@@ -29,8 +29,9 @@ def simplify(graph: Graph, *, keep_rules: bool = False) -> Graph:
             return [ops.full_like(value, 0) for value in node.outputs]
         if isinstance(node.op, Fused):
             return inline(node.op.graph, inputs, copy)
-        if not keep_rules:
-            placeholders = [value.placeholder() for value in inputs] if is_region(node) else []
+        # Most nodes are pointwise or views, which never expand.
+        if not keep_rules and not isinstance(node.op, ops.Pointwise | ops.View):
+            placeholders = [value.placeholder() for value in inputs]
             if placeholders and (plain := node.op.expanded(*placeholders)) is not None:
                 return inline(Graph(placeholders, plain), inputs, copy)
         simpler = node.op.simplified(*inputs)
@@ -41,10 +42,6 @@ def simplify(graph: Graph, *, keep_rules: bool = False) -> Graph:
         known.clear()
         graph = rewrite(graph, copy)
     return graph if keep_rules else rewrite(graph, skip_covered_fill)
-
-
-def is_region(node: Node) -> bool:
-    return not isinstance(node.op, ops.Pointwise | ops.View)
 
 
 def skip_covered_fill(node: Node, inputs: list[Value]) -> Sequence[Value]:

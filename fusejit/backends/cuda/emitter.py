@@ -12,7 +12,7 @@ from fusejit.backends.cuda.libdevice import c_function
 from fusejit.ir import DType
 from fusejit.loops.lanes import BOOL, Emitter, Lane
 
-BATCHED = 2
+BATCHED = 2  # lanes from which divisions and roots share one test of their range
 RENAMED = {"abs": "fabs", "and": "and_", "or": "or_", "not": "not_"}
 
 
@@ -28,6 +28,7 @@ class SourceEmitter(Emitter):
         self.lines: list[str] = []
         self.depth = 1
         self.widths: dict[str, int] = {}
+        self.widest = 1  # the most lanes that an operand of the function being emitted has
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.depth + text)
@@ -173,6 +174,3 @@ class SourceEmitter(Emitter):
             )
             self.assign([active], [unfinished(current)])
         return current
-
-    # The most lanes that an operand of the function being emitted has.
-    widest = 1
