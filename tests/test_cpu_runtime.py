@@ -96,6 +96,7 @@ def test_ctrl_c_stops_a_compiled_loop_that_never_ends(tmp_path):
             return fusejit.while_loop(lambda v: v > low, lambda v: v / 2, x)
 
         halve(np.float64(8), np.float64(1))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             halve(np.float64(8), np.float64(-1))
