@@ -11,6 +11,10 @@ from fusejit.ir import Graph
 _entries: ContextVar[list[tuple[str, Graph]] | None] = ContextVar("journal", default=None)
 
 
+def is_kept() -> bool:
+    return _entries.get() is not None
+
+
 def note(stage: str, graph: Graph) -> None:
     if (entries := _entries.get()) is not None:
         entries.append((stage, graph))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from fusejit.ir import Source, current_source
 from fusejit.tree import LEAF, flatten
 
 MAX_LEAVES = 10_000  # each is an input of its own, checked in every call
+ALLOCATIONS_PER_COLLECTION = 200_000
 
 
 class Arguments:
@@ -42,12 +44,29 @@ def _is_none(item: Any) -> bool:
 
 
 @contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """At its usual pace, the cycle collector spends as long walking a large graph as fusejit does."""
+    usual = gc.get_threshold()
+    rare = (ALLOCATIONS_PER_COLLECTION, *usual[1:])
+    if not 0 < usual[0] < rare[0]:  # turned off, or another trace has seen to it
+        yield
+        return
+    try:
+        gc.set_threshold(*rare)
+        yield
+    finally:
+        if gc.get_threshold() == rare:
+            gc.set_threshold(*usual)
+
+
+@contextmanager
 def tracing(trace: Trace) -> Iterator[None]:
     """Make `trace` the current one. If the block raises, the surroundings are as they were before."""
     trace.environment = Environment(trace)
     token, line_token = current.set(trace), current_source.set(None)
     try:
-        yield
+        with collecting_rarely():
+            yield
     except BaseException:
         trace.environment.rollback()
         raise

@@ -20,7 +20,7 @@ from fusejit.frontend.steps import (
     Step,
     constant,
 )
-from fusejit.ir import Graph, Value, rewrite
+from fusejit.ir import Graph, Value, inline
 from fusejit.ir.affine import row_major_strides
 from fusejit.ir.graph import nodes_behind
 from fusejit.runtime.program import Options, Strides
@@ -114,9 +114,16 @@ class Recording:
         inputs = [value for value in dict.fromkeys([*read, *outputs, *overwrite.values()]) if is_input(value)]
         # In the order of their making, which is the same in every trace.
         inputs.sort(key=lambda value: value.serial)
+        graph = Graph(inputs, outputs)
+        # A gradient holds a copy of each table. As two inputs, all that reads them would be computed twice.
+        firsts: dict[Any, Value] = {}
+        shared = [firsts.setdefault(v.op if isinstance(v.op, ops.Table) else v, v) for v in inputs]
+        inputs = list(firsts.values())
+        placeholders = {value: value.placeholder() for value in inputs}
+        graph = Graph(placeholders.values(), inline(graph, [placeholders[value] for value in shared]))
         sources = [self._source(value) for value in inputs]
         targets = {output: inputs.index(value) for output, value in overwrite.items()}
-        segment = Segment(rewrite(Graph(inputs, outputs)), [s for _, s in sources], options, targets)
+        segment = Segment(graph, [s for _, s in sources], options, targets)
         arrays: Sequence[Any] = [None] * len(outputs)
         if not dry:
             program = segment.program

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from fusejit import ops
@@ -9,10 +10,16 @@ from fusejit.autodiff import journal
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.saving import values_to_save
 from fusejit.ir import Cotangent, Graph, Value, inline, rewrite
+from fusejit.lru import RecentlyUsed
 from fusejit.passes.fuse import fuse
 from fusejit.passes.loops import share_loops
 from fusejit.passes.simplify import simplify
 from fusejit.regions.fused import values_of, with_values
+
+LARGEST_KEPT_TABLE = 1 << 16  # bytes
+
+# Every function is traced twice, and some on every call.
+_derived: RecentlyUsed[tuple[Graph, list[Cotangent | None]]] = RecentlyUsed(8)
 
 
 def fused_for_gradient(graph: Graph) -> Graph:
@@ -23,6 +30,25 @@ def differentiate(
     graph: Graph, arguments: Sequence[Value], cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
 ) -> tuple[list[Value], list[Cotangent | None]]:
     """Apply `graph` to `arguments` and pull `cotangents` back: its outputs, and a cotangent an argument."""
+    seeds = values_of(cotangents)
+    derive = functools.partial(with_gradients, graph, cotangents, wanted)
+    # A random draw never comes again, and would only be kept alive.
+    has_table = any(isinstance(n.op, ops.Table) and n.output.nbytes > LARGEST_KEPT_TABLE for n in graph.nodes)
+    if has_table or journal.is_kept():
+        joint, gradients = derive()
+    else:
+        masks = tuple(c and (c.selected is None, c.zeroed) for c in cotangents)
+        lines = tuple(node.source for node in graph.nodes)
+        joint, gradients = _derived.get((graph, lines, masks, tuple(wanted)), derive)
+    results = inline(joint, [*arguments, *seeds])
+    count = len(graph.outputs)
+    return results[:count], with_values(gradients, results[count:])
+
+
+def with_gradients(
+    graph: Graph, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+) -> tuple[Graph, list[Cotangent | None]]:
+    """A graph from the inputs and the cotangents' values to the outputs and the gradients' values."""
     fused = fused_for_gradient(graph)
     journal.note("traced", graph)
     journal.note("fused", fused)
@@ -31,9 +57,7 @@ def differentiate(
     gradients = backpropagate(fused, with_values(cotangents, seeds), wanted)
     joint = Graph([*fused.inputs, *seeds], [*fused.outputs, *values_of(gradients)])
     journal.note("expanded", joint)
-    results = inline(joint, [*arguments, *values_of(cotangents)])
-    count = len(graph.outputs)
-    return results[:count], with_values(gradients, results[count:])
+    return joint, gradients
 
 
 def forward_and_backward(graph: Graph, wanted: Sequence[bool]) -> tuple[Graph, Graph, list[bool]]:
