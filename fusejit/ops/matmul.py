@@ -13,14 +13,14 @@ from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
 from fusejit.ir.verifier import require
 from fusejit.ops.cotangents import dense
 from fusejit.ops.library import conjugate
-from fusejit.ops.pointwise import cast
+from fusejit.ops.pointwise import Pointwise, cast
 from fusejit.ops.promotion import where
 from fusejit.ops.reductions import accumulator, reduce
-from fusejit.ops.views import Transpose, broadcast, reshape, transpose
+from fusejit.ops.views import Reshape, Transpose, broadcast, reshape, transpose
 
 # Below this many multiplications, calling BLAS costs more than the product.
 TINY_PRODUCT = 1024
-# A matrix this narrow both ways (a rotation, a colour transform) is a few operations an element.
+# A matrix this narrow (a rotation, a colour transform, points in space) is a few operations an element.
 TINY_EXTENT = 4
 
 
@@ -81,8 +81,7 @@ class Matmul(Op):
         factors = [swapped(x) if turn else x for x, turn in zip(node.inputs, self.turned, strict=False)]
         shapes = [x.shape for x in factors]
         if self.masked is not None:
-            terms = reduce(np.maximum, node.inputs[2], [node.output.ndim - 2 + self.masked], keepdims=True)
-            factors[1 - self.masked] = where(swapped(terms), factors[1 - self.masked], 0)
+            factors[1 - self.masked] = _selected_terms(factors[1 - self.masked], node.inputs[2], self.masked)
         gradients: list[Cotangent | None] = [None] * len(node.inputs)
         for k in (0, 1):
             if wanted[k]:
@@ -93,26 +92,50 @@ class Matmul(Op):
         return gradients
 
 
+def _selected_terms(other: Value, mask: Value, masked: int) -> Value:
+    return where(swapped(reduce(np.maximum, mask, [mask.ndim - 2 + masked], keepdims=True)), other, 0)
+
+
 def _factor_gradient(k: int, incoming: Cotangent, other: Value, shape: tuple[int, ...]) -> Cotangent:
     g, mask = dense(incoming), incoming.selected
     operands = (other, g) if k else (g, other)
     stretched = [axis for axis in range(g.ndim - 2) if shape[axis] != g.shape[axis]]
     if mask is None:
         return Cotangent(reduce(np.add, matmul(*operands), stretched, keepdims=True))
-    value = reduce(np.add, apply(Matmul(masked=k), *operands, mask), stretched, keepdims=True)
+    if _product_fuses(*operands):
+        other = _selected_terms(other, mask, k)
+        product = matmul(other, g) if k else matmul(g, other)
+    else:
+        product = apply(Matmul(masked=k), *operands, mask)
+    value = reduce(np.add, product, stretched, keepdims=True)
     return Cotangent(
         value, broadcast(reduce(np.maximum, mask, [*stretched, g.ndim - 1 - k], keepdims=True), shape)
     )
 
 
-def fuses(stack: int, rows: int, inner: int, columns: int) -> bool:
-    """Whether a multiply and a sum beat the library, which gains only by reusing what it has loaded."""
+def fuses(stack: int, rows: int, inner: int, columns: int, larger: Value) -> bool:
+    """Whether a multiply and a sum beat the library, which gains only by reusing what it has loaded.
+
+    If the `larger` operand is elementwise work, a narrow product also spares its trip through memory.
+    """
     return (
-        inner == 1
+        inner <= TINY_EXTENT
         or (stack > 1 and min(rows, columns) == 1)
-        or sorted((rows, inner, columns))[1] <= TINY_EXTENT
+        or max(rows, columns) <= TINY_EXTENT
         or stack * rows * inner * columns <= TINY_PRODUCT
+        or (min(rows, columns) <= TINY_EXTENT and _is_elementwise(larger))
     )
+
+
+def _is_elementwise(x: Value) -> bool:
+    while isinstance(x.op, Reshape | Transpose):
+        (x,) = x.operands
+    return isinstance(x.op, Pointwise)
+
+
+def _product_fuses(a: Value, b: Value) -> bool:
+    stack = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    return fuses(stack, a.shape[-2], a.shape[-1], b.shape[-1], a if a.size >= b.size else b)
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -125,8 +148,7 @@ def matmul(a: Value, b: Value) -> Value:
         # One tall product is faster than a stack of them, and so is its gradient.
         tall = matmul(reshape(a, (math.prod(a.shape[:-1]), a.shape[-1])), reshape(b, b.shape[-2:]))
         return reshape(tall, (*a.shape[:-1], b.shape[-1]))
-    stack = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
-    if not fuses(stack, a.shape[-2], a.shape[-1], b.shape[-1]):
+    if not _product_fuses(a, b):
         return apply(Matmul(), a, b)
     left = reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
     right = reshape(swapped(b), (*b.shape[:-2], 1, b.shape[-1], b.shape[-2]))

@@ -13,6 +13,7 @@ from fusejit.ir.affine import Affine, Axis, Index, axes_of, constant
 from fusejit.ops.views import summarise_updates, updates_behind
 from fusejit.passes.accesses import FREE, FUSIBLE, TINY, needs_sweep
 from fusejit.passes.groups import Group, points
+from fusejit.passes.stencils import fills_grid
 
 # In simple instructions an element, like the costs in the op table.
 ROUND_TRIP = 80  # writing a temporary and reading it back
@@ -112,6 +113,9 @@ class Profit:
             return True
         if self.is_virtual(value) and times <= MOST_VIRTUAL_RECOMPUTES:
             return True
+        # Each copy of a stencil's step would load all of its neighbours again, and test its edges.
+        if times > 2 and fills_grid(value) and cone.cost > NEGLIGIBLE:
+            return False
         if max(copies for _, copies in work) > MOST_ACCESSES:
             return False
         if value.size == 1:  # worked out once, before the loops

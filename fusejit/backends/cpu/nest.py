@@ -23,7 +23,7 @@ from fusejit.backends.cpu.target import Target
 from fusejit.backends.cpu.vector import Code as Text
 from fusejit.ir import DType
 from fusejit.loops.arithmetic import from_memory, lane_dtype, memory_dtype
-from fusejit.loops.kernel import Code, Kernel, Param
+from fusejit.loops.kernel import Code, Instruction, Kernel, Param
 from fusejit.loops.lanes import Lane
 from fusejit.ops import ELEMENTWISE
 from fusejit.ops.sources import INDEX
@@ -32,6 +32,7 @@ HEADER = "define void @kernel(ptr noalias %buffers, ptr noalias %numbers, i64 %p
 
 # Steps of the interior loop between folds into the totals, which keeps a sum as accurate as a pairwise one.
 BLOCK = 32
+HEAVY = 400  # work on one element, in the op table's units
 
 
 class Span(NamedTuple):
@@ -39,9 +40,17 @@ class Span(NamedTuple):
     stop: Lane
 
 
+def lane_numbers(kernel: Kernel) -> list[Instruction]:
+    varying = [i for k, i in enumerate(kernel.code) if kernel.dependence[k] & kernel.vector_axes]
+    return [i for i in varying if i.code not in (Code.AXIS, Code.WITHIN, Code.QUOTIENT)]
+
+
+def lane_work(kernel: Kernel) -> int:
+    return sum(ELEMENTWISE[i.detail].cost if i.code is Code.CALL else 1 for i in lane_numbers(kernel))
+
+
 def widths(kernel: Kernel, target: Target) -> tuple[int, int]:
     """Lanes in one hardware vector, and in one step of the interior loop."""
-    varying = [i for k, i in enumerate(kernel.code) if kernel.dependence[k] & kernel.vector_axes]
     collides = any(
         store.mode in ("add", "maximum")
         and (
@@ -52,7 +61,7 @@ def widths(kernel: Kernel, target: Target) -> tuple[int, int]:
     )
     if kernel.vector is None or collides:
         return 1, 1
-    numbers = [i for i in varying if i.code not in (Code.AXIS, Code.WITHIN, Code.QUOTIENT)]
+    numbers = lane_numbers(kernel)
     itemsize = max(
         [
             4,
@@ -66,9 +75,9 @@ def widths(kernel: Kernel, target: Target) -> tuple[int, int]:
     )
     narrow = target.vector_bytes // itemsize
     # Several vectors in flight hide latency, until their registers spill and the code grows slow to compile.
-    work = sum(ELEMENTWISE[i.detail].cost if i.code is Code.CALL else 1 for i in numbers)
+    work = lane_work(kernel)
     gathers = any(i.linear and isinstance(i.linear.stride(kernel.vector), Param) for i in numbers)
-    return narrow, narrow * (1 if work > 400 or gathers else 2 if work > 120 else 4)
+    return narrow, narrow * (1 if work > HEAVY or gathers else 2 if work > 120 else 4)
 
 
 def total_dtype(kind: str, dtype: DType) -> DType:
@@ -215,6 +224,8 @@ class Nest:
             ):
                 body(VectorScope(outer, narrow, only, None, False))
             return
+        # Beside so much arithmetic a mask costs nothing, and one copy of the loop compiles in half the time.
+        brief |= lane_work(self.kernel) > HEAVY and not (block or self.kernel.interior or self.variant.streaming)
         low, high = map(self.frame.size, self.kernel.interior) if self.kernel.interior else (start, stop)
         last_whole = least(high, stop) - wide.width
         position = Variable(start)

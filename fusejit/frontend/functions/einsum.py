@@ -92,8 +92,8 @@ def _contract(a: Term, b: Term, needed: str) -> Term:
     rows = "".join(k for k in a.labels if k not in b.labels)
     columns = "".join(k for k in b.labels if k not in a.labels)
     count, m, k, n = a.extent(stack), a.extent(rows), a.extent(inner), b.extent(columns)
-    if fuses(count, m, k, n):
-        larger, smaller = (a, b) if a.value.size >= b.value.size else (b, a)
+    larger, smaller = (a, b) if a.value.size >= b.value.size else (b, a)
+    if fuses(count, m, k, n, larger.value):
         labels = "".join(dict.fromkeys(larger.labels + smaller.labels))
         return Term(a.arranged(labels) * b.arranged(labels), labels).summed_to(needed)
     left = ops.reshape(a.arranged(stack + rows + inner), (count, m, k))
