@@ -167,7 +167,9 @@ def unroll_tiny_axes(addresses: Addresses, loops: Loops) -> bool:
             abs(form.terms.get(axis, 0)) == 1 for form, _ in addresses.loads + addresses.stores
         )
         # Along the axis of a `stack`, each copy computes one piece instead of choosing among all of them.
-        picks_piece = any(s.code is Code.WITHIN and s.form and s.form.axes() == {axis} for s in addresses.steps)
+        picks_piece = any(
+            s.code is Code.WITHIN and s.form and s.form.axes() == {axis} for s in addresses.steps
+        )
         grown = copies * axis.extent
         affordable = grown <= MOST_UNROLLED_COPIES and grown * len(addresses.steps) <= MOST_UNROLLED_STEPS
         if extents[axis] == axis.extent <= TINY and (is_innermost or picks_piece) and affordable:

@@ -6,7 +6,9 @@ from fusejit.backends.cpu.control import Variable, branch, count, least
 from fusejit.backends.cpu.nest import Nest
 from fusejit.backends.cpu.schedule import (
     BATCH,
+    KEPT_BYTES,
     TRANSPOSED_TILE,
+    TURNED_ROWS,
     tile_length,
 )
 from fusejit.backends.cpu.scope import Scope, Scratch, VectorScope
@@ -15,7 +17,6 @@ from fusejit.loops.arithmetic import from_memory, neutral, to_memory
 from fusejit.loops.functions import apply_function
 from fusejit.loops.kernel import Code
 from fusejit.loops.lanes import Lane
-from fusejit.ops.sources import INDEX
 
 
 class AcrossRows(Nest):
@@ -33,24 +34,13 @@ class AcrossRows(Nest):
 
     def turned_rows(self, uniform: Scope) -> None:
         """An elementwise kernel whose transposed operands are turned, a square at a time, onto the stack."""
-        kernel, narrow, down = self.kernel, self.narrow, self.outer_rows[-1]
-        side, height = narrow.width, self.frame.sizes[down]
-        tiles = {
-            k: Scratch(self.scalars, kernel.code[k].dtype, side * TRANSPOSED_TILE)
-            for k in self.variant.turned
-        }
-        with self.batches(
-            lambda first: least(height - (first - first / height * height), self.zero + side)
-        ) as batch:
-            corner = self.placed(uniform, self.outer_rows, batch.start)
-            real = narrow.counting(INDEX) < narrow.splat(batch.stop - batch.start)
-            with count(
-                self.scalars, self.zero, (self.lanes.stop - self.lanes.start + side - 1) / side
-            ) as square:
-                for number, tile in tiles.items():
-                    columns = [self.column(corner, number, square * side + k, real) for k in range(side)]
-                    for k, lane in enumerate(narrow.transpose(columns)):
-                        tile.put(narrow, lane, square * side + k * TRANSPOSED_TILE)
+        kernel = self.kernel
+        dtypes = {k: kernel.code[k].dtype for k in self.variant.turned}
+        fits = TURNED_ROWS * TRANSPOSED_TILE * sum(dtype.itemsize for dtype in dtypes.values()) <= KEPT_BYTES
+        height = TURNED_ROWS if fits else TURNED_ROWS // 2
+        tiles = {k: Scratch(self.scalars, dtype, height * TRANSPOSED_TILE) for k, dtype in dtypes.items()}
+        with self.batches(height) as batch:
+            self.turn(self.placed(uniform, self.outer_rows, batch.start), batch.stop - batch.start, tiles)
             with self.over(uniform, self.outer_rows, batch) as (scope, row):
                 scope.hoist(self.wanted, ~kernel.vector_axes, 0)
                 row_start = (row - batch.start) * TRANSPOSED_TILE
@@ -64,11 +54,30 @@ class AcrossRows(Nest):
 
                 self.vector_loop(scope, body)
 
-    def column(self, corner: Scope, load: int, offset: Lane, real: Lane) -> Lane:
+    def turn(self, corner: Scope, height: Lane, tiles: dict[int, Scratch]) -> None:
+        """Down a few columns at a time, since that is how they lie in memory."""
+        narrow, side, down = self.narrow, self.narrow.width, self.outer_rows[-1]
+        squares = lambda extent: count(self.scalars, self.zero, (extent + side - 1) / side)
+        with squares(self.lanes.stop - self.lanes.start) as across, squares(height) as below:
+            square, real = corner.nested(), self.first_lanes(height - below * side)
+            square.known[down] = corner.known[down] + below * side
+            for number, tile in tiles.items():
+                dtype = self.kernel.code[number].dtype
+                with count(self.scalars, (across + 1) * side, (across + 2) * side) as ahead:
+                    narrow.prefetch(self.column(square, number, ahead), dtype)
+                columns = [
+                    narrow.load(self.column(square, number, across * side + k), dtype, real)
+                    for k in range(side)
+                ]
+                for k, lane in enumerate(narrow.transpose(columns)):
+                    tile.put(narrow, lane, across * side + (below * side + k) * TRANSPOSED_TILE)
+
+    def column(self, corner: Scope, load: int, offset: Lane) -> str:
         _, dtype, _, buffer, address = self.kernel.code[load]
         assert self.kernel.vector is not None and address is not None
-        corner.known[self.kernel.vector] = least(self.lanes.start + offset, self.lanes.stop - 1)
-        return self.narrow.load(corner.pointer(buffer, address, dtype), dtype, real)
+        scope = corner.nested()
+        scope.known[self.kernel.vector] = least(self.lanes.start + offset, self.lanes.stop - 1)
+        return scope.pointer(buffer, address, dtype)
 
     def row(self, scope: Scope, row: Lane) -> None:
         kernel = self.kernel

@@ -8,11 +8,7 @@ from contextlib import contextmanager
 from fusejit.backends.cpu.control import Variable, branch, count
 from fusejit.backends.cpu.memory import Lanes
 from fusejit.backends.cpu.nest import Nest
-from fusejit.backends.cpu.schedule import (
-    BATCH,
-    SHORT_ROW,
-    kept_row_length,
-)
+from fusejit.backends.cpu.schedule import kept_row_length
 from fusejit.backends.cpu.scope import Scope, Scratch, VectorScope
 from fusejit.loops.arithmetic import from_memory, memory_dtype, neutral, to_memory
 from fusejit.loops.functions import apply_function
@@ -29,33 +25,18 @@ class AlongRows(Nest):
     """One row at a time. Its reductions end as scalars, and dear values wait on the stack between sweeps."""
 
     def all_rows(self, uniform: Scope) -> None:
-        kernel, kept = self.kernel, self.variant.kept
-        length = BATCH * SHORT_ROW if self.variant.short else kept_row_length(kernel, kept) + self.wide.width
-        self.kept = {number: Scratch(self.scalars, kernel.code[number].dtype, length) for number in kept}
-        self.filled: set[int] = set()
-        self.kept_start = self.zero
-        self.frame.across_offset = self.row_block * self.extent(range(kernel.parallel, kernel.rank))
-        if self.variant.short:
-            self.short_rows(uniform)
-            return
+        kernel = self.kernel
+        self.start_task(kept_row_length(kernel, self.variant.kept) + self.wide.width)
         with self.over(uniform, self.outer_rows, self.rows) as (scope, row):
             for number in range(len(kernel.sweeps) + 1):
                 self.stage(scope, row, number)
 
-    def short_rows(self, uniform: Scope) -> None:
-        """Each sweep of a short row waits for the last. One sweep of many rows has no such chain."""
+    def start_task(self, kept_length: int) -> None:
         kernel = self.kernel
-        results = {r: Scratch(self.scalars, kernel.code[r].dtype, BATCH) for r in kernel.reductions}
-        with self.batches(lambda _: BATCH) as batch:
-            for number in range(len(kernel.sweeps) + bool(kernel.row_stores)):
-                with self.over(uniform, self.outer_rows, batch) as (scope, row):
-                    slot = row - batch.start
-                    self.kept_start = slot * SHORT_ROW
-                    ready = [r for r in results if kernel.stage[r] <= number]
-                    scope.known |= {r: results[r].get(self.scalars, slot) for r in ready}
-                    self.stage(scope, row, number)
-                    for reduction in (r for r in results if kernel.stage[r] == number + 1):
-                        results[reduction].put(self.scalars, scope.known[reduction], slot)
+        self.kept = {k: Scratch(self.scalars, kernel.code[k].dtype, kept_length) for k in self.variant.kept}
+        self.filled: set[int] = set()
+        self.kept_start = self.zero
+        self.frame.across_offset = self.row_block * self.extent(range(kernel.parallel, kernel.rank))
 
     def stage(self, scope: Scope, row: Lane, number: int) -> None:
         """One sweep of a row, or after the last sweep the stores of its own values."""
@@ -71,7 +52,8 @@ class AlongRows(Nest):
             r: Variable(neutral(self.scalars, *self.fold_of(r))) for r in kernel.sweeps[number].reductions
         }
         with self.in_phase(number):
-            for reduction, total in self.sweep(scope, number).items():
+            for reduction, lanes in self.sweep(scope, number).items():
+                total = fold_to(1, kernel.code[reduction].detail, lanes)
                 results[reduction].set(total)
                 if self.variant.split:
                     raw = to_memory(total, total.dtype)
@@ -90,7 +72,12 @@ class AlongRows(Nest):
                 )
                 total.set(apply_function(kind, [total.get(), from_memory(raw, dtype)]))
 
+    def prefetch(self, step: VectorScope, sweep: int) -> None:
+        if sweep == 1 and step.interior and self.outer_rows and not self.variant.split:
+            step.prefetch_rows(self.outer_rows[-1], 1)
+
     def sweep(self, scope: Scope, number: int) -> dict[int, Lane]:
+        """Gives each reduction as a vector, whose lanes are yet to be folded."""
         kernel = self.kernel
         sweep = kernel.sweeps[number]
         wanted = kernel.sweep_reads(sweep)
@@ -116,10 +103,7 @@ class AlongRows(Nest):
         def body(step: VectorScope) -> None:
             slot = self.kept_start + step.position
             step.known |= {k: self.kept[k].get(step.lanes, slot) for k in self.filled}
-            if self.variant.short and number == len(kernel.sweeps) // 2:
-                step.prefetch_rows(kernel.parallel - 1, 2 * BATCH)
-            elif number == 1 and step.interior and kernel.parallel and not self.variant.split:
-                step.prefetch_rows(kernel.parallel - 1, 1)
+            self.prefetch(step, number)
             step.compute_all(wanted)
             for k in fresh:
                 self.kept[k].put(step.lanes, step.known[k], slot)
@@ -137,4 +121,4 @@ class AlongRows(Nest):
             inner.hoist(wanted, ~kernel.vector_axes, number)
             self.vector_loop(inner, body, block if totals else None, brief=self.variant.short)
         self.filled.update(fresh)
-        return {r: fold_to(1, kernel.code[r].detail, total.get()) for r, total in totals.items()}
+        return {r: total.get() for r, total in totals.items()}

@@ -14,6 +14,7 @@ from fusejit.backends.cpu import native
 from fusejit.backends.cpu.across import AcrossRows
 from fusejit.backends.cpu.along import AlongRows
 from fusejit.backends.cpu.schedule import THREADED_WORK, Variant, schedule
+from fusejit.backends.cpu.short import ShortRows
 from fusejit.backends.cpu.target import Loaded, Target, assembly, host_target
 from fusejit.backends.device import Device, Scheduled
 from fusejit.ir import Array, DType, Shape
@@ -26,7 +27,8 @@ _compiled: RecentlyUsed[Loaded] = RecentlyUsed(1024)
 
 
 def generate(kernel: Kernel, variant: Variant, target: Target) -> str:
-    return (AlongRows if kernel.lanes_in_row else AcrossRows)(kernel, variant, target).text()
+    nest = AcrossRows if not kernel.lanes_in_row else ShortRows if variant.short else AlongRows
+    return nest(kernel, variant, target).text()
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_void_p, py_object
@@ -17,6 +18,8 @@ from fusejit.backends.cpu.target import Loaded, compile_object, host_target, loa
 RUNTIME = Path(__file__).with_name("runtime.ll")
 MOST_THREADS = 256
 SPARE_BYTES = 256 << 20
+HUGE_BYTES = SPARE_BYTES // 2
+LENT_SHARE = 1 / 16  # of the machine's memory, for huge blocks
 
 METH_FASTCALL = 0x80
 # Positions in NumPy's table of C functions, which is part of its stable ABI.
@@ -57,6 +60,11 @@ class Runtime:
         self.variable("none").value = id(None)
         self.variable("data_offset").value = object.__basicsize__
         self.variable("spare_limit").value = SPARE_BYTES
+        if hasattr(mmap, "MADV_FREE"):
+            memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+            self.variable("huge_discount").value = max(round(memory * LENT_SHARE / SPARE_BYTES), 1)
+            self.variable("lending_advice").value = mmap.MADV_FREE
+            self.variable("huge_size").value = HUGE_BYTES
         self.install_allocator()
         self.allocate = self.builtin("allocate", np.empty)
         os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self.code.address("forget_workers")))

@@ -159,12 +159,13 @@ class Nest:
         raise NotImplementedError
 
     @contextmanager
-    def batches(self, length: Callable[[Lane], Lane | int]) -> Iterator[Span]:
-        """The task's rows, a few at a time. `length` says how many may follow a batch's first."""
-        start = Variable(self.rows.start)
+    def batches(self, most: int) -> Iterator[Span]:
+        """The task's rows, a few at a time. Those of one batch differ only along the last outer axis."""
+        start, height = Variable(self.rows.start), self.frame.sizes[self.outer_rows[-1]]
         with loop_while(self.scalars, lambda: start.get() < self.rows.stop):
             first = start.get()
-            batch = Span(first, least(first + length(first), self.rows.stop))
+            stop = least(first + most, self.rows.stop)
+            batch = Span(first, least(stop, (first / height + 1) * height) if self.outer_rows[1:] else stop)
             yield batch
             start.set(batch.stop)
 
@@ -203,6 +204,11 @@ class Nest:
         instruction = self.kernel.code[reduction]
         return instruction.detail, total_dtype(instruction.detail, lane_dtype(instruction.dtype))
 
+    def first_lanes(self, number: Lane) -> Lane:
+        """A mask for one hardware vector."""
+        used = least(number, self.zero + self.narrow.width).convert(np.int32)
+        return self.narrow.counting(used.dtype) < self.narrow.splat(used)
+
     def vector_loop(
         self,
         outer: Scope,
@@ -225,7 +231,9 @@ class Nest:
                 body(VectorScope(outer, narrow, only, None, False))
             return
         # Beside so much arithmetic a mask costs nothing, and one copy of the loop compiles in half the time.
-        brief |= lane_work(self.kernel) > HEAVY and not (block or self.kernel.interior or self.variant.streaming)
+        brief |= lane_work(self.kernel) > HEAVY and not (
+            block or self.kernel.interior or self.variant.streaming
+        )
         low, high = map(self.frame.size, self.kernel.interior) if self.kernel.interior else (start, stop)
         last_whole = least(high, stop) - wide.width
         position = Variable(start)
@@ -242,7 +250,5 @@ class Nest:
                     body(VectorScope(outer, wide, position.get(), None, True))
                     position.set(position.get() + wide.width)
             with nullcontext() if brief else branch(scalars, ~is_inside):
-                used = least(stop - here, self.zero + narrow.width)
-                active = narrow.counting(np.dtype(np.int32)) < narrow.splat(used.convert(np.int32))
-                body(VectorScope(outer, narrow, here, active, False))
+                body(VectorScope(outer, narrow, here, self.first_lanes(stop - here), False))
                 position.set(here + narrow.width)

@@ -11,6 +11,7 @@ declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
 declare i64 @PyThread_start_new_thread(ptr, ptr)
 declare i32 @sched_yield()
+declare i32 @madvise(ptr, i64, i32)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare void @llvm.memmove.p0.p0.i64(ptr, ptr, i64, i1)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
@@ -284,11 +285,15 @@ sleep:
 ; A NumPy allocator whose blocks start on a cache line, and which keeps the latest freed ones: fresh pages
 ; cost as much as a light kernel. NumPy frees a block only when no array or view uses it, and holds the GIL.
 ; The two words before a block hold what NumPy's allocator returned, and the block's size.
+; A huge block is only lent: the system takes its pages back if it needs them, so it counts for less.
 
 @spare = internal global [32 x ptr] zeroinitializer    ; oldest first
 @spare_count = internal global i64 0
 @spare_bytes = global i64 0
 @spare_limit = global i64 0
+@huge_size = global i64 -1
+@huge_discount = global i64 1
+@lending_advice = global i64 0       ; MADV_FREE
 @stagger = internal global i64 0
 
 ; allocate(shape, dtype), as a METH_FASTCALL function whose self is numpy.empty.
@@ -315,6 +320,40 @@ define internal i64 @size_of(ptr %block) nounwind {
   ret i64 %size
 }
 
+define internal i64 @weight_of(ptr %block) nounwind {
+  %size = call i64 @size_of(ptr %block)
+  %huge = load i64, ptr @huge_size
+  %is.huge = icmp ugt i64 %size, %huge
+  %discount = load i64, ptr @huge_discount
+  %discounted = udiv i64 %size, %discount
+  %weight = select i1 %is.huge, i64 %discounted, i64 %size
+  ret i64 %weight
+}
+
+; False if a huge block cannot be lent. Its ends, within the largest page size, stay ours.
+define internal i1 @lend_if_huge(ptr %block) nounwind {
+entry:
+  %size = call i64 @size_of(ptr %block)
+  %huge = load i64, ptr @huge_size
+  %is.huge = icmp ugt i64 %size, %huge
+  br i1 %is.huge, label %lend, label %small
+lend:
+  %address = ptrtoint ptr %block to i64
+  %past.start = add i64 %address, 2097151
+  %first = and i64 %past.start, -2097152
+  %end = add i64 %address, %size
+  %last = and i64 %end, -2097152
+  %length = sub i64 %last, %first
+  %start = inttoptr i64 %first to ptr
+  %advice = load i64, ptr @lending_advice
+  %advice.int = trunc i64 %advice to i32
+  %status = call i32 @madvise(ptr %start, i64 %length, i32 %advice.int)
+  %is.lent = icmp eq i32 %status, 0
+  ret i1 %is.lent
+small:
+  ret i1 true
+}
+
 define internal ptr @take_spare(i64 %k) nounwind {
   %slot = getelementptr ptr, ptr @spare, i64 %k
   %block = load ptr, ptr %slot
@@ -325,9 +364,9 @@ define internal ptr @take_spare(i64 %k) nounwind {
   %moved = sub i64 %fewer, %k
   %moved.bytes = mul i64 %moved, 8
   call void @llvm.memmove.p0.p0.i64(ptr %slot, ptr %after, i64 %moved.bytes, i1 0)
-  %size = call i64 @size_of(ptr %block)
+  %weight = call i64 @weight_of(ptr %block)
   %bytes = load i64, ptr @spare_bytes
-  %less = sub i64 %bytes, %size
+  %less = sub i64 %bytes, %weight
   store i64 %less, ptr @spare_bytes
   ret ptr %block
 }
@@ -392,17 +431,20 @@ entry:
   %is.null = icmp eq ptr %block, null
   br i1 %is.null, label %done, label %measure
 measure:
-  %size = call i64 @size_of(ptr %block)
+  %weight = call i64 @weight_of(ptr %block)
   %limit = load i64, ptr @spare_limit
-  %is.huge = icmp ugt i64 %size, %limit
-  br i1 %is.huge, label %release, label %room
+  %never.fits = icmp ugt i64 %weight, %limit
+  br i1 %never.fits, label %release, label %lend
+lend:
+  %is.kept = call i1 @lend_if_huge(ptr %block)
+  br i1 %is.kept, label %room, label %release
 release:
   call void @give_back(ptr %block)
   ret void
 room:
   %count = load i64, ptr @spare_count
   %bytes = load i64, ptr @spare_bytes
-  %more = add i64 %bytes, %size
+  %more = add i64 %bytes, %weight
   %too.many = icmp eq i64 %count, 32
   %too.large = icmp ugt i64 %more, %limit
   %is.full = or i1 %too.many, %too.large

@@ -21,11 +21,11 @@ SMALLEST_SPLIT = 1 << 13
 GRAIN = 256
 # Across rows, this many of them keep their running values in the first-level cache at once.
 TILE = 1024
-TRANSPOSED_TILE = 128
+TRANSPOSED_TILE, TURNED_ROWS = 128, 64
 MOST_TURNED = 4
 SHORT_ROW, BATCH = 64, 16
 STREAMED_BYTES = 12 << 20
-KEPT_BYTES = 1 << 17
+KEPT_BYTES = 1 << 17  # of stack
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def schedule(launch: Launch) -> Schedule:
             )
     row_chunk = max(target // (sweep_chunk * max(lane_chunk, 16)), 1)
     if not kernel.swept and reads_crosswise(kernel):
-        row_chunk = ceil_div(row_chunk, 64) * 64
+        row_chunk = ceil_div(row_chunk, TURNED_ROWS) * TURNED_ROWS
     if kernel.sums_across:
         row_chunk = max(row_chunk, min(ceil_div(rows, 16), 256))
 
