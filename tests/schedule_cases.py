@@ -55,6 +55,16 @@ def every_reduction(x, axis):
     )
 
 
+def nearest(points, centres, scales):
+    distances = np.sqrt(((points[:, None] - centres) ** 2).sum(axis=-1)) * scales
+    return distances, np.exp(-distances).sum(axis=1), distances.argmin(axis=1)
+
+
+def relax(u):
+    for _ in range(4):
+        u[1:-1, 1:-1] += 0.2 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1])
+
+
 def shift_in_place(x):
     x[1:] = x[:-1] * 2
     x[0] += 1
@@ -74,6 +84,7 @@ CASES = {
     "transposed": (lambda a: a + a.T, [(260, 260)], F32),
     "transposed_odd": (lambda a, b: a + b.swapaxes(1, 2), [(3, 67, 335), (3, 335, 67)], F64),
     "transposed_twice": (lambda a, b, c: a.T * b - c.T[::-1], [(301, 230), (230, 301), (301, 230)], np.int32),
+    "transposed_four": (lambda a, b, c, d, e: a + b.T * c.T - d.T * e.T, [(261, 261)] * 5, F64),
     "streamed": (lambda a, r: (a + r, a > r), [(3100, 1031), (1031,)], F32),
     "reshaped_transpose": (lambda a, b: a.T.reshape(b.shape) + b, [(210, 330), (231, 300)], F32),
     "stencil": (laplacian, [(258, 260)], F32),
@@ -86,6 +97,16 @@ CASES = {
     "channels": (swap_channels, [(150, 151, 3)], F32),
     "softmax_of_3": (softmax, [(22_000, 3)], F32),
     "softmax_of_13": (softmax, [(5100, 13)], F32),
+    "softmax_of_short_rows_in_blocks": (lambda x: softmax(x[:, 1:]), [(90, 22, 37)], F64),
+    "short_rows_and_their_own_values": (nearest, [(330, 7), (41, 7), (41,)], F64),
+    "rows_columns_and_total_short": (rows_columns_and_total, [(3001, 23)], F32),
+    "reductions_of_short_rows": (lambda x: every_reduction(x, 1), [(6001, 11)], F32),
+    "stack_of_pieces_summed": (
+        lambda a: np.stack([np.exp(a), a * a, np.tanh(a)], -1).std(),
+        [(23_001,)],
+        F64,
+    ),
+    "stencil_steps": (relax, [(258, 260)], F64),
     "softmax_of_128": (softmax, [(520, 128)], F32),
     "softmax_of_1000": (softmax, [(67, 1000)], F32),
     "softmax_of_1023": (softmax, [(67, 1023)], F64),

@@ -153,6 +153,26 @@ def test_the_buffer_pool_is_bounded():
     assert np._core.multiarray.get_handler_name() == "default_allocator"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_huge_result_is_reused_and_the_system_may_take_it_meanwhile(tmp_path):
+    script = """
+        def lent_megabytes():
+            return int(open("/proc/self/smaps_rollup").read().split("LazyFree:")[1].split()[0]) >> 10
+
+        scaled, x = fusejit.jit(lambda x, k: x * k, strict=True), np.broadcast_to(1.0, 20 << 20)
+        for k in (1.0, 2.0, 3.0):
+            address = scaled(x, k).ctypes.data
+        print(lent_megabytes())
+        result = scaled(x, 4.0)
+        print(lent_megabytes(), int(result.ctypes.data == address), int((result == 4).all()))
+    """
+
+    while_free, while_held, is_reused, is_right = map(int, run_script(script, tmp_path))
+
+    assert while_free - while_held > 140
+    assert is_reused and is_right
+
+
 @pytest.mark.slow
 def test_a_sum_over_a_huge_broadcast_needs_little_memory(tmp_path):
     script = """

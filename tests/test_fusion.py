@@ -8,7 +8,7 @@ import gallery
 import numpy as np
 import pytest
 import scipy.special
-from schedule_cases import softmax
+from schedule_cases import relax, softmax
 
 import fusejit
 from fusejit.frontend.inspection import inspect_call
@@ -212,3 +212,56 @@ def test_a_dead_temporary_is_written_over(rng):
     compiled = fusejit.jit(lambda x: np.cumsum(x) * 2 + 1, strict=True)
 
     assert peak_bytes(lambda: compiled(x)) < 1.5 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    "forces",
+    [
+        lambda d, w, m: np.hstack([(d[..., k] * w) @ m[:, None] for k in range(3)]),
+        lambda d, w, m: np.einsum("ijk,ij,j->ik", d, w, m),
+    ],
+    ids=["matmul", "einsum"],
+)
+def test_a_narrow_product_of_all_pairs_needs_no_square_temporary(forces, rng):
+    def loss(points, masses):
+        d = points[None] - points[:, None]
+        return np.sum(forces(d, ((d * d).sum(axis=-1) + 1) ** -1.5, masses) ** 2)
+
+    points, masses, both = rng.standard_normal((600, 3)), rng.random(600), fusejit.value_and_grad(loss)
+
+    assert peak_bytes(lambda: both(points, masses)) < len(points) ** 2
+    np.testing.assert_allclose(both(points, masses)[0], loss(points, masses))
+    fusejit.check_grad(loss, points[:70], masses[:70])
+
+
+def test_dropped_rows_of_a_matrix_vector_product_leak_no_nan_into_its_fused_gradient(rng):
+    def loss(matrix, vector):
+        return np.sum((matrix @ vector)[1:] ** 2)
+
+    matrix, vector = rng.standard_normal((50, 50)), rng.standard_normal(50)
+    matrix[0] = np.nan
+
+    of_matrix, of_vector = fusejit.grad(loss, (0, 1))(matrix, vector)
+
+    residual = 2 * matrix[1:] @ vector
+    np.testing.assert_allclose(of_matrix, np.outer([0, *residual], vector))
+    np.testing.assert_allclose(of_vector, residual @ matrix[1:])
+
+
+def test_each_step_of_a_stencil_is_one_pass(rng):
+    u = rng.standard_normal((200, 200))
+
+    steps = kernels(relax, u)
+
+    assert len(steps) <= 5
+    assert all(kernel.bytes_moved <= 3 * u.nbytes for kernel in steps)
+    assert all(kernel.ops.count("subtract") <= 1 for kernel in steps)
+
+
+def test_a_gradient_factorises_a_matrix_once(rng):
+    def loss(noise, covariance):
+        return np.log(np.diag(np.linalg.cholesky(covariance + noise * np.eye(60)))).sum()
+
+    report = fusejit.explain(fusejit.grad(loss), 0.5, np.cov(rng.standard_normal((60, 99))))
+
+    assert report.library_calls.count("cholesky") == 1

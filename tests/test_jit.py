@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import gc
 import inspect
 import itertools
 import math
@@ -337,3 +338,16 @@ def test_an_unknown_backend_is_refused_at_once():
             decorate(np.sum, backend="gpu")
     with pytest.raises(ValueError, match="not 'gpu'"):
         fusejit.jit(backend="gpu")
+
+
+def test_tracing_leaves_the_cycle_collector_as_it_was():
+    def fails(x):
+        raise ZeroDivisionError
+
+    before = gc.get_threshold()
+
+    fusejit.jit(lambda x: x + 1, strict=True)(np.ones(3))
+    with pytest.raises(ZeroDivisionError):
+        fusejit.jit(fails)(np.ones(3))
+
+    assert gc.get_threshold() == before

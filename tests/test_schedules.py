@@ -70,3 +70,19 @@ def test_float32_division_and_square_roots_are_exact_over_the_whole_range(backen
 
     with np.errstate(all="ignore"):
         assert_same(fusejit.jit(f, backend=backend, strict=True)(a, b), f(a, b), exact=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, np.int8, bool])
+@pytest.mark.parametrize("shape", [(1000,), (3, 1, 70, 900)], ids=str)
+def test_running_totals_on_the_cpu_are_kernels_with_numpys_bits(shape, dtype, rng):
+    def f(x):
+        ufuncs = (np.add, np.multiply, np.maximum, np.minimum)
+        return [ufunc.accumulate(x, axis) for ufunc in ufuncs for axis in range(x.ndim)]
+
+    x = (3 * rng.standard_normal(shape)).astype(dtype)
+    x.flat[0], x.flat[-50] = -0.0, np.nan if x.dtype.kind == "f" else 1
+
+    for layout in (x, x.T[::-1]):
+        assert_same(fusejit.jit(f, strict=True)(layout), f(layout), exact=True)
+    assert fusejit.explain(f, x).library_calls == []

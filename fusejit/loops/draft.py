@@ -94,6 +94,7 @@ class Draft:
         # Outside its box a piece is still computed, at positions that may lie anywhere.
         self.strays = False
         self.scatters = False
+        self.wants_lanes = True
 
     def step(
         self,

@@ -7,12 +7,14 @@ from fusejit.ir import Node, Value
 from fusejit.ir.affine import ZERO, Affine, Axis, Index, constant
 from fusejit.loops.draft import Draft, Element, Loops, Pulling, Result, parts_of, real_dtype
 from fusejit.loops.kernel import Code
+from fusejit.ops.cumulative import Cumulative
 from fusejit.passes.accesses import FUSIBLE, index_along, long_extents, needs_sweep
 from fusejit.passes.groups import LOAD_CAP
 from fusejit.regions.scan import Scan
 from fusejit.regions.while_loop import While
 
 MOST_BODY_OPS = 2000
+RUNNING_KINDS = ("add", "multiply", "maximum", "minimum")
 
 
 class MovedState(Exception):
@@ -92,4 +94,28 @@ def draft_recurrence(node: Node, loops: Loops) -> Draft:
                 draft.results.append(Result(Element(output, (draft.time, *index), part), step))
     if isinstance(draft.op, While):
         draft.running = draft.recurrence[0][0]
+    return draft
+
+
+def is_running_total(node: Node) -> bool:
+    return isinstance(node.op, Cumulative) and node.op.kind in RUNNING_KINDS and node.output.dtype.kind != "c"
+
+
+def draft_running_total(node: Node, strides: tuple[int, ...]) -> Draft:
+    """`cumsum` and its like, in NumPy's own order. `strides` are the input's."""
+    op, (x,) = node.op, node.inputs
+    assert isinstance(op, Cumulative)
+    axes = [Axis(extent) for extent in x.shape]
+    time, index = axes[op.axis], [Affine.of(axis) for axis in axes]
+    if op.reverse:
+        index[op.axis] = constant(time.extent - 1) - index[op.axis]
+    draft = Draft([x], Loops([axis for axis in axes if axis is not time and axis.extent > 1], [time]))
+    # Lanes across rows that each lie together in memory would gather and scatter every element.
+    draft.wants_lanes = abs(strides[op.axis]) > 1
+    # Unlike 0.0, -0.0 leaves every first term as it is.
+    start = -0.0 if op.kind == "add" and ops.is_float(x.dtype) else ops.neutral_element(op.kind, x.dtype)
+    carry = draft.step(Code.CARRY, x.dtype, draft.literal(start, x.dtype), detail=(0, x.size > time.extent))
+    total = draft.call(op.kind, x.dtype, carry, draft.pull(x, tuple(index)))
+    draft.recurrence.append((carry, total))
+    draft.results.append(Result(Element(1, tuple(index), None), total))
     return draft

@@ -103,7 +103,7 @@ class Addresses:
         extents = parallel | swept
         candidates = list(extents)
         if self.draft.recurrence:
-            candidates = list(parallel)
+            candidates = list(parallel) if self.draft.wants_lanes else []
         elif any(result.mode == "across" for result in self.draft.results):
             # Only along the last swept axis are the totals of neighbouring lanes next to each other.
             candidates = [axis for axis in swept if axis is loops.swept[-1]]

@@ -15,6 +15,7 @@ from fusejit.ir import Graph, Node, Value, apply_many, rewrite, sourced
 from fusejit.ir.affine import Affine, Index
 from fusejit.ir.graph import nodes_behind
 from fusejit.ops import boxes
+from fusejit.ops.cumulative import Cumulative
 from fusejit.ops.views import is_cheap_to_copy
 from fusejit.passes.accesses import (
     FREE,
@@ -30,6 +31,7 @@ from fusejit.passes.accesses import (
 from fusejit.passes.groups import Group, Refusal, extents_of, reduces_last_axis
 from fusejit.passes.profit import Profit
 from fusejit.regions.fused import Fused, Root, Write
+from fusejit.regions.loop import Loop
 
 # How many of the latest kernels a root may join without being read by them.
 NEIGHBOURS = 6
@@ -87,8 +89,9 @@ class Planner:
     def place_library_call(self, node: Node) -> None:
         group = Group(len(self.groups), node, library=True)
         self.groups.append(group)
+        reason = Refusal.IN_ORDER if isinstance(node.op, Cumulative | Loop) else Refusal.LIBRARY
         for value in node.outputs:
-            self.store(value, group, Refusal.LIBRARY)
+            self.store(value, group, reason)
         for value in node.inputs:
             if not is_small_constant(value):
                 self.holders[viewed_array(value)].add(group)

@@ -95,7 +95,9 @@ class Profit:
         if 2 * value.operands[1].size > value.size:
             return False
         for base, _, piece in itertools.islice(updates_behind(value), MOST_PIECES):
-            if not isinstance(piece.op, FREE) and self.cones[piece].cost > NEGLIGIBLE:
+            # One coordinate of all pairs stays out of memory: its axis is unrolled, so choosing is free.
+            is_coordinate = self.is_virtual(piece) and value.size <= TINY * piece.size
+            if not (isinstance(piece.op, FREE) or is_coordinate) and self.cones[piece].cost > NEGLIGIBLE:
                 return True
             if isinstance(base.op, ops.Const):
                 return value.size == 1

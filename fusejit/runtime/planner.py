@@ -16,7 +16,7 @@ from fusejit.ir.affine import row_major_strides
 from fusejit.loops.draft import Loops, draft_fused
 from fusejit.loops.hazards import can_overwrite
 from fusejit.loops.lower import Binding, lower
-from fusejit.loops.recurrence import draft_recurrence, recurrence_loops
+from fusejit.loops.recurrence import draft_recurrence, draft_running_total, is_running_total, recurrence_loops
 from fusejit.loops.shaping import Addresses, shape_loops
 from fusejit.passes.fuse import fuse
 from fusejit.regions.fused import Fused, Write
@@ -61,6 +61,8 @@ class Planner:
                 self.add_table(node)
             elif loops := recurrence_loops(node, UNBOUNDED):
                 self.add_recurrence(node, loops)
+            elif self.device.accumulates_in_order and is_running_total(node):
+                self.add_running_total(node)
             else:
                 self.add_library_call(node)
 
@@ -220,6 +222,14 @@ class Planner:
         self.places |= {
             value: self.places[total] for value, total in zip(partials, graph.outputs, strict=True)
         }
+
+    def add_running_total(self, node: Node) -> None:
+        (x,), total = node.inputs, node.output
+        source, target = self.operand(x), self.allocate(total.shape, total.dtype)
+        strides = [source.strides_as(x), target.strides_as(total)]
+        addresses = Addresses(draft_running_total(node, strides[0]), strides)
+        self.add_kernel(node, Graph([x], [total]), addresses, [source], [target])
+        self.places[total] = target
 
     def add_recurrence(self, node: Node, loops: Loops) -> None:
         op, patience = node.op, self.device.patience

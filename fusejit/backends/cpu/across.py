@@ -57,8 +57,10 @@ class AcrossRows(Nest):
     def turn(self, corner: Scope, height: Lane, tiles: dict[int, Scratch]) -> None:
         """Down a few columns at a time, since that is how they lie in memory."""
         narrow, side, down = self.narrow, self.narrow.width, self.outer_rows[-1]
-        squares = lambda extent: count(self.scalars, self.zero, (extent + side - 1) / side)
-        with squares(self.lanes.stop - self.lanes.start) as across, squares(height) as below:
+        with (
+            count(self.scalars, self.zero, (self.lanes.stop - self.lanes.start + side - 1) / side) as across,
+            count(self.scalars, self.zero, (height + side - 1) / side) as below,
+        ):
             square, real = corner.nested(), self.first_lanes(height - below * side)
             square.known[down] = corner.known[down] + below * side
             for number, tile in tiles.items():
@@ -140,14 +142,16 @@ class AcrossRows(Nest):
         carries = {
             carry: self.scratch(kernel.code[carry].dtype)
             for carry, _ in kernel.steps
-            if kernel.dependence[carry] & kernel.row_axes
+            if kernel.dependence[carry] & kernel.vector_axes
         }
         shared = {
             c: Variable(scope.value(kernel.code[c].args[0])) for c, _ in kernel.steps if c not in carries
         }
         invariants = {k: self.scratch(kernel.code[k].dtype) for k in self.row_values(wanted)}
         # Every task of a recurrence computes what all rows share. They store equal values.
-        uniform = [s for s in sweep.stores if kernel.steps and not kernel.axes_of(s.reads) & kernel.row_axes]
+        uniform = [
+            s for s in sweep.stores if kernel.steps and not kernel.axes_of(s.reads) & kernel.vector_axes
+        ]
 
         def begin(step: VectorScope) -> None:
             self.unstack(step)
