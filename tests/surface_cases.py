@@ -238,7 +238,8 @@ SIGNALS = {
     "scipy.ndimage.convolve1d scipy.ndimage.correlate1d": lambda f, fortran, v: [f(fortran, v[:4], 0, mode="mirror"), f(v, [1, 2, 5], mode="nearest")],
     "scipy.ndimage.laplace scipy.ndimage.sobel scipy.ndimage.uniform_filter": lambda f, m, single: [f(m), f(single, mode="constant")],
     "scipy.ndimage.gaussian_filter scipy.ndimage.uniform_filter": lambda f, m: [f(m, (2, 0)), f(m, 1, mode="wrap")],
-    "scipy.signal.convolve2d": lambda f, m, n, small: [
+    "scipy.ndimage.gaussian_filter1d scipy.ndimage.uniform_filter1d": lambda f, m, single: [f(m, 2), f(single, 3, 0, mode="nearest")],
+    "scipy.signal.convolve2d scipy.signal.correlate2d": lambda f, m, n, small: [
         f(m, n[:2]), f(m, n[:4, :2], "same", "symm"), f(small, [[1, 2], [3, 4]], "same", "wrap"), f(m, n[:3], "valid"), f(m, [[1, 2]], fillvalue=3)],
     "unwrap": lambda f, m: [f(m * 4), f(m, axis=0, period=1.5)],
     " ".join(f"{module}fft.{kind}" for module in ("", "scipy.") for kind in ("fft", "ifft", "rfft", "irfft")): lambda f, m, single, small: [

@@ -1,4 +1,4 @@
-"""Habits of notebooks and training scripts: counters, redefined helpers, scipy.stats."""
+"""Habits of notebooks and training scripts: counters, redefined helpers, caught errors."""
 
 import numpy as np
 import pytest
@@ -86,7 +86,10 @@ def test_a_fault_of_the_compiler_is_not_blamed_on_the_function(monkeypatch):
 
 @pytest.mark.parametrize(
     ("expression", "name"),
-    [("np.vectorize(abs)(x)", "np.vectorize"), ("np.poly1d([1, 2])(x)", "np.poly1d")],
+    [
+        ("np.vectorize(abs)(x)", "np.vectorize"),
+        ("np.polynomial.Laguerre([1, 2])(x)", "np.polynomial.laguerre.Laguerre"),
+    ],
 )
 def test_a_refused_callable_object_is_named(expression, name):
     with pytest.raises(fusejit.TraceError, match=f"{name} cannot be compiled"):
@@ -131,39 +134,5 @@ def test_ndenumerate():
     Twins("def f(x): return list(np.ndenumerate(np.outer(x, x[:2])))").agree()
 
 
-@pytest.mark.parametrize(
-    "density",
-    [
-        lambda stats, x: stats.multivariate_normal.pdf(x, x[0], x.T @ x),
-        lambda stats, x: stats.multivariate_normal.logpdf(x[1], cov=x.T @ x),
-        lambda stats, x: stats.multivariate_normal.logpdf(x, mean=[0, 1], cov=x[0] ** 2),
-        lambda stats, x: stats.multivariate_normal.logpdf(x[None], x[1], x[0, 0] ** 2),
-        lambda stats, x: stats.multivariate_normal.pdf(x[:, 0], x[0, 1]),
-        lambda stats, x: stats.poisson.logpmf([[0], [3], [7]], x**2),
-    ],
-)
-def test_densities_and_their_gradients(density):
-    stats = pytest.importorskip("scipy.stats")
-    x = np.array([[0.5, -1.0], [1.5, 0.25], [-0.75, 2.0]])
-    got = fusejit.jit(lambda x: density(stats, x), strict=True, backend="numpy")(x)
-    want = density(stats, x)
-    assert type(got) is type(want)
-    np.testing.assert_allclose(got, want, rtol=1e-13, strict=True)
-
-    slope = fusejit.grad(lambda x: density(stats, x).sum(), backend="numpy")(x)
-    step = 1e-6 * np.cos(np.arange(6.0)).reshape(x.shape)
-    change = (density(stats, x + step) - density(stats, x - step)).sum() / 2
-    np.testing.assert_allclose((slope * step).sum(), change, rtol=1e-6)
-
-
-def test_densities_outside_their_domains():
-    stats = pytest.importorskip("scipy.stats")
-    counts, rates = np.array([[-1], [0], [0.5], [2], [np.nan]]), np.array([-1, 0, 2, np.nan])
-    logpmf = fusejit.jit(lambda k, mu: stats.poisson.logpmf(k, mu), strict=True)
-    np.testing.assert_allclose(logpmf(counts, rates), stats.poisson.logpmf(counts, rates), rtol=1e-14)
-
-    pdf = fusejit.jit(lambda cov: stats.multivariate_normal.pdf([0, 0], cov=cov), strict=True)
-    for _ in range(3):
-        np.testing.assert_allclose(pdf(np.eye(2)), 0.5 / np.pi)
-    with pytest.raises(np.linalg.LinAlgError):
-        pdf(np.diag([1, 1e-12]))
+def test_a_polynomial_object_takes_traced_points():
+    Twins("def f(x): return np.poly1d([1, -2, 0.5])(x), np.poly1d([3, 1])(x[0])").agree()

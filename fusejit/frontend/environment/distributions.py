@@ -3,56 +3,92 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
 
 from fusejit.frontend.conversion import asarray
-from fusejit.frontend.trace import active_trace
+from fusejit.frontend.environment.families import FAMILIES, LOG_ROOT_TWO_PI, Family
+from fusejit.frontend.trace import active_trace, operation
 
-ROOT_TWO_PI = math.sqrt(2 * math.pi)
-
-# Each from scipy.special, the standardised value and the scale.
-NORMAL: dict[str, Callable[[Any, Any, Any], Any]] = {
-    "pdf": lambda special, z, scale: np.exp(-(z**2) / 2.0) / ROOT_TWO_PI / scale,
-    "logpdf": lambda special, z, scale: -(z**2) / 2.0 - math.log(ROOT_TWO_PI) - np.log(scale),
-    "cdf": lambda special, z, scale: special.ndtr(z),
-    "sf": lambda special, z, scale: special.ndtr(-z),
-    "logcdf": lambda special, z, scale: special.log_ndtr(z),
-    "logsf": lambda special, z, scale: special.log_ndtr(-z),
-}
 # SciPy takes a covariance as singular once its eigenvalues are this far apart.
 SINGULAR_RATIO = 1e6 * np.finfo(np.float64).eps
 
+Method = Callable[..., Any]
 
-def distribution_method(function: Any) -> Callable[..., Any] | None:
-    stats, owner = sys.modules.get("scipy.stats"), getattr(function, "__self__", None)
-    if stats is None or owner is None:
+
+class Frozen:
+    """A distribution with traced parameters. For a method that is not compiled, `make_real` forces them."""
+
+    def __init__(
+        self, distribution: Any, args: tuple[Any, ...], kwargs: dict[str, Any], make_real: Method
+    ) -> None:
+        self._distribution, self._args, self._kwargs = distribution, args, kwargs
+        self._make_real = make_real
+
+    def __getattr__(self, name: str) -> Any:
+        method = _method(self._distribution, name)
+        if method is None:
+            return getattr(self._make_real(), name)
+        return operation(lambda x: method(x, *self._args, **self._kwargs))
+
+
+def compiled_distribution(function: Any, make_real: Method) -> Method | None:
+    """What to call in place of a distribution, or of a method of one. `make_real` calls `function` itself."""
+    stats = sys.modules.get("scipy.stats")
+    if stats is None:
         return None
-    name = function.__name__
-    if owner is stats.norm and name in NORMAL:
-        return functools.partial(_normal, name)
-    if owner is stats.multivariate_normal and name in ("pdf", "logpdf"):
-        return functools.partial(_multivariate_normal, name)
-    return _poisson_logpmf if owner is stats.poisson and name == "logpmf" else None
+    if function is stats.multivariate_normal or _family_of(function):
+        return lambda *args, **kwargs: Frozen(function, args, kwargs, make_real)
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if isinstance(owner, stats.distributions.rv_frozen):
+        distribution = getattr(stats, str(owner.dist.name), None)
+        # Freezing copies the distribution.
+        method = _method(distribution, name) if type(owner.dist) is type(distribution) else None
+        return method and (lambda x: method(x, *owner.args, **owner.kwds))
+    return _method(owner, name)
 
 
-def _normal(name: str, /, x: Any, loc: Any = 0, scale: Any = 1) -> Any:
-    x, loc, scale = asarray(x), asarray(loc), asarray(scale)
-    z = ((x - loc) / scale).astype(np.float64)
-    values = NORMAL[name](sys.modules["scipy.special"], z, scale)
-    return np.where(scale > 0, values, np.nan)[()]
+def _family_of(distribution: Any) -> Family | None:
+    stats = sys.modules["scipy.stats"]
+    return next((family for name, family in FAMILIES.items() if distribution is getattr(stats, name)), None)
 
 
-def _poisson_logpmf(k: Any, mu: Any, loc: Any = 0) -> Any:
-    special = sys.modules["scipy.special"]
-    k, mu = asarray(k) - asarray(loc), asarray(mu)
-    values = (special.xlogy(k, mu) - special.gammaln(k + 1) - mu).astype(np.float64)
-    values = np.where((k >= 0) & (np.floor(k) == k), values, -np.inf)
-    return np.where((mu >= 0) & ~np.isnan(k), values, np.nan)[()]
+def _method(distribution: Any, name: str) -> Method | None:
+    if distribution is sys.modules["scipy.stats"].multivariate_normal:
+        return functools.partial(_multivariate_normal, name) if name in ("pdf", "logpdf") else None
+    if (family := _family_of(distribution)) is None:
+        return None
+    densities = ("pmf", "logpmf") if family.is_discrete else ("pdf", "logpdf")
+    return functools.partial(_univariate, family, name) if name in (*densities, *family.others) else None
+
+
+def _univariate(family: Family, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    defaults = {"loc": 0} if family.is_discrete else {"loc": 0, "scale": 1}
+    given = inspect.Signature(
+        [
+            Parameter(each, Parameter.POSITIONAL_OR_KEYWORD, default=defaults.get(each, Parameter.empty))
+            for each in ("k" if family.is_discrete else "x", *family.shapes, *defaults)
+        ]
+    ).bind(*args, **kwargs)
+    given.apply_defaults()
+    values: list[Any] = [*map(asarray, given.args), *[asarray(1)] * family.is_discrete]
+    x, *shapes, loc, scale = values
+    x, shapes = _doubles((x - loc) / scale), [*map(_doubles, shapes)]
+    inside = family.support(x, *shapes) & (np.floor(x) == x if family.is_discrete else True)
+    if name in ("logpdf", "logpmf"):
+        result = np.where(inside, family.log_density(x, *shapes) - np.log(scale), -math.inf)
+    elif name in ("pdf", "pmf"):
+        density = family.density(x, *shapes) if family.density else np.exp(family.log_density(x, *shapes))
+        result = np.where(inside, density / scale, 0)
+    else:
+        result = family.others[name](x)
+    return np.where(family.allows(*shapes) & (scale > 0) & ~np.isnan(x), result, math.nan)[()]
 
 
 def _multivariate_normal(name: str, /, x: Any, mean: Any = None, cov: Any = 1) -> Any:
@@ -76,7 +112,7 @@ def _multivariate_normal(name: str, /, x: Any, mean: Any = None, cov: Any = 1) -
     # Through the factor, because eigenvectors have no derivative where eigenvalues are equal.
     factor = np.linalg.cholesky(cov)
     distances = np.square((x - mean) @ np.linalg.inv(factor).T).sum(axis=-1)
-    logs = -0.5 * distances - np.log(np.diagonal(factor)).sum() - size * math.log(ROOT_TWO_PI)
+    logs = -0.5 * distances - np.log(np.diagonal(factor)).sum() - size * LOG_ROOT_TWO_PI
     return np.squeeze(logs if name == "logpdf" else np.exp(logs))[()]
 
 

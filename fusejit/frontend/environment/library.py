@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 import types
@@ -14,9 +15,10 @@ import numpy as np
 
 from fusejit.frontend.conversion import asarray, run_concrete
 from fusejit.frontend.environment.atoms import are_atoms, is_atom
-from fusejit.frontend.environment.distributions import distribution_method
+from fusejit.frontend.environment.distributions import compiled_distribution
 from fusejit.frontend.environment.foreign import Target, Trust, is_foreign, proxy, real_of, target_of
 from fusejit.frontend.environment.origins import Origin, draws_random_numbers, name_of, origin_of
+from fusejit.frontend.functions.polynomials import polyval
 from fusejit.frontend.layout import is_supported
 from fusejit.frontend.operand import Operand
 from fusejit.frontend.registry import call_function, find
@@ -84,12 +86,19 @@ class Library:
         if target.trust is Trust.PURE:  # NumPy reads a deque as it does a list
             args = tuple(list(part) if type(part) is deque else part for part in args)
         parts = list(objects_in([args, kwargs]))
+        for_real = functools.partial(self._call_for_real, target, function, args, kwargs, parts)
         if target.trust is Trust.PURE and any(map(varies, parts)):
+            if (method := compiled_distribution(function, for_real)) is not None:
+                return operation(method)(*args, **kwargs)
             if (compiled := _compiled_call(function, args, kwargs)) is not NotImplemented:
                 return compiled
-            if not all(map(self._is_forceable, filter(varies, parts))):
-                return call_function(function, args, kwargs)
+        return for_real()
 
+    def _call_for_real(
+        self, target: Target, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], parts: list[Any]
+    ) -> Any:
+        if target.trust is Trust.PURE and not all(map(self._is_forceable, filter(varies, parts))):
+            return call_function(function, args, kwargs)
         target = target._replace(trust=self._trust_in_call(target, function, args, kwargs, parts))
         self._use(target)
         # A method may give out a view of its object's memory.
@@ -244,8 +253,8 @@ def _compiled_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             for k, part in enumerate(args)
         ]
         return function(*operands, **kwargs)
-    if (method := distribution_method(function)) is not None:
-        return operation(method)(*args, **kwargs)
+    if type(function) is np.poly1d and len(args) == 1:
+        return operation(polyval)(function.coeffs, *args, **kwargs)
     if function is np.ndenumerate and len(args) == 1:
         array = asarray(args[0])
         return ((index, array[index]) for index in np.ndindex(array.shape))

@@ -146,13 +146,37 @@ def gaussian_filter(
     truncate: Any = 4.0,
 ) -> Traced:
     only_defaults("gaussian_filter", order=bool(np.any(static(order))))
+    return _separable(_image(input, mode, output), sigma, lambda width: _bell(width, truncate), mode, cval)
 
-    def bell(width: float) -> Any:
-        radius = int(static(truncate) * width + 0.5) if width > 0 else 0
-        weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / (width or 1)) ** 2)
-        return weights / weights.sum()
 
-    return _separable(_image(input, mode, output), sigma, bell, mode, cval)
+@implements("scipy.ndimage.gaussian_filter1d")
+def gaussian_filter1d(
+    input: Traced,
+    sigma: Any,
+    axis: Any = -1,
+    order: Any = 0,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    truncate: Any = 4.0,
+) -> Traced:
+    only_defaults("gaussian_filter1d", order=static(order) != 0, sigma=not static(sigma) > 0)
+    return _filtered_along(_image(input, mode, output), _bell(static(sigma), truncate), axis, mode, cval)
+
+
+def _bell(width: float, truncate: Any) -> Any:
+    radius = int(static(truncate) * width + 0.5) if width > 0 else 0
+    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / (width or 1)) ** 2)
+    return weights / weights.sum()
+
+
+@implements("scipy.ndimage.uniform_filter1d")
+def uniform_filter1d(
+    input: Traced, size: Any, axis: Any = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
+) -> Traced:
+    if (size := static(size)) < 1:
+        raise RuntimeError("incorrect filter size")
+    return _filtered_along(_image(input, mode, output), np.full(size, 1 / size), axis, mode, cval)
 
 
 @implements("scipy.signal.convolve2d")
@@ -178,3 +202,17 @@ def convolve2d(
     ]
     padded = _padded(converted(x, dtype), widths, SIGNAL_BOUNDARIES[boundary], fillvalue)
     return _correlated(padded, traced(np.flip(weights), dtype), skips_zeros=False)
+
+
+@implements("scipy.signal.correlate2d")
+def correlate2d(
+    in1: Traced, in2: Traced, mode: Any = "full", boundary: Any = "fill", fillvalue: Any = 0
+) -> Traced:
+    weights = traced(in2)
+    weights = np.flip(weights.conj() if weights.dtype.kind == "c" else weights)
+    if mode != "same":
+        return convolve2d(in1, weights, mode, boundary, fillvalue)
+    # An even kernel has its centre on the other side than in a convolution.
+    full = convolve2d(in1, weights, "full", boundary, fillvalue)
+    spans = [slice(k // 2, k // 2 + n) for k, n in zip(weights.shape, traced(in1).shape, strict=True)]
+    return full[tuple(spans)].copy()
