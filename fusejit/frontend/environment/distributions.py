@@ -43,7 +43,12 @@ def compiled_distribution(function: Any, make_real: Method) -> Method | None:
     stats = sys.modules.get("scipy.stats")
     if stats is None:
         return None
-    if function is stats.multivariate_normal or _family_of(function):
+    if function is stats.multivariate_normal:
+        # SciPy reads the covariance now, and would not see a later write to it.
+        return lambda mean=None, cov=1, *args, **kwargs: (
+            make_real() if args or kwargs else Frozen(function, (mean, _doubles(cov).copy()), {}, make_real)
+        )
+    if _family_of(function):
         return lambda *args, **kwargs: Frozen(function, args, kwargs, make_real)
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if isinstance(owner, stats.distributions.rv_frozen):
