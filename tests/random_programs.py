@@ -132,3 +132,41 @@ def random_program(rng, *, large=False, smooth=False, most_steps=10):
     namespace = {"np": np}
     exec(source, namespace)
     return namespace["program"], lambda: [make() for make in makers], source
+
+
+def random_loop(rng):
+    """As `random_program`: a loop of small reads and writes in arrays too large to be worth copying."""
+    height, width = rng.choice([(9, 8000), (40, 1800), (1800, 40)])
+    length = rng.choice([1, 6, 30])
+
+    def window(array, rows):
+        row, column, step = rng.randrange(4), rng.choice([0, 0, 1, 3, 8]), rng.choice([1, 1, 1, -1])
+        return f"{array}[t + {row} : t + {row + rows}, {column} : {column + length}][:, ::{step}]"
+
+    lines = []
+    for _ in range(rng.randint(1, 4)):
+        rows = rng.choice([1, 1, 2])
+        target, p, q = (window(rng.choice(names), rows) for names in ("uv", "uvx", "uvx"))
+        piece = rng.choice([
+            p, "0.5", f"np.sin({p}) * {q}", f"{p} - {q}.mean()", f"np.roll({p}, 1, 1) + {q}",
+            f"np.tanh({p}[..., None] * x[0, :20]).mean(axis=-1)", f"{p} @ np.sin(x[1, :{length}, None])",
+            f"{rng.choice('uvx')}[picks[t : t + {rows}], :{length}]",
+        ])  # fmt: skip
+        lines.append(f"    {target}[...] {rng.choice(['=', '=', '+=', '-='])} {piece}")
+    if rng.random() < 0.3:
+        lines.append(
+            "    v[1:-1, 1:-1] = 0.25 * (v[2:, 1:-1] + np.roll(u, 1, 0)[1:-1, :-2]) - 0.5 * v[1:-1, 1:-1]"
+        )
+    source = "\n    ".join([
+        "def program(x, y, z):",
+        f"u = {rng.choice(['y', 'y * 2', 'np.zeros_like(y)'])}",
+        f"v = {rng.choice(['z + 0', 'np.ones_like(z)'])}",
+        "picks = np.argsort(np.sin(np.arange(9)) + 0 * x[0, 0])",
+        f"for t in {rng.choice(['range(4)', 'range(3, -1, -1)', 'range(0, 4, 3)'])}:",
+        *lines,
+        f"return {rng.choice(['u, v', 'u + v', 'u[:9, :40], v[2]', 'v'])}",
+    ])  # fmt: skip
+    namespace = {"np": np}
+    exec(source, namespace)
+    makers = [random_argument(rng, (height, width), np.float64, smooth=True) for _ in "xyz"]
+    return namespace["program"], lambda: [make() for make in makers], source

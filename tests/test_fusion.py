@@ -14,6 +14,7 @@ import fusejit
 from fusejit.frontend.inspection import inspect_call
 from fusejit.ir import verify
 from fusejit.regions import fused
+from fusejit.runtime.planner import Planner
 
 GALLERY = gallery.workloads(np, scipy.special.erf)
 
@@ -265,3 +266,72 @@ def test_a_gradient_factorises_a_matrix_once(rng):
     report = fusejit.explain(fusejit.grad(loss), 0.5, np.cov(rng.standard_normal((60, 99))))
 
     assert report.library_calls.count("cholesky") == 1
+
+
+def history(x):
+    y = np.zeros_like(x)
+    for t in range(1, len(x)):
+        y[t] = np.tanh(y[t - 1] + x[t])
+    return y
+
+
+def wave(x):
+    u = np.zeros_like(x)
+    u[:2] = x[:2]
+    for t in range(2, len(x)):
+        u[t, 1:-1] = u[t - 1, 2:] + u[t - 1, :-2] - u[t - 2, 1:-1] * np.tanh(x[t, 1:-1])
+    return u
+
+
+def windows(x):
+    total = np.zeros_like(x)
+    for t in range(0, len(x) - 3, 4):
+        for column in range(0, 1000, 400):
+            total[t : t + 3, column : column + 50] += np.sin(x[t, column : column + 50])
+    return total
+
+
+def sums_added_in_place(x):
+    y = x * 2
+    for t in range(len(x)):
+        y[t, :30] += np.sin(x[t].reshape(30, -1)).sum(axis=1)
+        y[t, 1:] = y[t, :-1]
+    return y
+
+
+def lookups(x):
+    rows, state = np.argsort(x[:, 0]), x[0]
+    for row in rows:
+        state = np.tanh(state + x[row])
+    return state
+
+
+@pytest.mark.parametrize("loop", [history, wave, windows, sums_added_in_place, lookups])
+def test_a_loop_over_slices_and_its_gradient_cost_no_whole_array_a_step(loop, monkeypatch, rng):
+    def loss(x):
+        return np.sum(loop(x) ** 2)
+
+    copies, copied = [], Planner.copied
+    monkeypatch.setattr(
+        Planner, "copied", lambda self, value: copies.append(value.nbytes) or copied(self, value)
+    )
+    x, direction = rng.standard_normal((2, 70, 1200))
+    both = fusejit.value_and_grad(loss)
+
+    value, gradient = both(x)
+
+    assert sum(copies) <= 3 * x.nbytes
+    assert sum(kernel.bytes_moved > x.nbytes for kernel in kernels(both, x)) <= 5
+    np.testing.assert_allclose(value, loss(x))
+    change = (loss(x + 1e-7 * direction) - loss(x - 1e-7 * direction)) / 2e-7
+    np.testing.assert_allclose(np.sum(gradient * direction), change, rtol=1e-5)
+
+
+def test_the_gradient_of_a_periodic_stencil_is_one_kernel(rng):
+    def loss(u, weights):
+        return np.sum(weights * (np.roll(u, 1, 0) + np.roll(u, -2, 1) - 2 * u))
+
+    u, w = rng.standard_normal((2, 300, 300))
+
+    assert len(kernels(fusejit.grad(loss), u, w)) == 1
+    np.testing.assert_allclose(fusejit.grad(loss)(u, w), np.roll(w, -1, 0) + np.roll(w, 2, 1) - 2 * w)

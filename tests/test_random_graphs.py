@@ -5,7 +5,7 @@ import pytest
 from agreement import as_loss, assert_same
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from random_programs import random_program
+from random_programs import random_loop, random_program
 
 import fusejit
 
@@ -24,8 +24,13 @@ def examples(count):
     )
 
 
-def check_values(seed, backend, large):
-    function, make_args, source = random_program(random.Random(seed), large=large, most_steps=16)
+def draw(kind, seed, **options):
+    rng = random.Random(seed)
+    return random_loop(rng) if kind == "loop" else random_program(rng, large=kind == "large", **options)
+
+
+def check_values(seed, backend, kind):
+    function, make_args, source = draw(kind, seed, most_steps=16)
     ours, theirs = make_args(), make_args()
     try:
         assert_same(
@@ -36,8 +41,8 @@ def check_values(seed, backend, large):
         raise
 
 
-def check_gradient(seed, backend, large):
-    function, make_args, source = random_program(random.Random(seed), large=large, smooth=True)
+def check_gradient(seed, backend, kind):
+    function, make_args, source = draw(kind, seed, smooth=True)
     loss = as_loss(function)
     directions = [np.random.default_rng(k).standard_normal(x.shape) for k, x in enumerate(make_args())]
 
@@ -70,13 +75,19 @@ def cases(cpu, emulator, gpu):
     ]
 
 
-@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
+@pytest.mark.parametrize("kind", ["small", "large"])
 @pytest.mark.parametrize(("backend", "count"), cases(100, 12, 40))
-def test_random_programs_give_numpys_results(backend, count, large):
-    examples(count)(given(SEEDS)(lambda seed: check_values(seed, backend, large)))()
+def test_random_programs_give_numpys_results(backend, count, kind):
+    examples(count)(given(SEEDS)(lambda seed: check_values(seed, backend, kind)))()
 
 
-@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
+@pytest.mark.parametrize("kind", ["small", "large"])
 @pytest.mark.parametrize(("backend", "count"), cases(30, 4, 15))
-def test_gradients_of_random_programs_match_finite_differences(backend, count, large):
-    examples(count)(given(SEEDS)(lambda seed: check_gradient(seed, backend, large)))()
+def test_gradients_of_random_programs_match_finite_differences(backend, count, kind):
+    examples(count)(given(SEEDS)(lambda seed: check_gradient(seed, backend, kind)))()
+
+
+@pytest.mark.parametrize("check", [check_values, check_gradient])
+@pytest.mark.parametrize(("backend", "count"), cases(15, 1, 3))
+def test_random_loops_of_small_writes(backend, count, check):
+    examples(count)(given(SEEDS)(lambda seed: check(seed, backend, "loop")))()

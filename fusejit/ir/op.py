@@ -54,6 +54,11 @@ class Op:
         """The graphs nested in this op."""
         return ()
 
+    @property
+    def read_in_parts(self) -> Sequence[int]:
+        """Inputs whose gradients so far `vjp` gets after its cotangents, and adds to in place."""
+        return ()
+
     def infer(self, *inputs: Value) -> Sequence[Type]:
         raise NotImplementedError
 

@@ -1,6 +1,6 @@
 """The primitives, and the functions on values that gradient rules and the front end are written in."""
 
-from fusejit.ops.cotangents import accumulate, dense, derived, masked, moved, restricted, zeroed
+from fusejit.ops.cotangents import accumulate, dense, derived, joined, masked, moved, restricted, zeroed
 from fusejit.ops.indexing import Gather, Scatter, assign, clamp_index, gather, scatter, scatter_add
 from fusejit.ops.pointwise import (
     ELEMENTWISE,
@@ -77,6 +77,7 @@ __all__ = [
     "is_differentiable",
     "is_float",
     "is_unset",
+    "joined",
     "make_complex",
     "masked",
     "moved",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from fusejit.ir import Shape
@@ -65,3 +67,16 @@ def disjoint(first: Box, second: Box) -> bool:
 def hull(first: Box, second: Box) -> Box:
     pairs = [ends(a) + ends(b) for a, b in zip(first, second, strict=True)]
     return tuple(range(min(pair), max(pair) + 1) for pair in pairs)
+
+
+def cover(parts: Sequence[Box], more: Box) -> tuple[Box, ...]:
+    """A few boxes around `parts` and `more`. They are exact for an array that is filled in nested loops."""
+    parts = [*parts, more]
+    while len(parts) > 1:
+        pairs = list(itertools.pairwise(parts))
+        gaps = [size_of(hull(a, b)) - size_of(a) - size_of(b) for a, b in pairs]
+        if min(gaps) > 0 and len(parts) <= len(more):
+            break
+        k = gaps.index(min(gaps))
+        parts[k : k + 2] = [hull(*pairs[k])]
+    return tuple(parts)

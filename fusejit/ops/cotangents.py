@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from fusejit import ops
-from fusejit.ir import Cotangent, Value
-from fusejit.ops.sources import const, constant_of
+from fusejit.ir import Cotangent, Value, apply
+from fusejit.ops import boxes
+from fusejit.ops.sources import const, constant_of, unset
 from fusejit.ops.views import Update, take_box, update
 
 
@@ -56,11 +59,43 @@ def accumulate(total: Cotangent, more: Cotangent) -> Cotangent:
     return Cotangent(value, _add(total.selected, more.selected))
 
 
+def joined(first: Cotangent, second: Cotangent) -> Cotangent | None:
+    """The sum of the gradients of two slices that make up an array, as `roll` reads it: a concatenation."""
+    if first.selected is None or second.selected is None or not (first.zeroed and second.zeroed):
+        return None
+    value, selected = _side_by_side(first.value, second.value), _side_by_side(first.selected, second.selected)
+    if value is None or selected is None:
+        return None
+    is_full = all(constant_of(mask.operands[1]) for mask in (first.selected, second.selected))
+    return Cotangent(value, None if is_full else selected)
+
+
+def _side_by_side(a: Value, b: Value) -> Value | None:
+    if not (isinstance(a.op, Update) and isinstance(b.op, Update) and _is_on_zeros(a) and _is_on_zeros(b)):
+        return None
+    if a.operands[1].size + b.operands[1].size != a.size or not boxes.disjoint(a.op.box, b.op.box):
+        return None
+    return update(update(unset(a.shape, a.dtype), a.operands[1], a.op.box), b.operands[1], b.op.box)
+
+
+def _is_on_zeros(write: Value) -> bool:
+    return bool(constant_of(write.operands[0]) == 0)
+
+
 def _add(first: Value, second: Value) -> Value:
-    """Adding the gradient of a small slice costs the size of the slice."""
+    """Adding the gradient of a small slice, or of a few indexed elements, costs only their size."""
     for total, more in ((first, second), (second, first)):
-        if isinstance(more.op, Update):
-            base, piece = more.operands
-            if constant_of(base) == 0 and 2 * piece.size <= base.size:
-                return update(total, take_box(total, more.op.box) + piece, more.op.box)
+        if isinstance(more.op, Update | ops.Scatter) and _is_on_zeros(more):
+            _, piece, *where = more.operands
+            if isinstance(more.op, Update):
+                if 2 * piece.size <= more.size:
+                    old = take_box(total, more.op.box)
+                    return update(total, piece if constant_of(old) == 0 else old + piece, more.op.box)
+            elif (more.op.mode == "add" or constant_of(piece) is np.True_) and _takes_scatter(total, piece):
+                return apply(more.op, total, piece, *where)
     return first + second
+
+
+def _takes_scatter(total: Value, piece: Value) -> bool:
+    """Whether writing into `total` is free, or worth storing it for."""
+    return isinstance(total.op, ops.Scatter) or 2 * piece.size <= total.size

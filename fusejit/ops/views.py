@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -171,9 +171,11 @@ class Slice(View):
         if isinstance(x.op, Slice):
             return take_box(x.operands[0], boxes.compose(x.op.box, self.box))
         if isinstance(x.op, Update):
-            original, touched = summarise_updates(x)
+            original, touched, only_fills = summarise_updates(x)
             # Reading past the updates lets them share a kernel, but keeps the original alive: one copy of it.
-            if is_cheap_to_copy(original, boxes.size_of(self.box)) and boxes.disjoint(touched, self.box):
+            # Fills are the zeros that a gradient leaves behind, which then seldom need writing at all.
+            pays = only_fills or is_cheap_to_copy(original, boxes.size_of(self.box))
+            if pays and all(boxes.disjoint(box, self.box) for box in touched):
                 return take_box(original, self.box)
         for _ in range(LOOKBACK):
             if not isinstance(x.op, Update):
@@ -227,7 +229,7 @@ class Update(Op):
 
     def simplified(self, *inputs: Value) -> Value | None:
         base, piece = inputs
-        if piece.size == 0:
+        if piece.size == 0 or (piece.op == Slice(self.box) and piece.operands[0] is base):
             return base
         if piece.size == base.size:
             return take_box(piece, boxes.relative(self.box, boxes.whole(base.shape)) or ())
@@ -244,10 +246,9 @@ class Update(Op):
         def without_box(part: Value) -> Value:
             return update(part, const(0, part.dtype, node.inputs[1].shape), self.box)
 
-        return [
-            ops.moved(ops.masked(incoming), without_box) if wanted[0] else None,
-            ops.moved(incoming, lambda part: take_box(part, self.box)) if wanted[1] else None,
-        ]
+        # The read comes first, so that the write can be in place.
+        of_piece = ops.moved(incoming, lambda part: take_box(part, self.box)) if wanted[1] else None
+        return [ops.moved(ops.masked(incoming), without_box) if wanted[0] else None, of_piece]
 
 
 def is_cheap_to_copy(array: Value, slice_size: int) -> bool:
@@ -262,22 +263,30 @@ def updates_behind(value: Value) -> Iterator[tuple[Value, Box, Value]]:
         value = base
 
 
-_summaries: WeakKeyDictionary[Value, tuple[Value, Box]] = WeakKeyDictionary()
+class Summary(NamedTuple):
+    """Of a chain of updates."""
+
+    original: Value  # the array before them
+    touched: tuple[Box, ...]  # these hold all of them
+    only_fills: bool  # every piece is a constant
 
 
-def summarise_updates(value: Value) -> tuple[Value, Box]:
-    """The array before a chain of updates, and a box around all of them. Each link is walked once."""
+_summaries: WeakKeyDictionary[Value, Summary] = WeakKeyDictionary()
+
+
+def summarise_updates(value: Value) -> Summary:
+    """Each link is walked once."""
     links = []
-    for base, box, _ in updates_behind(value):
+    for base, box, piece in updates_behind(value):
         if value in _summaries:
             break
-        links.append((value, box))
+        links.append((value, box, piece))
         value = base
-    original, touched = _summaries.get(value) or (value, links[-1][1])
-    for link, box in reversed(links):
-        touched = boxes.hull(touched, box)
-        _summaries[link] = original, touched
-    return original, touched
+    summary = _summaries.get(value) or Summary(value, (), True)
+    for link, box, piece in reversed(links):
+        only_fills = summary.only_fills and isinstance(piece.op, Const)
+        summary = _summaries[link] = Summary(summary.original, boxes.cover(summary.touched, box), only_fills)
+    return summary
 
 
 def inverse(axes: Sequence[int]) -> tuple[int, ...]:

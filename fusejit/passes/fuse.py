@@ -6,14 +6,12 @@ inside each of them, or becomes a root: stored by one kernel and loaded by the r
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from fusejit import ops
-from fusejit.ir import Graph, Node, Value, apply_many, rewrite, sourced
+from fusejit.ir import Graph, Node, Value, apply_many
 from fusejit.ir.affine import Affine, Index
-from fusejit.ir.graph import nodes_behind
 from fusejit.ops import boxes
 from fusejit.ops.cumulative import Cumulative
 from fusejit.ops.views import is_cheap_to_copy
@@ -28,14 +26,14 @@ from fusejit.passes.accesses import (
     operand_accesses,
     reduced_extents,
 )
+from fusejit.passes.assemble import SMALL_ARRAY, assemble, is_small_constant, viewed_array, without_reshapes
 from fusejit.passes.groups import Group, Refusal, extents_of, reduces_last_axis
 from fusejit.passes.profit import Profit
-from fusejit.regions.fused import Fused, Root, Write
+from fusejit.regions.fused import Root, Write
 from fusejit.regions.loop import Loop
 
 # How many of the latest kernels a root may join without being read by them.
 NEIGHBOURS = 6
-SMALL_ARRAY = 8192  # elements
 
 
 def fuse(graph: Graph, *, eager: bool = False) -> Graph:
@@ -45,12 +43,6 @@ def fuse(graph: Graph, *, eager: bool = False) -> Graph:
     """
     graph = with_own_outputs(graph)
     return assemble(graph, Planner(graph, eager).groups)
-
-
-def without_reshapes(value: Value) -> Value:
-    while isinstance(value.op, ops.Reshape):
-        value = value.operands[0]
-    return value
 
 
 def with_own_outputs(graph: Graph) -> Graph:
@@ -100,7 +92,7 @@ class Planner:
         value = node.output
         demands, held = self.demands.get(value, {}), value in self.holders
         if self.outlives_its_array(node):
-            self.place_root(node, Refusal.OVERWRITTEN)
+            self.save_slice(node)
             return
         if isinstance(node.op, FREE):
             for group, indices in self.demands.pop(value, {}).items():
@@ -128,9 +120,39 @@ class Planner:
         """Whether a small slice is read after its array is written in place. Saving it spares a copy."""
         if not isinstance(node.op, ops.Slice) or node.inputs[0] not in self.chains:
             return False
-        array, writer = node.inputs[0], self.chains[node.inputs[0]][0]
-        later = [group for group in self.demands.get(node.output, ()) if group.number < writer.number]
-        return bool(later) and not is_cheap_to_copy(array, node.output.size)
+        array, demands = node.inputs[0], self.demands.get(node.output, {})
+        is_late = any(self.is_overwritten_for(node, group, indices) for group, indices in demands.items())
+        return is_late and not is_cheap_to_copy(array, node.output.size)
+
+    def is_overwritten_for(self, read: Node, group: Group, indices: Iterable[Index]) -> bool:
+        """The writing kernel itself may read an element only in the step that writes it."""
+        assert isinstance(read.op, ops.Slice)
+        writer, position, written = self.chains[read.inputs[0]]
+        if group is not writer:
+            return group.number < writer.number
+        in_step = not group.swept and all(index == position for index in indices)
+        return not all(
+            boxes.disjoint(box, read.op.box) or (in_step and box == read.op.box) for box in written
+        )
+
+    def reads_what_it_writes(self, group: Group) -> bool:
+        """If so, a sweep in this kernel would cost a copy of the whole array."""
+        return any(
+            isinstance(node.op, ops.Slice)
+            and node.inputs[0] in self.chains
+            and self.chains[node.inputs[0]][0] is group
+            and not is_cheap_to_copy(node.inputs[0], node.output.size)
+            and node.op.box in self.chains[node.inputs[0]][2]
+            for node in group.members
+        )
+
+    def save_slice(self, node: Node) -> None:
+        """In a kernel that runs before the write."""
+        value, writer = node.output, self.chains[node.inputs[0]][0]
+        hosts = (pair for pair in self.neighbours(node, value.shape) if pair[0].number > writer.number)
+        host, index = next(hosts, None) or self.new_group(node, value.shape)
+        self.add_root(node, host, Root(Write.STORE, index), Refusal.OVERWRITTEN)
+        self.compute(node, host, [index])
 
     def anticipate_sweep(self, value: Value) -> None:
         """A value computed from a row's total is computed once a row, so its readers take up that sweep."""
@@ -222,7 +244,7 @@ class Planner:
         neighbour = next(sharing, None)
         for host, index in self.reading_hosts(node):
             swept = host.sweep_for(index, reduced_extents(node), value.size)
-            if swept is None or (neighbour and swept[0] not in host.axes):
+            if swept is None or self.reads_what_it_writes(host) or (neighbour and swept[0] not in host.axes):
                 continue  # a pass over the data that is made anyway beats one made for this alone
             crosswise = host.swept and host.sweeps_last_axis != reduces_last_axis(node)
             if crosswise and not self.profit.is_virtual(operand):
@@ -291,59 +313,3 @@ class Planner:
         # Waiting for the later pieces must not keep something much larger alive.
         light = self.profit.cones[piece].footprint <= max(value.size, SMALL_ARRAY)
         return link if self.holders[value] == {host} and fits and light and host.accepts(node) else None
-
-
-def is_small_constant(value: Value) -> bool:
-    """A library call gets such an operand from the program, which keeps it between calls."""
-    return isinstance(value.op, ops.Const) and value.size <= SMALL_ARRAY
-
-
-def viewed_array(value: Value) -> Value:
-    """What must be in memory for a library call to read `value`, through views that cost it nothing."""
-    while isinstance(value.op, ops.Reshape | ops.Transpose) or (
-        isinstance(value.op, ops.Slice) and not isinstance(value.operands[0].op, FUSIBLE)
-    ):
-        value = value.operands[0]
-    return value
-
-
-def running_order(groups: Sequence[Group]) -> Iterator[Group]:
-    """As near to the program's own order as the dependencies allow, so that arrays die when they would."""
-    waiting = {group: len(group.earlier) for group in groups}
-    ready = [-group.number for group in groups if not group.earlier]
-    heapq.heapify(ready)
-    while ready:
-        group = groups[-heapq.heappop(ready)]
-        yield group
-        for reader in group.later:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heapq.heappush(ready, -reader.number)
-
-
-def assemble(graph: Graph, groups: Sequence[Group]) -> Graph:
-    placeholders = [value.placeholder() for value in graph.inputs]
-    memory = dict(zip(graph.inputs, placeholders, strict=True))
-
-    def viewed(value: Value, array: Value) -> Value:
-        result = memory[array]
-        for view in nodes_behind([value], lambda other: other is array):
-            (result,) = view.on([result])
-        return result
-
-    for group in running_order(groups):
-        node = group.first
-        if group.library:
-            results = node.on(
-                [v if is_small_constant(v) else viewed(v, viewed_array(v)) for v in node.inputs]
-            )
-            memory.update(zip(node.outputs, results, strict=True))
-            continue
-        members = sorted(group.members, key=lambda member: member.serial)
-        loaded = dict.fromkeys(v for m in members for v in m.inputs if v.node not in group.members)
-        inner = rewrite(Graph(loaded, group.roots))
-        inputs = [viewed(value, without_reshapes(value)) for value in loaded]
-        with sourced(node.source):
-            results = apply_many(Fused(inner, group.domain(), tuple(group.refusals)), *inputs)
-        memory.update(zip(group.roots, results, strict=True))
-    return Graph(placeholders, [viewed(value, without_reshapes(value)) for value in graph.outputs])

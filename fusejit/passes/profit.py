@@ -13,7 +13,7 @@ from fusejit.ir.affine import Affine, Axis, Index, axes_of, constant
 from fusejit.ops.views import summarise_updates, updates_behind
 from fusejit.passes.accesses import FREE, FUSIBLE, TINY, needs_sweep
 from fusejit.passes.groups import Group, points
-from fusejit.passes.stencils import fills_grid
+from fusejit.passes.updates import fills_grid
 
 # In simple instructions an element, like the costs in the op table.
 ROUND_TRIP = 80  # writing a temporary and reading it back
@@ -63,7 +63,7 @@ class Profit:
         if needs_sweep(node):
             return stored(value, origins, node)
         if self.is_written_in_place(value):
-            if isinstance(node.op, ops.Update) and ops.is_unset(summarise_updates(value)[0]):
+            if isinstance(node.op, ops.Update) and ops.is_unset(summarise_updates(value).original):
                 self.unfinished.add(value)
             return stored(value, origins)
         parts = [self.as_operand(operand) for operand in node.inputs]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from fusejit import ops
 from fusejit.autodiff import journal
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.saving import values_to_save
@@ -48,6 +49,17 @@ class Fused(Op):
     def graphs(self) -> Sequence[Graph]:
         return (self.graph,)
 
+    @property
+    def read_in_parts(self) -> Sequence[int]:
+        """Each kernel of a long loop would otherwise make a gradient of the whole array."""
+        whole = {
+            value
+            for node in self.graph.nodes
+            for value in node.inputs
+            if not isinstance(node.op, ops.Slice | ops.Gather) or 2 * node.output.size > value.size
+        }
+        return [k for k, value in enumerate(self.graph.inputs) if value not in whole]
+
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(value.shape, value.dtype) for value in self.graph.outputs]
 
@@ -61,7 +73,9 @@ class Fused(Op):
         self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
     ) -> Sequence[Cotangent | None]:
         """Derive the gradient on the inner graph, and expand it into the outer one as ordinary ops."""
-        gradient = inner_gradient(self.graph, cotangents, wanted)
+        inputs = self.graph.inputs
+        forward = Graph(inputs, [*self.graph.outputs, *[inputs[k] for k in self.read_in_parts]])
+        gradient = inner_gradient(forward, cotangents, wanted)
         journal.note("inner gradient", gradient.graph)
         outer = dict(
             zip((*self.graph.outputs, *self.graph.inputs), (*node.outputs, *node.inputs), strict=True)

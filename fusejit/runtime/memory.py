@@ -9,7 +9,7 @@ from fusejit import ops
 from fusejit.ir import Graph, Node, Shape, Value
 from fusejit.ir.affine import row_major_strides
 from fusejit.loops.draft import written_links
-from fusejit.passes.fuse import viewed_array, without_reshapes
+from fusejit.passes.assemble import viewed_array, without_reshapes
 from fusejit.regions.fused import Fused, Write
 
 

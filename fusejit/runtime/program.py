@@ -16,7 +16,7 @@ from fusejit.ir.affine import row_major_strides
 from fusejit.passes.fuse import fuse
 from fusejit.passes.loops import optimise_loops
 from fusejit.passes.simplify import simplify
-from fusejit.passes.stencils import read_pieces_in_place
+from fusejit.passes.updates import arrange_updates
 from fusejit.runtime.info import KernelInfo
 from fusejit.runtime.planner import Planner
 
@@ -61,7 +61,7 @@ def prepare(
     simplified = optimise_loops(simplify(graph))
     if options.backend == "numpy":
         return Program(writing_back(Reference(namespace(options)).compile(simplified), overwrite), simplified)
-    fused = fuse(read_pieces_in_place(simplified))
+    fused = fuse(arrange_updates(simplified))
     device = choose_device(options.backend, options.gpu)
     is_staged = options.backend == "cuda" and not options.on_device
     if is_staged:
