@@ -180,3 +180,47 @@ def test_bad_data_raises_on_a_cached_call_and_writes_nothing(function, good, bad
 def test_a_bad_key_raises_index_error(key):
     with pytest.raises(IndexError):
         fusejit.grad(lambda x, i: x[key(i)].sum())(np.ones((3, 3)), np.array([0, 1]))
+
+
+@pytest.mark.parametrize("shape", [(5000,), (90, 70), (300, 3), (3, 4, 50)], ids=str)
+@pytest.mark.parametrize("turned", [False, True], ids=["row-major", "column-major"])
+def test_the_last_of_many_repeated_writes_wins_in_any_layout(shape, turned, backend, rng):
+    def f(index, values):
+        slots, rows = np.zeros(13), np.zeros((13, 20))
+        slots[index] = values
+        rows[index] = values[..., None] + np.arange(20)
+        return slots, rows
+
+    index, values = rng.integers(-13, 13, shape), rng.standard_normal(shape)
+    want = f(index, values)
+    if turned:
+        index, values = np.asfortranarray(index), np.asfortranarray(values)
+
+    for got, expected in zip(fusejit.jit(f, backend=backend, strict=True)(index, values), want, strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+def test_an_assignment_by_index_is_one_scatter_on_the_cpu(rng):
+    def f(x, index, values):
+        x[index] = values
+
+    report = fusejit.explain(f, np.zeros(99), rng.integers(99, size=500), rng.random(500))
+
+    assert sum(kernel.ops.count("scatter") for kernel in report.kernels) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("length", [1, 2, 7, 64, 1001])
+def test_many_values_are_searched_for_in_a_kernel(length, dtype, backend, rng):
+    def f(table, values):
+        return np.searchsorted(table, values), np.searchsorted(table, values, "right")
+
+    table, values = (rng.integers(-40, 40, size).astype(dtype) for size in (length, 3000))
+    if dtype == np.float32:
+        table[1:2], values[:3] = np.nan, (np.nan, np.inf, -np.inf)
+    table.sort()
+
+    np.testing.assert_array_equal(
+        fusejit.jit(f, backend=backend, strict=True)(table, values), f(table, values)
+    )
+    assert fusejit.explain(f, table, values).library_calls == []

@@ -557,3 +557,19 @@ def test_bad_arguments_raise_numpys_error(case):
     # `jit` could hide a wrong error by running the plain function. `grad` has none to fall back on.
     with pytest.raises(numpys.type):
         fusejit.grad(lambda x, args: (case(*args), x)[1])(1.0, arguments(case))
+
+
+@pytest.mark.parametrize("length", [1000, 1001])
+def test_order_statistics_of_long_rows(length, rng):
+    def f(x):
+        return np.median(x, 1), np.percentile(x, [0, 2.5, 70, 100], 1), np.quantile(x[0], 0.3)
+
+    x = rng.standard_normal((3, length))
+    x[2, 5] = np.nan
+
+    for got, want in zip(fusejit.jit(f, strict=True)(x), f(x), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-13, strict=True)
+    middle = np.argsort(x[0])[(length - 1) // 2 : length // 2 + 1]
+    np.testing.assert_array_equal(
+        fusejit.grad(np.median)(x[0]), np.isin(np.arange(length), middle) / len(middle)
+    )

@@ -39,8 +39,8 @@ class Scheduled(ABC):
 class Device(ABC):
     # A while loop returns to Python after this many operations, so that Ctrl-C can stop it. None: never.
     patience: int | None = None
-    # Whether one thread going down a row beats the library's `cumsum`.
-    accumulates_in_order = False
+    # Whether one thread going through the elements in turn is quick, as `cumsum` and assignment can use.
+    works_in_order = False
 
     @property
     def xp(self) -> Any:

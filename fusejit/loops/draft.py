@@ -94,6 +94,7 @@ class Draft:
         # Outside its box a piece is still computed, at positions that may lie anywhere.
         self.strays = False
         self.scatters = False
+        self.is_ordered = False  # its elements must be visited in row-major order
         self.wants_lanes = True
 
     def step(
@@ -289,7 +290,9 @@ def scatter(draft: Draft, number: int, value: Value, index: Index) -> list[Resul
     for lookup in (lookup for form in position for lookup in lookups(form)):
         draft.pull(lookup.array, lookup.index)
     mask = None if ops.constant_of(active) else draft.pull(active, index)
-    return [Result(Element(number, position, None), draft.pull(values, index), value.op.mode, mask)]
+    draft.is_ordered = value.op.mode == "last"
+    mode = "set" if draft.is_ordered else value.op.mode
+    return [Result(Element(number, position, None), draft.pull(values, index), mode, mask)]
 
 
 def across(draft: Draft, number: int, value: Value, index: Index) -> list[Result]:

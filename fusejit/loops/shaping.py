@@ -99,6 +99,9 @@ class Addresses:
 
     def nest(self) -> Nest:
         loops = self.draft.loops
+        if self.draft.is_ordered:
+            innermost = loops.parallel[-1] if loops.parallel else None
+            return Nest(loops.parallel, [], {axis: axis.extent for axis in loops.parallel}, innermost)
         parallel, swept = self.merge(loops.parallel), self.merge(loops.swept)
         extents = parallel | swept
         candidates = list(extents)
@@ -124,7 +127,7 @@ def shape_loops(
 ) -> Addresses:
     """`first` is the draft over `loops` as they are; it is made again whenever they change."""
     addresses = Addresses(first, strides)
-    if addresses.draft.recurrence or any(result.mode == "across" for result in addresses.draft.results):
+    if first.recurrence or first.is_ordered or any(result.mode == "across" for result in first.results):
         return addresses
     for _ in range(MOST_SPLITS):
         if not split_divided_axis(addresses, loops):

@@ -17,7 +17,7 @@ from fusejit.ir.affine import row_major_strides
 from fusejit.ir.verifier import require
 from fusejit.ops import ufuncs
 from fusejit.ops.cotangents import masked, moved, restricted, zeroed
-from fusejit.ops.pointwise import cast, partwise
+from fusejit.ops.pointwise import ELEMENTWISE, cast, partwise
 from fusejit.ops.promotion import where
 from fusejit.ops.reductions import accumulator
 from fusejit.ops.sources import INDEX, Const, Iota, const, full_like, unset
@@ -63,7 +63,8 @@ class Gather(Op):
 class Scatter(Op):
     """`(base, values, active, *indices)`: the base with each active value set, added or maximised in.
 
-    With "set", active values that meet at one position must be equal; `assign` sees to that.
+    With "set", active values that meet at one position must be equal; `assign` sees to that. With "last",
+    which only a back end that writes in order is given, the last of them in row-major order stays.
     """
 
     mode: str
@@ -73,7 +74,7 @@ class Scatter(Op):
         _require_indices(base, indices)
         require(values.shape == active.shape == indices[0].shape, "one value for each position")
         require(values.dtype == base.dtype and base.dtype.kind != "c", "scatter takes one real dtype")
-        require(self.mode == "set" or base.dtype.itemsize >= 4, "atomics are 32 or 64 bits wide")
+        require(self.mode in ("set", "last") or base.dtype.itemsize >= 4, "atomics are 32 or 64 bits wide")
         require(self.mode != "maximum" or base.dtype == INDEX, "only positions are maximised")
         return [(base.shape, base.dtype)]
 
@@ -83,7 +84,7 @@ class Scatter(Op):
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         base, values, active, *indices = arrays
         result, at = xp.array(base, order="C"), tuple(index[active] for index in indices)
-        if self.mode == "set":
+        if self.mode in ("set", "last"):
             result[at] = values[active]
         else:
             getattr(xp, self.mode).at(result, at, values[active])
@@ -131,6 +132,8 @@ def scatter_add(base: Value, indices: Sequence[Value], values: Value, active: Va
 
 def assign(base: Value, indices: Sequence[Value], values: Value, active: Value | None = None) -> Value:
     """As `base[indices] = values`: where a position repeats, the last active write wins."""
+    if isinstance(values.op, Const):
+        return scatter("set", base, indices, values, active)
     shape = indices[0].shape
     flat = [
         sum((i * k for i, k in zip(indices, row_major_strides(base.shape), strict=True)), const(0, INDEX))
@@ -140,3 +143,11 @@ def assign(base: Value, indices: Sequence[Value], values: Value, active: Value |
     cleared = scatter("set", unset((base.size,), INDEX), flat, const(-1, INDEX, shape))
     last = gather(scatter("maximum", cleared, flat, order, active), flat)
     return scatter("set", base, indices, values, ufuncs.equal(last, order))
+
+
+def contenders(active: Value) -> Value | None:
+    """If `active` marks the winners that `assign` picked, the writes that it picked them from."""
+    if active.op == ELEMENTWISE["equal"] and isinstance((last := active.operands[0]).op, Gather):
+        latest = last.operands[0]
+        return latest.operands[2] if latest.op == Scatter("maximum") else None
+    return None

@@ -9,10 +9,15 @@ from typing import Any
 import numpy as np
 
 from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
+from fusejit.ops import ufuncs
 from fusejit.ops.cotangents import moved
 from fusejit.ops.indexing import gather, scatter
-from fusejit.ops.sources import INDEX, unset
+from fusejit.ops.pointwise import is_float
+from fusejit.ops.promotion import where
+from fusejit.ops.sources import INDEX, const, unset
 from fusejit.ops.views import positions
+
+FEWEST_BISECTED, LONGEST_BISECTED = 2048, 1 << 16
 
 
 def indices_along(index: Value, axis: int) -> list[Value]:
@@ -40,11 +45,14 @@ class Sort(Op):
 
     axis: int
     kind: str
+    ranks: tuple[int, ...] = ()  # if any, the only positions that are read
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        if self.ranks and xp is np:
+            return np.partition(arrays[0], self.ranks, self.axis)
         return xp.sort(arrays[0], self.axis, kind=self.kind if xp is np else None)
 
     def vjp(
@@ -99,3 +107,23 @@ class Searchsorted(Op):
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return xp.asarray(xp.searchsorted(*arrays, side=self.side))
+
+
+def search_sorted(table: Value, values: Value, side: str) -> Value:
+    """Many values are bisected side by side, which fuses and has no branch to mispredict."""
+    count = table.size
+    if values.size < FEWEST_BISECTED or not 0 < count <= LONGEST_BISECTED or table.dtype.kind == "c":
+        return apply(Searchsorted(side), table, values)
+    # Every entry before `low` belongs before the value, and the answer is at most `low + length`.
+    low, length = const(0, INDEX, values.shape), count
+    while length:
+        step = max(length // 2, 1)
+        entry = gather(table, [low + (step - 1)])
+        passes = _precedes(entry, values) if side == "left" else ~_precedes(values, entry)
+        low, length = where(passes, low + step, low), length - step
+    return low
+
+
+def _precedes(a: Value, b: Value) -> Value:
+    """In sorted order, which ends with NaN."""
+    return (a < b) | (ufuncs.isnan(b) & ~ufuncs.isnan(a)) if is_float(a.dtype) else a < b

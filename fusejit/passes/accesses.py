@@ -16,6 +16,7 @@ from fusejit.ops.pointwise import Rule
 # An axis this short, beside a long one, is unrolled: the 3 of a coordinate or a colour.
 TINY = 4
 LONG = 16
+SUMMED_COUNTS = 3  # how deep a sum of counts, such as a sliding window's index, is followed
 
 FREE = (ops.View, ops.Const, ops.Iota)
 FUSIBLE = (*FREE, ops.Pointwise, ops.Update, ops.Gather, ops.Scatter, ops.Reduce)
@@ -59,15 +60,22 @@ def reduced_index(node: Node, index: Index, along: Sequence[Affine]) -> Index:
 
 def looked_up(array: Value, index: Index, extent: int) -> Affine:
     """An element of an index array, as plain arithmetic if the array only counts positions."""
-    source, position = array, index
-    while isinstance(view := source.op, ops.View):
-        (source,) = source.operands
-        position = view.source_index(position, source.shape)
-    if isinstance(source.op, ops.Iota):
-        return position[0]
-    if isinstance(source.op, ops.Const):
-        return constant(int(source.op.value))
-    return Affine.of(Lookup(array, index, extent))
+    form = counted(array, index, SUMMED_COUNTS)
+    return Affine.of(Lookup(array, index, extent)) if form is None else form
+
+
+def counted(array: Value, index: Index, depth: int) -> Affine | None:
+    while isinstance(view := array.op, ops.View):
+        (array,) = array.operands
+        index = view.source_index(index, array.shape)
+    if isinstance(array.op, ops.Iota):
+        return index[0]
+    if isinstance(array.op, ops.Const):
+        return constant(int(array.op.value))
+    if depth and array.op == ops.ELEMENTWISE["add"]:
+        first, second = (counted(term, index, depth - 1) for term in array.operands)
+        return None if first is None or second is None else first + second
+    return None
 
 
 def indexed_position(array: Value, indices: Sequence[Value], index: Index) -> Index:

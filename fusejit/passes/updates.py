@@ -1,4 +1,4 @@
-"""Arranging the reads around slice updates, just before fusion: simplifying would undo it."""
+"""Arranging writes and the reads around them, just before fusion: simplifying would undo it."""
 
 from __future__ import annotations
 
@@ -7,14 +7,27 @@ from collections.abc import Sequence
 
 from fusejit import ops
 from fusejit.ir import Graph, Node, Value, apply_many, rewrite
+from fusejit.ops.indexing import contenders
 from fusejit.passes.accesses import FREE, FUSIBLE
 
 SMALLEST_GRID = 1024  # elements
 MOST_EARLY_READS = 16  # each may take a kernel; beyond this, one copy of the array costs less
 
 
-def arrange_updates(graph: Graph) -> Graph:
-    return read_before_writing(read_pieces_in_place(graph))
+def arrange_updates(graph: Graph, in_order: bool) -> Graph:
+    """`in_order`: the device makes a scatter's writes one after another."""
+    return read_before_writing(read_pieces_in_place(assign_in_order(graph) if in_order else graph))
+
+
+def assign_in_order(graph: Graph) -> Graph:
+    """Writes that are made in order need no passes to find which of them is last."""
+
+    def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        if node.op == ops.Scatter("set") and (active := contenders(inputs[2])) is not None:
+            return apply_many(ops.Scatter("last"), *inputs[:2], active, *inputs[3:])
+        return node.on(inputs)
+
+    return rewrite(graph, copy) if any(node.op == ops.Scatter("maximum") for node in graph.nodes) else graph
 
 
 def read_before_writing(graph: Graph) -> Graph:

@@ -61,7 +61,7 @@ class Planner:
                 self.add_table(node)
             elif loops := recurrence_loops(node, UNBOUNDED):
                 self.add_recurrence(node, loops)
-            elif self.device.accumulates_in_order and is_running_total(node):
+            elif self.device.works_in_order and is_running_total(node):
                 self.add_running_total(node)
             else:
                 self.add_library_call(node)

@@ -61,8 +61,8 @@ def prepare(
     simplified = optimise_loops(simplify(graph))
     if options.backend == "numpy":
         return Program(writing_back(Reference(namespace(options)).compile(simplified), overwrite), simplified)
-    fused = fuse(arrange_updates(simplified))
     device = choose_device(options.backend, options.gpu)
+    fused = fuse(arrange_updates(simplified, device.works_in_order))
     is_staged = options.backend == "cuda" and not options.on_device
     if is_staged:
         on_host = [given is None for given in strides]

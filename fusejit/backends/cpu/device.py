@@ -107,7 +107,7 @@ class CpuLaunch(Scheduled):
 
 class Cpu(Device):
     patience = 1 << 26
-    accumulates_in_order = True
+    works_in_order = True
 
     def schedule(self, launch: Launch) -> Scheduled:
         return CpuLaunch(launch)

@@ -51,15 +51,7 @@ def lane_work(kernel: Kernel) -> int:
 
 def widths(kernel: Kernel, target: Target) -> tuple[int, int]:
     """Lanes in one hardware vector, and in one step of the interior loop."""
-    collides = any(
-        store.mode in ("add", "maximum")
-        and (
-            store.address.stride(kernel.vector) != 1
-            or kernel.axes_of(t for t, _ in store.address.terms if t != kernel.vector) & kernel.vector_axes
-        )
-        for store in kernel.stores
-    )
-    if kernel.vector is None or collides:
+    if kernel.vector is None:
         return 1, 1
     numbers = lane_numbers(kernel)
     itemsize = max(

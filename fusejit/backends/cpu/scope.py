@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fusejit.backends.cpu.control import count
 from fusejit.backends.cpu.memory import LINE, Lanes
 from fusejit.ir import DType
 from fusejit.loops.arithmetic import COMPUTED, compute, from_memory, lane_dtype, memory_dtype, to_memory
@@ -189,6 +190,8 @@ class VectorScope(Scope):
             active = self.all_of([] if store.mask is None else [store.mask], self.active)
             if store.mode == "across":
                 self.add_across(store, lane)
+            elif store.mode != "set" and stride != 1:
+                self.combine_in_turn(store, lane, active)
             elif stride is None:
                 self.lanes.scatter(self.pointer(store.buffer, address, lane.dtype), lane, active)
             elif store.mode == "set" and store.mask is None:
@@ -212,6 +215,24 @@ class VectorScope(Scope):
                 self.lanes.stream(pointer, lanes[0])
             else:
                 self.lanes.store_strided(pointer, lanes, stride or 1, self.active)
+
+    def combine_in_turn(self, store: Store, lane: Lane, active: Lane | None) -> None:
+        """Two lanes may add to one address, so only the arithmetic before the store is vectorised."""
+        scalars, width = self.frame.scalars, self.lanes.width
+        parts = [
+            self.index(store.address),
+            lane,
+            self.lanes.literal(True, BOOL) if active is None else active,
+        ]
+        spilled = [Scratch(scalars, part.dtype, width) for part in parts]
+        for scratch, part in zip(spilled, parts, strict=True):
+            scratch.put(self.lanes, part)
+        with count(scalars, scalars.literal(0, INDEX), scalars.literal(width, INDEX)) as turn:
+            offset, value, is_active = (scratch.get(scalars, turn) for scratch in spilled)
+            mask = None if active is None else is_active
+            pointer = scalars.advance(self.frame.pointers[store.buffer], value.dtype, offset)
+            total = apply_function(store.mode, [scalars.load(pointer, value.dtype, mask), value])
+            scalars.store(pointer, total, mask)
 
     def prefetch_rows(self, axis: int, ahead: int) -> None:
         """Memory would idle while a cached row is worked on, and no processor foresees masked accesses."""

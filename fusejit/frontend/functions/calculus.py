@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -175,8 +176,14 @@ def _slide(signal: Traced, taps: Traced, mode: Any) -> Traced:
             np.where(real[k : k + length], padded[k : k + length] * taps[k], nothing) for k in range(count)
         ]
         return converted(sum(terms[1:], terms[0]), dtype)
-    inside, windows = (np.lib.stride_tricks.sliding_window_view(x, count) for x in (real, padded))
-    return converted(np.where(inside, windows * taps, nothing).sum(axis=1, dtype=wide), dtype)
+    windows = functools.partial(np.lib.stride_tricks.sliding_window_view, window_shape=count)
+    # Only the windows that hang over an end need the padding and the test.
+    inner = (windows(converted(signal, wide)) * taps).sum(axis=1, dtype=wide)
+    head, tail = (
+        np.where(windows(real)[part], windows(padded)[part] * taps, nothing).sum(axis=1, dtype=wide)
+        for part in (slice(before), slice(before + inner.size, None))
+    )
+    return converted(np.concatenate([head, inner, tail]), dtype)
 
 
 @implements(np.correlate)

@@ -24,7 +24,7 @@ from fusejit.frontend.registry import implements
 from fusejit.frontend.trace import active_trace
 from fusejit.frontend.tracer import wrap
 from fusejit.ir import apply
-from fusejit.ops.sorting import Argsort, Partition, Searchsorted, Sort
+from fusejit.ops.sorting import Argsort, Partition, Sort, search_sorted
 
 
 @implements(np.sort)
@@ -88,7 +88,7 @@ def searchsorted(a: Traced, v: Traced, side: Any = "left", sorter: Any = None) -
     np.searchsorted(miniature(table), miniature(values), side)
     table = table if sorter is None else table[traced(sorter)]
     dtype = np.result_type(table.dtype, values.dtype)
-    return wrap(apply(Searchsorted(side), ops.cast(table.value, dtype), ops.cast(values.value, dtype)))
+    return wrap(search_sorted(ops.cast(table.value, dtype), ops.cast(values.value, dtype), side))
 
 
 @implements(np.digitize)

@@ -25,9 +25,13 @@ from fusejit.frontend.functions.support import (
 )
 from fusejit.frontend.registry import implements
 from fusejit.frontend.tracer import wrap
+from fusejit.ir import apply
 from fusejit.ops.reductions import accumulator
+from fusejit.ops.sorting import Sort
 
 COV_TURNS_A_SINGLE_ROW = np.lib.NumpyVersion(np.__version__) >= "2.2.0"
+# Selecting a few ranks of a long row is quicker than sorting it.
+MOST_SELECTED, SHORTEST_SELECTED = 8, 256
 
 
 def _count(x: Traced, axis: Any, keepdims: Any, where: Any) -> Any:
@@ -148,8 +152,11 @@ def average(
     return (result, wrap(ops.broadcast(scale.value, result.shape))) if static(returned) else result
 
 
-def _sorted_rows(a: Traced, axis: Any, keepdims: Any) -> tuple[Traced, list[int]]:
-    """The reduced axes as one, last and sorted; and the shape of the reduction."""
+def _sorted_rows(a: Traced, axis: Any, keepdims: Any, shares: Any = None) -> tuple[Traced, list[int]]:
+    """The reduced axes as one, last and sorted; and the shape of the reduction.
+
+    With `shares` of a row's length, only its end and the elements around those places need be right.
+    """
     x = traced(a)
     axes = some_axes(axis, x.ndim)
     kept = [k for k in range(x.ndim) if k not in axes]
@@ -157,7 +164,12 @@ def _sorted_rows(a: Traced, axis: Any, keepdims: Any) -> tuple[Traced, list[int]
         [*[x.shape[k] for k in kept], math.prod(x.shape[k] for k in axes)]
     )
     shape = [1 if k in axes else n for k, n in enumerate(x.shape) if k in kept or static(keepdims)]
-    return np.sort(rows), shape
+    last = rows.shape[-1] - 1
+    if shares is None or np.size(shares) > MOST_SELECTED or last < SHORTEST_SELECTED:
+        return np.sort(rows), shape
+    nearby = np.floor(np.nan_to_num(np.ravel(shares)) * last)[:, None] + np.arange(2)
+    ranks = sorted({last, *nearby.clip(0, last).astype(int).ravel().tolist()})
+    return wrap(apply(Sort(rows.ndim - 1, "quicksort", tuple(ranks)), rows.value)), shape
 
 
 def _nan_if_any(rows: Traced, result: Traced) -> Traced:
@@ -169,7 +181,7 @@ def median(
     a: Traced, axis: Any = None, out: Any = None, overwrite_input: Any = False, keepdims: Any = False
 ) -> Traced:
     """`overwrite_input` permits a write that it does not require."""
-    rows, shape = _sorted_rows(a, axis, keepdims)
+    rows, shape = _sorted_rows(a, axis, keepdims, 0.5)
     n = rows.shape[-1]
     middle = mean(rows[..., (n - 1) // 2 : n // 2 + 1], -1)
     return deliver(wrap(ops.reshape(traced(_nan_if_any(rows, middle) if n else middle).value, shape)), out)
@@ -197,7 +209,9 @@ def _quantiles(function: Callable[..., Any], whole: int) -> Callable[..., Traced
         keepdims: Any = False,
     ) -> Traced:
         only_defaults(function.__name__, method=method != "linear")
-        (rows, shape), levels = _sorted_rows(a, axis, keepdims), traced(q)
+        levels = traced(q)
+        is_known = levels.concrete is not None and (levels.dtype.kind in "iu" or levels.dtype == np.float64)
+        rows, shape = _sorted_rows(a, axis, keepdims, levels.concrete / whole if is_known else None)
         is_weak = isinstance(q, int | float) and not isinstance(q, np.generic)
         dtype = function(
             np.zeros(min(rows.shape[-1], 2), rows.dtype),
