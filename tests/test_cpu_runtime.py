@@ -87,13 +87,16 @@ def test_a_child_process_runs_threaded_kernels_after_its_parent_has(method, tmp_
     assert [float(total) / 2**20 for total in printed] == [1, 2, 3, 1]
 
 
-def test_ctrl_c_stops_a_compiled_loop_that_never_ends(tmp_path):
-    script = """
+@pytest.mark.parametrize(
+    "test", ["v > low", "np.cumsum(v + np.zeros(99)).min() > low"], ids=["kernel", "tape"]
+)
+def test_ctrl_c_stops_a_compiled_loop_that_never_ends(test, tmp_path):
+    script = f"""
         import os, signal, threading
 
         @fusejit.jit(strict=True)
         def halve(x, low):
-            return fusejit.while_loop(lambda v: v > low, lambda v: v / 2, x)
+            return fusejit.while_loop(lambda v: {test}, lambda v: v / 2, x)
 
         halve(np.float64(8), np.float64(1))
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it

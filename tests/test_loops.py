@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fusejit
 from fusejit import cond, scan, while_loop
+from fusejit.runtime import replay
 
 
 def strict(function, **options):
@@ -23,10 +25,11 @@ def run(request):
     return lambda function, *args: (function if request.param == "plain" else strict(function))(*args)
 
 
-def python_calls(function, *args):
-    """How many Python functions a warm call enters."""
-    for _ in range(3):
-        function(*args)
+def python_calls(function, *args, may_replay=False):
+    """How many Python functions a warm call enters. Without a replay, only a loop in one kernel makes few."""
+    with mock.patch.object(replay, "MOST_STATE_BYTES", replay.MOST_STATE_BYTES if may_replay else -1):
+        for _ in range(3):
+            function(*args)
     events = []
     sys.setprofile(lambda frame, event, arg: events.append(event))
     try:
@@ -364,3 +367,53 @@ def test_branches_of_different_types_show_both():
 def test_what_one_trace_of_a_body_cannot_stand_for_is_refused(body, message):
     with pytest.raises(fusejit.TraceError, match=message):
         strict(lambda x: scan(lambda h, _: (body(h, x), None), x[0], length=3))(np.ones(3))
+
+
+def recurrent_network(scan, weights, inputs, reverse=False):
+    def step(state, x):
+        hidden, energy = state
+        hidden = np.tanh(hidden @ weights + np.roll(x, 1) * np.linspace(0, 1, 40))
+        hidden[:3] = hidden.max()
+        return (hidden, energy + hidden @ hidden), (hidden[::2], energy)
+
+    return scan(step, (np.zeros(40), np.float64(0)), inputs, reverse=reverse)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_loop_of_several_kernels_and_its_gradient_make_no_python_call_a_step(reverse, rng):
+    def by_hand(step, state, xs, reverse):
+        ys = []
+        for x in xs[::-1] if reverse else xs:
+            state, y = step(state, x)
+            ys.insert(0 if reverse else len(ys), y)
+        return state, tuple(map(np.stack, zip(*ys, strict=True)))
+
+    def run(weights, inputs, scan=fusejit.scan):
+        (hidden, energy), (halves, energies) = recurrent_network(scan, weights, inputs, reverse)
+        return np.concatenate([hidden, [energy], halves.ravel(), energies])
+
+    (weights, direction), inputs = rng.standard_normal((2, 40, 40)) / 20, rng.standard_normal((3000, 40))
+    compiled, gradient = fusejit.jit(run, strict=True), fusejit.grad(lambda w, x: run(w, x).sum())
+
+    np.testing.assert_allclose(compiled(weights, inputs), run(weights, inputs, by_hand), atol=1e-12)
+    up, down = (run(weights + h * direction, inputs, by_hand).sum() for h in (1e-8, -1e-8))
+    np.testing.assert_allclose(np.sum(gradient(weights, inputs) * direction), (up - down) / 2e-8, rtol=1e-4)
+    assert all(python_calls(f, weights, inputs, may_replay=True) < len(inputs) for f in (compiled, gradient))
+
+
+def test_a_while_loop_on_a_reduction_makes_no_python_call_a_step():
+    def relax(u):
+        def step(state):
+            new = (np.roll(state[0], 1) + 2 * state[0] + np.roll(state[0], -1)) / 4
+            return new, state[1] + 1
+
+        return fusejit.while_loop(lambda state: np.ptp(state[0]) > 1e-3, step, (u, 0))
+
+    compiled, u = fusejit.jit(relax, strict=True), np.arange(100.0)
+
+    (got, steps), (want, wanted_steps) = compiled(u), relax(u)
+
+    np.testing.assert_array_equal(got, want)
+    assert steps == wanted_steps > 5000
+    assert python_calls(compiled, u, may_replay=True) < 1000
+    assert compiled(np.ones(100))[1] == 0

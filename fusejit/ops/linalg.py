@@ -82,7 +82,7 @@ class Fallible(Stacked):
 
     def evaluate(self, xp: Any, *arrays: Array) -> Any:
         try:
-            return (*self.compute(xp, *arrays), xp.ones((), bool))
+            return (*self.compute(xp, *arrays), np.array(True) if xp is np else xp.ones((), bool))
         except np.linalg.LinAlgError:
             types = self.result_types(*[Value(x.shape, x.dtype) for x in arrays])
             return (*[xp.full(shape, np.nan, dtype) for shape, dtype in types], xp.zeros((), bool))

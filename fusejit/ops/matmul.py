@@ -73,19 +73,27 @@ class Matmul(Op):
             return xp.matmul(a, xp.where(arrays[2].any(axis=-2)[..., :, None], b, 0))
         return xp.matmul(xp.where(arrays[2].any(axis=-1)[..., None, :], a, 0), b)
 
+    def factors(self, *inputs: Value) -> list[Value]:
+        """The two matrices whose plain product this is."""
+        factors = [swapped(x) if turn else x for x, turn in zip(inputs, self.turned, strict=False)]
+        if self.masked is not None:
+            factors[1 - self.masked] = _selected_terms(factors[1 - self.masked], inputs[2], self.masked)
+        return factors
+
+    def written_out(self, *inputs: Value) -> Value:
+        """As ops that fuse."""
+        return _multiplied_and_summed(*self.factors(*inputs))
+
     def vjp(
         self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
     ) -> Sequence[Cotangent | None]:
         (incoming,) = cotangents
         assert incoming is not None
-        factors = [swapped(x) if turn else x for x, turn in zip(node.inputs, self.turned, strict=False)]
-        shapes = [x.shape for x in factors]
-        if self.masked is not None:
-            factors[1 - self.masked] = _selected_terms(factors[1 - self.masked], node.inputs[2], self.masked)
+        factors = self.factors(*node.inputs)
         gradients: list[Cotangent | None] = [None] * len(node.inputs)
         for k in (0, 1):
             if wanted[k]:
-                value, selected, _ = _factor_gradient(k, incoming, adjoint(factors[1 - k]), shapes[k])
+                value, selected, _ = _factor_gradient(k, incoming, adjoint(factors[1 - k]), factors[k].shape)
                 if self.turned[k]:
                     value, selected = swapped(value), None if selected is None else swapped(selected)
                 gradients[k] = Cotangent(value, selected)
@@ -150,6 +158,10 @@ def matmul(a: Value, b: Value) -> Value:
         return reshape(tall, (*a.shape[:-1], b.shape[-1]))
     if not _product_fuses(a, b):
         return apply(Matmul(), a, b)
+    return _multiplied_and_summed(a, b)
+
+
+def _multiplied_and_summed(a: Value, b: Value) -> Value:
     left = reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
     right = reshape(swapped(b), (*b.shape[:-2], 1, b.shape[-1], b.shape[-2]))
-    return reduce(np.add, left * right, [ndim])
+    return reduce(np.add, left * right, [a.ndim])

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusejit import ops
 from fusejit.backends.device import Device, Scheduled
-from fusejit.ir import Array, DType, Graph, Host, Node, Shape, Value
+from fusejit.ir import Array, DType, Graph, Node, Shape, Value
 from fusejit.ir.affine import row_major_strides
 from fusejit.loops.draft import Loops, draft_fused
 from fusejit.loops.hazards import can_overwrite
@@ -22,15 +22,15 @@ from fusejit.passes.fuse import fuse
 from fusejit.regions.fused import Fused, Write
 from fusejit.regions.while_loop import RUNNING, While
 from fusejit.runtime.info import KernelInfo, describe
-from fusejit.runtime.library import library_call
+from fusejit.runtime.library import Binder, library_call
 from fusejit.runtime.memory import Lifetimes, Place, base_of, input_place
-from fusejit.runtime.script import Line, Script
+from fusejit.runtime.script import Line, Role, Script
 
 UNBOUNDED = 1 << 62
 
 
 class Planner:
-    def __init__(self, device: Device, host: Host, fastmath: bool) -> None:
+    def __init__(self, device: Device, host: Binder, fastmath: bool) -> None:
         self.device, self.host, self.fastmath = device, host, fastmath
         self.script = Script()
         self.places: dict[Value, Place] = {}
@@ -38,8 +38,8 @@ class Planner:
 
     def plan(
         self, graph: Graph, strides: Sequence[tuple[int, ...] | None], overwrite: Mapping[int, int]
-    ) -> Callable[[], Callable[..., Sequence[Array]]]:
-        """Returns what compiles the kernels and gives the program's function."""
+    ) -> Script:
+        """Nothing is compiled until the script is built."""
         for value, layout in zip(graph.inputs, strides, strict=True):
             self.places[value] = input_place(self.script.variable(), value, layout)
         parameters = [self.places[value].name for value in graph.inputs]
@@ -49,7 +49,8 @@ class Planner:
             if results[output] != parameters[target]:
                 self.script.call(self.device.copy, parameters[target], results[output])
                 results[output] = parameters[target]
-        return functools.partial(self.script.build, parameters, results)
+        self.script.parameters, self.script.results = parameters, results
+        return self.script
 
     def add_graph(self, graph: Graph, lifetimes: Lifetimes) -> None:
         for node in graph.nodes:
@@ -72,17 +73,19 @@ class Planner:
         name = self.script.call(self.device.upload, place.name) if place.on_host else place.name
         if place.shape == value.shape:
             return name
-        return self.script.call(reshaped, name, self.script.constant(value.shape))
+        return self.script.call(reshaped, name, self.script.constant(value.shape), role=Role.RESHAPE)
 
     def allocate(self, shape: Shape, dtype: DType) -> Place:
         name, script = self.script.variable(), self.script
         allocator = functools.partial(self.device.allocator, Value(shape, dtype).nbytes)
-        script.lines.append(Line([name], allocator, [script.constant(shape), script.constant(dtype)]))
+        script.lines.append(
+            Line([name], allocator, [script.constant(shape), script.constant(dtype)], Role.ALLOCATE)
+        )
         return Place(name, shape, owned=True)
 
     def copied(self, value: Value) -> Place:
         place = self.allocate(value.shape, value.dtype)
-        self.script.call(self.device.copy, place.name, self.array(value))
+        self.script.call(self.device.copy, place.name, self.array(value), role=Role.COPY)
         return place
 
     def add_view(self, node: Node) -> None:
@@ -99,7 +102,7 @@ class Planner:
             return lambda: array
 
         self.places[node.output] = place = Place(self.script.variable(), node.output.shape)
-        self.script.lines.append(Line([place.name], make, []))
+        self.script.lines.append(Line([place.name], make, [], Role.TABLE))
 
     def add_library_call(self, node: Node) -> None:
         names = [self.script.variable() for _ in node.outputs]
@@ -199,7 +202,7 @@ class Planner:
             names.append(self.allocate((scheduled.workspace_bytes,), np.dtype(np.uint8)).name)
         info = describe(node, graph, addresses, scheduled)
         self.kernels.append(info)
-        self.script.lines.append(Line([], lambda: scheduled.load(info.summary), names))
+        self.script.lines.append(Line([], lambda: scheduled.load(info.summary), names, Role.LAUNCH))
         return scheduled, places
 
     def finish_sums(self, sums: Sequence[Value], blocks: int) -> None:
@@ -254,7 +257,7 @@ class Planner:
                 for a, b in zip(inputs, outputs, strict=False)
             ]
             self.script.lines[-1] = dataclasses.replace(
-                line, make_function=lambda: resuming(line.make_function(), pairs)
+                line, make_function=lambda: resuming(line.make_function(), pairs), role=Role.CALL
             )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -11,14 +11,17 @@ import numpy as np
 
 from fusejit.backends.device import Device, Function
 from fusejit.backends.reference import Reference
-from fusejit.ir import Array, Graph
+from fusejit.ir import Array, Graph, Op
 from fusejit.ir.affine import row_major_strides
 from fusejit.passes.fuse import fuse
 from fusejit.passes.loops import optimise_loops
 from fusejit.passes.simplify import simplify
 from fusejit.passes.updates import arrange_updates
+from fusejit.regions.scan import Scan
+from fusejit.regions.while_loop import While
 from fusejit.runtime.info import KernelInfo
 from fusejit.runtime.planner import Planner
+from fusejit.runtime.script import Script
 
 BACKENDS = ("cpu", "cuda", "cuda-emulator", "numpy")
 
@@ -45,6 +48,7 @@ class Program:
     kernels: list[KernelInfo] = field(default_factory=list)
     # The programs of loop bodies and branches that run between kernels. `kernels` holds theirs too.
     nested: list[tuple[Graph, Program]] = field(default_factory=list)
+    script: Script | None = None
 
 
 def prepare(
@@ -72,22 +76,22 @@ def prepare(
         ]
     host = Nested(device, replace(options, on_device=True, from_host=True) if is_staged else options)
     planner = Planner(device, host, options.fastmath)
-    build = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)
+    script = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)
 
     def first_run(*arrays: Array) -> Sequence[Array]:
         if not is_staged:
-            program.run = device.load(build)
+            program.run = device.load(script.build)
         else:
             from fusejit.backends.cuda.staging import gpu_is_usable, staged
 
             if gpu_is_usable():
-                program.run = writing_back(staged(device.load(build), on_host), overwrite)
+                program.run = writing_back(staged(device.load(script.build), on_host), overwrite)
             else:
                 on_cpu = prepare(graph, strides, Options("cpu", False, options.fastmath), overwrite)
                 program.run = lambda *arrays: on_cpu.run(*arrays)
         return program.run(*arrays)
 
-    program = Program(first_run, fused, planner.kernels, list(host.programs))
+    program = Program(first_run, fused, planner.kernels, list(host.programs), script)
     planner.kernels += [kernel for _, inner in program.nested for kernel in inner.kernels]
     return program
 
@@ -141,6 +145,16 @@ class Nested:
     @property
     def oracle(self) -> Any:
         return np if self.options.from_host else self.xp
+
+    def bind(self, op: Op) -> Callable[..., Any]:
+        run = op.bind(self)
+        if isinstance(op, Scan | While) and self.options.backend == "cpu":
+            from fusejit.runtime.replay import can_replay, replaying
+
+            body = self.programs[-1][1].script
+            if body is not None and can_replay(op, body):
+                return replaying(op, body)
+        return run
 
     def compile(self, graph: Graph) -> Function:
         program = prepare(graph, [row_major_strides(value.shape) for value in graph.inputs], self.options)

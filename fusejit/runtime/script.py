@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
+
+
+class Role(Enum):
+    """What a line does, for a loop that replays its body without Python."""
+
+    ALLOCATE = auto()
+    TABLE = auto()
+    RESHAPE = auto()
+    COPY = auto()
+    LAUNCH = auto()
+    CALL = auto()  # anything else
 
 
 @dataclass(frozen=True)
@@ -14,6 +26,7 @@ class Line:
     results: Sequence[str]
     make_function: Callable[[], Callable[..., Any]]
     arguments: Sequence[str]
+    role: Role = Role.CALL
 
 
 class Script:
@@ -23,6 +36,8 @@ class Script:
         self.lines: list[Line] = []
         self.constants: dict[str, Any] = {}
         self.variables = 0
+        self.parameters: Sequence[str] = ()
+        self.results: Sequence[str] = ()
 
     def variable(self) -> str:
         self.variables += 1
@@ -33,13 +48,13 @@ class Script:
         self.constants[name] = value
         return name
 
-    def call(self, function: Callable[..., Any], *arguments: str) -> str:
+    def call(self, function: Callable[..., Any], *arguments: str, role: Role = Role.CALL) -> str:
         result = self.variable()
-        self.lines.append(Line([result], lambda: function, arguments))
+        self.lines.append(Line([result], lambda: function, arguments, role))
         return result
 
-    def build(self, parameters: Sequence[str], results: Sequence[str]) -> Callable[..., Any]:
-        namespace = dict(self.constants)
+    def build(self) -> Callable[..., Any]:
+        parameters, results, namespace = self.parameters, self.results, dict(self.constants)
         last_use = {name: k for k, line in enumerate(self.lines) for name in (*line.results, *line.arguments)}
         kept = {*parameters, *results, *self.constants}
         text = [f"def run({', '.join(parameters)}):"]
