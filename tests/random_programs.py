@@ -152,7 +152,12 @@ def random_loop(rng):
             f"np.tanh({p}[..., None] * x[0, :20]).mean(axis=-1)", f"{p} @ np.sin(x[1, :{length}, None])",
             f"{rng.choice('uvx')}[picks[t : t + {rows}], :{length}]",
         ])  # fmt: skip
-        lines.append(f"    {target}[...] {rng.choice(['=', '=', '+=', '-='])} {piece}")
+        target = (
+            f"{rng.choice('uv')}[picks[t : t + {rows}] // 2, :{length}]"
+            if rng.random() < 0.2
+            else f"{target}[...]"
+        )
+        lines.append(f"    {target} {rng.choice(['=', '=', '+=', '-='])} {piece}")
     if rng.random() < 0.3:
         lines.append(
             "    v[1:-1, 1:-1] = 0.25 * (v[2:, 1:-1] + np.roll(u, 1, 0)[1:-1, :-2]) - 0.5 * v[1:-1, 1:-1]"

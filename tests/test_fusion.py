@@ -306,7 +306,14 @@ def lookups(x):
     return state
 
 
-@pytest.mark.parametrize("loop", [history, wave, windows, sums_added_in_place, lookups])
+def writes_by_index(x):
+    rows, y = np.argsort(x[:, 0]), x * 2
+    for t in range(1, len(x)):
+        y[rows[t]] += np.tanh(y[rows[t - 1]])
+    return y
+
+
+@pytest.mark.parametrize("loop", [history, wave, windows, sums_added_in_place, lookups, writes_by_index])
 def test_a_loop_over_slices_and_its_gradient_cost_no_whole_array_a_step(loop, monkeypatch, rng):
     def loss(x):
         return np.sum(loop(x) ** 2)

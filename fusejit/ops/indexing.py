@@ -99,8 +99,9 @@ class Scatter(Op):
         def without_written(part: Value) -> Value:
             return scatter("set", part, indices, const(0, part.dtype, active.shape), active)
 
-        kept = moved(masked(incoming), without_written) if self.mode == "set" else incoming
+        # The read comes first, so that the write can be in place.
         written = restricted(moved(incoming, lambda part: gather(part, indices)), active)
+        kept = moved(masked(incoming), without_written) if self.mode == "set" else incoming
         return [kept, written, None, *[None] * len(indices)]
 
 

@@ -20,6 +20,7 @@ from fusejit.ops.views import Reshape, Transpose, broadcast, reshape, transpose
 
 # Below this many multiplications, calling BLAS costs more than the product.
 TINY_PRODUCT = 1024
+SMALL_MATRIX = 1 << 14  # the same for a product with a vector, which reuses nothing
 # A matrix this narrow (a rotation, a colour transform, points in space) is a few operations an element.
 TINY_EXTENT = 4
 
@@ -128,7 +129,7 @@ def fuses(stack: int, rows: int, inner: int, columns: int, larger: Value) -> boo
     """
     return (
         inner <= TINY_EXTENT
-        or (stack > 1 and min(rows, columns) == 1)
+        or (min(rows, columns) == 1 and (stack > 1 or rows * inner * columns <= SMALL_MATRIX))
         or max(rows, columns) <= TINY_EXTENT
         or stack * rows * inner * columns <= TINY_PRODUCT
         or (min(rows, columns) <= TINY_EXTENT and _is_elementwise(larger))

@@ -14,7 +14,6 @@ from fusejit.ir import Graph, Node, Value, apply_many
 from fusejit.ir.affine import Affine, Index
 from fusejit.ops import boxes
 from fusejit.ops.cumulative import Cumulative
-from fusejit.ops.views import is_cheap_to_copy
 from fusejit.passes.accesses import (
     FREE,
     FUSIBLE,
@@ -28,6 +27,7 @@ from fusejit.passes.accesses import (
 )
 from fusejit.passes.assemble import SMALL_ARRAY, assemble, is_small_constant, viewed_array, without_reshapes
 from fusejit.passes.groups import Group, Refusal, extents_of, reduces_last_axis
+from fusejit.passes.overwrites import InPlace, must_save, reads_what_it_writes
 from fusejit.passes.profit import Profit
 from fusejit.regions.fused import Root, Write
 from fusejit.regions.loop import Loop
@@ -64,8 +64,7 @@ class Planner:
         self.demands: dict[Value, dict[Group, dict[Index, None]]] = defaultdict(dict)
         # Those that need all of a value in memory: library calls, writes in place, and the caller (None).
         self.holders: dict[Value, set[Group | None]] = defaultdict(set)
-        # For the base of a write in place, the root of the kernel that writes it and the boxes written.
-        self.chains: dict[Value, tuple[Group, Index, list[boxes.Box]]] = {}
+        self.writes: dict[Value, InPlace] = {}  # by the array that is written over
         self.bases: set[tuple[Value, Group]] = set()
         for value in graph.outputs:
             self.holders[without_reshapes(value)].add(None)
@@ -91,8 +90,8 @@ class Planner:
     def place(self, node: Node) -> None:
         value = node.output
         demands, held = self.demands.get(value, {}), value in self.holders
-        if self.outlives_its_array(node):
-            self.save_slice(node)
+        if must_save(node, self.writes, demands):
+            self.save_read(node)
             return
         if isinstance(node.op, FREE):
             for group, indices in self.demands.pop(value, {}).items():
@@ -116,39 +115,9 @@ class Planner:
         else:
             self.place_root(node, Refusal.RECOMPUTE)
 
-    def outlives_its_array(self, node: Node) -> bool:
-        """Whether a small slice is read after its array is written in place. Saving it spares a copy."""
-        if not isinstance(node.op, ops.Slice) or node.inputs[0] not in self.chains:
-            return False
-        array, demands = node.inputs[0], self.demands.get(node.output, {})
-        is_late = any(self.is_overwritten_for(node, group, indices) for group, indices in demands.items())
-        return is_late and not is_cheap_to_copy(array, node.output.size)
-
-    def is_overwritten_for(self, read: Node, group: Group, indices: Iterable[Index]) -> bool:
-        """The writing kernel itself may read an element only in the step that writes it."""
-        assert isinstance(read.op, ops.Slice)
-        writer, position, written = self.chains[read.inputs[0]]
-        if group is not writer:
-            return group.number < writer.number
-        in_step = not group.swept and all(index == position for index in indices)
-        return not all(
-            boxes.disjoint(box, read.op.box) or (in_step and box == read.op.box) for box in written
-        )
-
-    def reads_what_it_writes(self, group: Group) -> bool:
-        """If so, a sweep in this kernel would cost a copy of the whole array."""
-        return any(
-            isinstance(node.op, ops.Slice)
-            and node.inputs[0] in self.chains
-            and self.chains[node.inputs[0]][0] is group
-            and not is_cheap_to_copy(node.inputs[0], node.output.size)
-            and node.op.box in self.chains[node.inputs[0]][2]
-            for node in group.members
-        )
-
-    def save_slice(self, node: Node) -> None:
-        """In a kernel that runs before the write."""
-        value, writer = node.output, self.chains[node.inputs[0]][0]
+    def save_read(self, node: Node) -> None:
+        """In a kernel that runs before its array is written over."""
+        value, writer = node.output, self.writes[node.inputs[0]].group
         hosts = (pair for pair in self.neighbours(node, value.shape) if pair[0].number > writer.number)
         host, index = next(hosts, None) or self.new_group(node, value.shape)
         self.add_root(node, host, Root(Write.STORE, index), Refusal.OVERWRITTEN)
@@ -244,7 +213,11 @@ class Planner:
         neighbour = next(sharing, None)
         for host, index in self.reading_hosts(node):
             swept = host.sweep_for(index, reduced_extents(node), value.size)
-            if swept is None or self.reads_what_it_writes(host) or (neighbour and swept[0] not in host.axes):
+            if (
+                swept is None
+                or reads_what_it_writes(host, self.writes)
+                or (neighbour and swept[0] not in host.axes)
+            ):
                 continue  # a pass over the data that is made anyway beats one made for this alone
             crosswise = host.swept and host.sweeps_last_axis != reduces_last_axis(node)
             if crosswise and not self.profit.is_virtual(operand):
@@ -269,7 +242,8 @@ class Planner:
         """Whether the only use of an update is to be written over, and nothing needs its base kept."""
         return (
             isinstance(value.op, ops.Update)
-            and value in self.chains
+            and value in self.writes
+            and bool(self.writes[value].boxes)
             and value not in self.demands
             and ops.is_unset(value.operands[0])
         )
@@ -297,15 +271,16 @@ class Planner:
         else:
             self.holders[without_reshapes(base)].add(host)
             self.bases.add((base, host))
-            if written:
-                self.chains[base] = host, index, written
+            self.writes[base] = InPlace(host, index, written)
 
-    def chain_to_join(self, node: Node) -> tuple[Group, Index, list[boxes.Box]] | None:
+    def chain_to_join(self, node: Node) -> InPlace | None:
         """The kernel that writes the next piece of the same array, if it can write this one too."""
         value = node.output
-        if not isinstance(node.op, ops.Update) or value not in self.chains or value in self.demands:
+        if not isinstance(node.op, ops.Update) or value not in self.writes or value in self.demands:
             return None
-        host, _, written = link = self.chains[value]
+        host, _, written = link = self.writes[value]
+        if not written:
+            return None
         piece = node.inputs[1]
         fits = piece.shape == boxes.shape_of(written[0]) and all(
             boxes.disjoint(node.op.box, b) for b in written

@@ -35,7 +35,7 @@ def read_before_writing(graph: Graph) -> Graph:
     writers: dict[Value, Node] = {}
     late: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if isinstance(node.op, ops.Update) and not isinstance(node.inputs[0].op, ops.Const):
+        if isinstance(node.op, ops.Update | ops.Scatter) and not isinstance(node.inputs[0].op, ops.Const):
             writers.setdefault(node.inputs[0], node)
         elif isinstance(node.op, ops.Slice) and node.inputs[0] in writers:
             late[writers[node.inputs[0]]].append(node)
