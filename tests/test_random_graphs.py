@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from agreement import as_loss, assert_same
+from agreement import assert_same, leaves
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from random_programs import random_loop, random_program
@@ -43,14 +43,12 @@ def check_values(seed, backend, kind):
 
 def check_gradient(seed, backend, kind):
     function, make_args, source = draw(kind, seed, smooth=True)
-    loss = as_loss(function)
     directions = [np.random.default_rng(k).standard_normal(x.shape) for k, x in enumerate(make_args())]
 
-    def along(step):
-        args = make_args()
-        for x, direction in zip(args, directions, strict=True):
-            x += step * direction
-        return loss(*args)
+    def loss(*args):
+        """Analytic, so a complex step gives its slope. Differences drown in the rounding of large sums."""
+        weights = lambda y: np.cos(np.arange(y.size) + 0.3).reshape(y.shape)
+        return sum(np.sum(np.sin(0.3 * y) * weights(y)) for y in leaves(function(*args)))
 
     def reaching_all(*args):
         return sum(np.sum(x) for x in args) + loss(*args)
@@ -59,7 +57,10 @@ def check_gradient(seed, backend, kind):
         gradients = fusejit.grad(reaching_all, (0, 1, 2), backend=backend)(*make_args())
         slope = sum(np.sum((g - 1) * d) for g, d in zip(gradients, directions, strict=True))
         scale = 1 + np.sqrt(sum(np.sum(g * g) for g in gradients))
-        assert abs(slope - (along(1e-7) - along(-1e-7)) / 2e-7) < 1e-5 * scale
+        stepped = [np.array(x, complex) for x in make_args()]
+        for z, direction in zip(stepped, directions, strict=True):
+            z += 1e-40j * direction
+        assert abs(slope - loss(*stepped).imag / 1e-40) < 1e-6 * scale
     except Exception as error:
         error.add_note(f"{source}\n{[(x.shape, x.strides) for x in make_args()]}")
         raise
@@ -83,7 +84,7 @@ def test_random_programs_give_numpys_results(backend, count, kind):
 
 @pytest.mark.parametrize("kind", ["small", "large"])
 @pytest.mark.parametrize(("backend", "count"), cases(30, 4, 15))
-def test_gradients_of_random_programs_match_finite_differences(backend, count, kind):
+def test_gradients_of_random_programs_match_a_complex_step(backend, count, kind):
     examples(count)(given(SEEDS)(lambda seed: check_gradient(seed, backend, kind)))()
 
 
