@@ -100,6 +100,14 @@ def test_the_users_arithmetic_cannot_be_contracted_or_flushed():
     assert "fma.rn.f32" in fast.assembly
 
 
+def on_device(machine, array):
+    """Aligned as a GPU's allocations are. Where NumPy's start within a sector is a matter of chance."""
+    placed = machine.empty(array.shape, array.dtype)
+    placed[...] = array
+    machine.mark_initialised(placed)
+    return placed
+
+
 def traffic_of(function, args):
     compiled = (
         function
@@ -108,7 +116,7 @@ def traffic_of(function, args):
     )
     machine = choose_device("cuda-emulator", 0).machine
     machine.reset_traffic()
-    results = compiled(*args)
+    results = compiled(*[on_device(machine, array) for array in args])
     return machine.traffic, results if isinstance(results, tuple) else (results,)
 
 
