@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
-from fusejit.frontend.differentiation import Gradient
-from fusejit.frontend.dispatch import Compiled, check_backend
-from fusejit.frontend.pullbacks import Forward, Pullback
-from fusejit.frontend.signature import Identical
-from fusejit.frontend.trace import current_trace
 from fusejit.lru import RecentlyUsed
+from fusejit.plans.signature import Identical
+from fusejit.tracing.trace import current_trace
+from fusejit.transforms.differentiation import Gradient
+from fusejit.transforms.dispatch import Compiled, check_backend
+from fusejit.transforms.pullbacks import Forward, Pullback
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusejit import ops, tree
 from fusejit.api import vjp
-from fusejit.frontend.trace import current_trace
+from fusejit.tracing.trace import current_trace
 
 # A larger array is perturbed in this many groups of elements, and the worst group element by element.
 MOST_PROBES = 512

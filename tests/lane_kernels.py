@@ -6,7 +6,7 @@ import numpy as np
 
 from fusejit.backends.cpu.target import compile_object, load_object
 from fusejit.backends.cpu.vector import Code, VectorEmitter
-from fusejit.loops.lanes import BOOL, Lane
+from fusejit.lanes.language import BOOL, Lane
 
 BYTE = np.dtype(np.uint8)
 

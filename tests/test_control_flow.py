@@ -9,7 +9,7 @@ import pytest
 from like_numpy import assert_same, check, check_calls, grid
 
 import fusejit
-from fusejit.frontend.plans import MAX_PATHS
+from fusejit.plans.plan import MAX_PATHS
 
 
 def traces_of(action):
@@ -113,7 +113,7 @@ def test_a_function_that_traces_differently_each_time_is_always_traced():
 
 
 def test_comparing_traces_catches_a_change_that_no_guard_sees(monkeypatch):
-    monkeypatch.setattr("fusejit.frontend.trace.Trace.retrace_always", lambda trace, reason: None)
+    monkeypatch.setattr("fusejit.tracing.trace.Trace.retrace_always", lambda trace, reason: None)
     ticks = itertools.count()
     compiled = fusejit.jit(lambda x: x + next(ticks), strict=True)
     for tick in range(7):
@@ -178,7 +178,7 @@ def test_gradients_follow_the_branch_and_the_trip_count():
 
 
 def test_tracing_stops_at_the_limit_and_points_to_scan(monkeypatch):
-    monkeypatch.setattr("fusejit.frontend.trace.MAX_OPERATIONS", 500)
+    monkeypatch.setattr("fusejit.tracing.trace.MAX_OPERATIONS", 500)
 
     def forever(x):
         while True:

@@ -17,8 +17,8 @@ from fusejit import config
 from fusejit.backends.cpu import device, native
 from fusejit.backends.cpu.device import generate
 from fusejit.backends.cpu.target import NAMED_TARGETS, compile_object, load_object
-from fusejit.frontend.inspection import inspect_call
 from fusejit.lru import RecentlyUsed
+from fusejit.transforms.inspection import inspect_call
 
 
 def run_script(script, folder, **environment):
@@ -238,7 +238,7 @@ def test_kernels_compile_for_other_processors_and_agree_where_they_can_run(name,
         monkeypatch.setattr(
             device, "compiled", lambda kernel, variant, cause: load_object(built(kernel, variant))
         )
-        monkeypatch.setattr("fusejit.frontend.steps._programs", RecentlyUsed(8))
+        monkeypatch.setattr("fusejit.plans.steps._programs", RecentlyUsed(8))
         args = arguments(name)
 
         assert_same((fusejit.jit(CASES[name][0], strict=True)(*args), args), expected(name))

@@ -14,8 +14,8 @@ from schedule_cases import CASES, arguments, softmax
 import fusejit
 from fusejit.backends.cuda import availability, compiler, staging
 from fusejit.backends.cuda.launches import magic
-from fusejit.frontend.inspection import inspect_call
-from fusejit.runtime.program import choose_device
+from fusejit.compiler.program import choose_device
+from fusejit.transforms.inspection import inspect_call
 
 CAPABILITIES = [(9, 0), *[pytest.param(cc, marks=pytest.mark.slow) for cc in ((7, 5), (8, 0), (12, 0))]]
 

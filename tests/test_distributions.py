@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import fusejit
-from fusejit.frontend.environment.families import FAMILIES
+from fusejit.surface.families import FAMILIES
 
 POINTS = np.array([-np.inf, -800, -2, -0.0, 1e-9, 0.3, 0.5, 1, 2, 3, 7, 40, 800, np.inf, np.nan])
 PARAMETERS = np.array([-1, 0, 0.25, 1, 2, 7, 70, 1e3, np.nan])

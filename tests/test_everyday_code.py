@@ -5,7 +5,7 @@ import pytest
 from twin_worlds import Twins
 
 import fusejit
-from fusejit.runtime import program
+from fusejit.compiler import program
 
 
 def test_a_step_counter_stops_tracing():

@@ -15,8 +15,8 @@ import pytest
 from like_numpy import assert_same, check, grid
 
 import fusejit
-from fusejit.frontend.dispatch import MAX_SIGNATURES
-from fusejit.frontend.inspection import inspect_call
+from fusejit.transforms.dispatch import MAX_SIGNATURES
+from fusejit.transforms.inspection import inspect_call
 
 
 def distinct(x):

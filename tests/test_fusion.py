@@ -11,10 +11,10 @@ import scipy.special
 from schedule_cases import relax, softmax
 
 import fusejit
-from fusejit.frontend.inspection import inspect_call
+from fusejit.compiler.planner import Planner
 from fusejit.ir import verify
 from fusejit.regions import fused
-from fusejit.runtime.planner import Planner
+from fusejit.transforms.inspection import inspect_call
 
 GALLERY = gallery.workloads(np, scipy.special.erf)
 

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusejit
-from fusejit.frontend.inspection import inspect_call
 from fusejit.ir import format_graph
+from fusejit.transforms.inspection import inspect_call
 
 
 @pytest.fixture(params=["float16", "bfloat16"])

@@ -10,18 +10,9 @@ import fusejit
 PACKAGE = Path(fusejit.__file__).parent
 # Each may import only itself and those before it.
 LAYERS = [
-    *("errors", "config", "counters", "lru", "tree", "ir", "ops", "autodiff", "regions", "passes", "loops"),
-    *(
-        "backends",
-        "runtime",
-        "frontend",
-        "interop",
-        "report",
-        "api",
-        "gradient_check",
-        "__main__",
-        "__init__",
-    ),
+    *("errors", "config", "counters", "lru", "tree", "ir", "ops", "autodiff", "regions", "passes", "fusion"),
+    *("lanes", "lowering", "backends", "compiler", "plans", "tracing", "surface", "capture", "transforms"),
+    *("interop", "report", "api", "gradient_check", "__main__", "__init__"),
 ]
 
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fusejit
 from fusejit import cond, scan, while_loop
-from fusejit.runtime import replay
+from fusejit.compiler import replay
 
 
 def strict(function, **options):

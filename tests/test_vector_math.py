@@ -11,7 +11,7 @@ from lane_kernels import compile_lanes, kernel_text, run_lanes
 from ulp_measure import BOUND, CASES, any_floats, library_function, ulp_errors, worst_error
 
 from fusejit.backends.cpu.target import NAMED_TARGETS, assembly, compile_object, host_target, load_object
-from fusejit.loops.functions import FUNCTIONS, apply_function, cast, constant_power, narrow, widen
+from fusejit.lanes import FUNCTIONS, apply_function, cast, constant_power, narrow, widen
 
 RUNNABLE = [target for target in NAMED_TARGETS.values() if target.runs_here] or [host_target()]
 on_each_target = pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.cpu)

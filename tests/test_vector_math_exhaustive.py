@@ -6,7 +6,7 @@ from lane_kernels import compile_lanes
 from ulp_measure import BOUND
 
 from fusejit.backends.cpu.target import NAMED_TARGETS, host_target
-from fusejit.loops.functions import apply_function
+from fusejit.lanes import apply_function
 
 RUN = 256  # Consecutive floats that one lane goes through.
 TARGETS = [target for target in NAMED_TARGETS.values() if target.runs_here] or [host_target()]

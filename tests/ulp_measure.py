@@ -9,7 +9,7 @@ import numpy as np
 from lane_kernels import run_lanes
 from scipy import special
 
-from fusejit.loops.functions import apply_function
+from fusejit.lanes import apply_function
 
 BOUND = 4
 

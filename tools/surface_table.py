@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from fusejit.frontend import functions, registry  # noqa: F401  (`functions` fills the registry)
 from fusejit.ops import ELEMENTWISE, complex_forms, composites, ufunc_calls
+from fusejit.surface import registry
 
 PAGE = pathlib.Path(__file__).parent.parent / "docs" / "numpy.md"
 START, END = "<!-- surface: written by tools/surface_table.py -->", "<!-- end of surface -->"

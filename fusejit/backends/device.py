@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusejit.ir import Array, DType, Shape
-from fusejit.loops.kernel import Launch
+from fusejit.lowering.kernel import Launch
 
 Function: TypeAlias = Callable[..., Sequence[Array]]
 

@@ -15,16 +15,16 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from fusejit.frontend.conversion import value_of
-from fusejit.frontend.dispatch import Compiled
-from fusejit.frontend.guests import Guest
-from fusejit.frontend.recording import Slot
-from fusejit.frontend.scalars import Number
-from fusejit.frontend.steps import Constant, constant
-from fusejit.frontend.trace import Trace
-from fusejit.frontend.tracer import Tracer, wrap
 from fusejit.interop.elementwise import is_elementwise, is_plain, name_of
 from fusejit.ir import mark
+from fusejit.plans.recording import Slot
+from fusejit.plans.steps import Constant, constant
+from fusejit.tracing.conversion import value_of
+from fusejit.tracing.guests import Guest
+from fusejit.tracing.scalars import Number
+from fusejit.tracing.trace import Trace
+from fusejit.tracing.tracer import Tracer, wrap
+from fusejit.transforms.dispatch import Compiled
 
 
 def admit(trace: Trace, slot: Slot, name: str) -> Chunked | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 from typing import Any
 
-from fusejit.frontend.recording import Slot
-from fusejit.frontend.trace import Trace, refuse
+from fusejit.plans.recording import Slot
+from fusejit.tracing.trace import Trace, refuse
 
 DLPACK_ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
 # An array with one of these has labels, a gradient or some other meaning beyond its numbers.

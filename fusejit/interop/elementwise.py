@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.frontend.scalars import PYTHON_NUMBERS, Number
-from fusejit.frontend.tracer import Tracer
+from fusejit.tracing.scalars import PYTHON_NUMBERS, Number
+from fusejit.tracing.tracer import Tracer
 
 _OPERATORS = (
     "abs add and_ eq floordiv ge gt invert le lshift lt mod mul ne neg or_ pos pow rshift sub truediv xor"

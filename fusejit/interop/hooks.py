@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from fusejit.frontend.guests import FOREIGN_INPUTS
-from fusejit.frontend.recording import Slot
-from fusejit.frontend.trace import Trace
+from fusejit.plans.recording import Slot
+from fusejit.tracing.guests import FOREIGN_INPUTS
+from fusejit.tracing.trace import Trace
 
 MODULES = {"pandas": "pandas_objects", "xarray": "xarray_objects", "dask": "dask_arrays"}
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.frontend.conversion import asarray, is_python_number
-from fusejit.frontend.guests import Guest
-from fusejit.frontend.recording import Slot
-from fusejit.frontend.scalars import Number
-from fusejit.frontend.trace import Trace, operation, refuse
-from fusejit.frontend.tracer import Tracer
 from fusejit.interop.elementwise import is_elementwise, is_plain, name_of
+from fusejit.plans.recording import Slot
+from fusejit.tracing.conversion import asarray, is_python_number
+from fusejit.tracing.guests import Guest
+from fusejit.tracing.scalars import Number
+from fusejit.tracing.trace import Trace, operation, refuse
+from fusejit.tracing.tracer import Tracer
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": np.nansum,

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fusejit.frontend.conversion import is_python_number
-from fusejit.frontend.recording import Slot
-from fusejit.frontend.trace import Trace
 from fusejit.interop.elementwise import OPERATORS, name_of
 from fusejit.interop.labelled import REDUCTIONS, Labelled, require_agreement
+from fusejit.plans.recording import Slot
+from fusejit.tracing.conversion import is_python_number
+from fusejit.tracing.trace import Trace
 
 KINDS = (pd.Series, pd.DataFrame)
 # pandas gives infinity or NaN for an integer divided by zero, and reads numbers as truth values.

@@ -14,17 +14,17 @@ import torch
 from fusejit import ops, tree
 from fusejit.counters import count
 from fusejit.errors import TraceError
-from fusejit.frontend.dispatch import Compiled, History
-from fusejit.frontend.layout import Order, copy_order
-from fusejit.frontend.recording import Slot
-from fusejit.frontend.results import Ending
-from fusejit.frontend.scalars import Number
-from fusejit.frontend.scopes import Region
-from fusejit.frontend.trace import Trace, active_trace, refuse
-from fusejit.frontend.tracer import Kind, Tracer, wrap
 from fusejit.interop.torch_arrays import Unshareable, as_array, as_tensor, on_stream_of
 from fusejit.interop.torch_node import Tape, Tensor
 from fusejit.ir import Graph, Value, inline
+from fusejit.plans.recording import Slot
+from fusejit.tracing.layout import Order, copy_order
+from fusejit.tracing.results import Ending
+from fusejit.tracing.scalars import Number
+from fusejit.tracing.scopes import Region
+from fusejit.tracing.trace import Trace, active_trace, refuse
+from fusejit.tracing.tracer import Kind, Tracer, wrap
+from fusejit.transforms.dispatch import Compiled, History
 
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 # Custom rules are traced this deep, since how often PyTorch will differentiate is not known yet.

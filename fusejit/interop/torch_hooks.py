@@ -6,10 +6,10 @@ import sys
 from typing import Any
 
 from fusejit import tree
-from fusejit.frontend.dispatch import FOREIGN_CALLS, Compiled, Reroute
-from fusejit.frontend.environment import CAPTURED_KINDS
-from fusejit.frontend.recording import Slot
-from fusejit.frontend.trace import FOREIGN_CAPTURES, Trace
+from fusejit.capture import CAPTURED_KINDS
+from fusejit.plans.recording import Slot
+from fusejit.tracing.trace import FOREIGN_CAPTURES, Trace
+from fusejit.transforms.dispatch import FOREIGN_CALLS, Compiled, Reroute
 
 
 def is_tensor(item: Any) -> bool:

@@ -10,17 +10,17 @@ import torch
 from fusejit import ops
 from fusejit.autodiff.reverse import active_values
 from fusejit.autodiff.saving import values_to_save
-from fusejit.frontend.steps import Segment
+from fusejit.compiler.differentiate import differentiate
+from fusejit.compiler.program import Options
 from fusejit.interop.torch_arrays import as_array, as_tensor, on_stream_of
 from fusejit.ir import Cotangent, Graph, Value, inline, rewrite
 from fusejit.lru import RecentlyUsed
 from fusejit.ops.pointwise import BOOL
-from fusejit.passes.differentiate import differentiate
 from fusejit.passes.loops import share_loops
 from fusejit.passes.simplify import simplify
+from fusejit.plans.steps import Segment
 from fusejit.regions.region import values_read
 from fusejit.regions.rules import StopGradient
-from fusejit.runtime.program import Options
 
 Tensor = Any
 

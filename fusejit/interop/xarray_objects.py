@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from fusejit.frontend.conversion import asarray
-from fusejit.frontend.recording import Slot
-from fusejit.frontend.trace import Trace
-from fusejit.frontend.tracer import Tracer
 from fusejit.interop.labelled import REDUCTIONS, Labelled, require_agreement
+from fusejit.plans.recording import Slot
+from fusejit.tracing.conversion import asarray
+from fusejit.tracing.trace import Trace
+from fusejit.tracing.tracer import Tracer
 
 
 def admit(trace: Trace, slot: Slot, name: str) -> Named | None:

@@ -11,13 +11,13 @@ from typing import Any
 
 from fusejit import tree
 from fusejit.counters import stats
-from fusejit.frontend.differentiation import Gradient
-from fusejit.frontend.dispatch import Compiled
-from fusejit.frontend.pullbacks import Backward, Pullback
 from fusejit.report import wording
 from fusejit.report.explanation import explain
 from fusejit.report.markup import bars, page, table, tag
 from fusejit.report.measuring import Subject, as_numbers, copy_bandwidth, largest_errors
+from fusejit.transforms.differentiation import Gradient
+from fusejit.transforms.dispatch import Compiled
+from fusejit.transforms.pullbacks import Backward, Pullback
 
 BAR_WIDTH = 30
 

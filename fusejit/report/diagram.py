@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from fusejit.compiler.info import op_name
 from fusejit.ir import Graph, Node, Source, Value
 from fusejit.report import wording
 from fusejit.report.model import Findings, Plan, Step, folded, is_backward, likeness, work_in
-from fusejit.runtime.info import op_name
 
 MOST_OPS = 45  # drawn one by one, in the whole picture
 MOST_LINES = 8  # in one kernel

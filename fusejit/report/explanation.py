@@ -8,12 +8,12 @@ from typing import Any
 
 from fusejit import ops, tree
 from fusejit.autodiff import journal
-from fusejit.frontend.calls import Arguments
-from fusejit.frontend.inspection import Inspection, inspect_call
-from fusejit.frontend.pullbacks import Pullback
-from fusejit.frontend.steps import Call, Fetch, Run, Segment
+from fusejit.capture.calls import Arguments
+from fusejit.compiler.info import KernelInfo, op_name
+from fusejit.compiler.program import Program, prepare
 from fusejit.interop.torch_hooks import is_tensor
 from fusejit.ir import Node, Source
+from fusejit.plans.steps import Call, Fetch, Run, Segment
 from fusejit.regions.fused import Fused
 from fusejit.regions.while_loop import WhileGradient
 from fusejit.report import text
@@ -31,8 +31,8 @@ from fusejit.report.model import (
 from fusejit.report.stages import Stage
 from fusejit.report.traffic import node_bytes, repeats
 from fusejit.report.wording import place
-from fusejit.runtime.info import KernelInfo, op_name
-from fusejit.runtime.program import Program, prepare
+from fusejit.transforms.inspection import Inspection, inspect_call
+from fusejit.transforms.pullbacks import Pullback
 
 
 class Report(Findings):

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.frontend.dispatch import Compiled
-from fusejit.frontend.signature import is_device_array
+from fusejit.plans.signature import is_device_array
 from fusejit.report.scratch import Scratch
+from fusejit.transforms.dispatch import Compiled
 
 SECONDS_EACH = 0.3
 LEAST_CALLS, MOST_CALLS = 3, 2000

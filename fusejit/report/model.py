@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fusejit import ops
+from fusejit.compiler.info import KernelInfo
+from fusejit.fusion.accesses import FREE, Copy
 from fusejit.ir import DType, Graph, Node, Shape, Source, Value
 from fusejit.ir.graph import GradientSource
-from fusejit.passes.accesses import FREE, Copy
 from fusejit.passes.simplify import simplify
 from fusejit.report.stages import Stage
 from fusejit.report.traffic import unfused_bytes
-from fusejit.runtime.info import KernelInfo
 
 
 class Kernel:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from fusejit import tree
-from fusejit.frontend.signature import is_device_array
+from fusejit.plans.signature import is_device_array
 
 ALIGNMENT = 64
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fusejit import ops
+from fusejit.fusion.accesses import FREE
 from fusejit.ir import Graph, Node, Value
-from fusejit.passes.accesses import FREE
 from fusejit.regions.scan import Scan
 
 

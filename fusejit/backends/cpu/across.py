@@ -13,10 +13,10 @@ from fusejit.backends.cpu.schedule import (
 )
 from fusejit.backends.cpu.scope import Scope, Scratch, VectorScope
 from fusejit.ir import DType
-from fusejit.loops.arithmetic import from_memory, neutral, to_memory
-from fusejit.loops.functions import apply_function
-from fusejit.loops.kernel import Code
-from fusejit.loops.lanes import Lane
+from fusejit.lanes import apply_function
+from fusejit.lanes.language import Lane
+from fusejit.lowering.arithmetic import from_memory, neutral, to_memory
+from fusejit.lowering.kernel import Code
 
 
 class AcrossRows(Nest):

@@ -10,9 +10,9 @@ from fusejit.backends.cpu.memory import Lanes
 from fusejit.backends.cpu.nest import Nest
 from fusejit.backends.cpu.schedule import kept_row_length
 from fusejit.backends.cpu.scope import Scope, Scratch, VectorScope
-from fusejit.loops.arithmetic import from_memory, memory_dtype, neutral, to_memory
-from fusejit.loops.functions import apply_function
-from fusejit.loops.lanes import Lane
+from fusejit.lanes import apply_function
+from fusejit.lanes.language import Lane
+from fusejit.lowering.arithmetic import from_memory, memory_dtype, neutral, to_memory
 
 
 def fold_to(width: int, kind: str, lane: Lane) -> Lane:

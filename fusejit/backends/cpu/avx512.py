@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fusejit.loops.lanes import Lane
+from fusejit.lanes.language import Lane
 
 if TYPE_CHECKING:
     from fusejit.backends.cpu.vector import VectorEmitter

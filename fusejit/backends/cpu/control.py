@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from fusejit.backends.cpu.memory import Lanes
-from fusejit.loops.lanes import Lane
+from fusejit.lanes.language import Lane
 
 
 class Variable:

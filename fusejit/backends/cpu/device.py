@@ -18,7 +18,7 @@ from fusejit.backends.cpu.short import ShortRows
 from fusejit.backends.cpu.target import Loaded, Target, assembly, host_target
 from fusejit.backends.device import Device, Scheduled
 from fusejit.ir import Array, DType, Shape
-from fusejit.loops.kernel import Kernel, Launch
+from fusejit.lowering.kernel import Kernel, Launch
 from fusejit.lru import RecentlyUsed
 
 POOLED_BYTES = 1 << 14
@@ -36,7 +36,9 @@ def generator_digest() -> str:
     """With it a kernel's structure stands for its source, so a hit in the disk cache generates none."""
     package = Path(__file__).parents[2]
     files = sorted(
-        path for part in ("ops", "loops", "backends/cpu") for path in (package / part).rglob("*.py")
+        path
+        for part in ("ops", "lanes", "lowering", "backends/cpu")
+        for path in (package / part).rglob("*.py")
     )
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusejit.backends.cpu.vector import VectorEmitter, scalar_type
 from fusejit.ir import DType
-from fusejit.loops.lanes import BOOL, Lane
+from fusejit.lanes.language import BOOL, Lane
 
 # A load that must not happen reads these instead, which needs no mask and no branch.
 ZEROS = "@zeros = internal constant [8192 x i8] zeroinitializer, align 64"

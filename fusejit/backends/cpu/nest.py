@@ -22,9 +22,9 @@ from fusejit.backends.cpu.scope import Frame, Scope, VectorScope
 from fusejit.backends.cpu.target import Target
 from fusejit.backends.cpu.vector import Code as Text
 from fusejit.ir import DType
-from fusejit.loops.arithmetic import from_memory, lane_dtype, memory_dtype
-from fusejit.loops.kernel import Code, Instruction, Kernel, Param
-from fusejit.loops.lanes import Lane
+from fusejit.lanes.language import Lane
+from fusejit.lowering.arithmetic import from_memory, lane_dtype, memory_dtype
+from fusejit.lowering.kernel import Code, Instruction, Kernel, Param
 from fusejit.ops import ELEMENTWISE
 from fusejit.ops.sources import INDEX
 

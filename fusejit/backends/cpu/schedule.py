@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusejit.loops.arithmetic import lane_dtype
-from fusejit.loops.kernel import Code, Kernel, Launch, Param
+from fusejit.lowering.arithmetic import lane_dtype
+from fusejit.lowering.kernel import Code, Kernel, Launch, Param
 from fusejit.ops.pointwise import DIVISION, ELEMENTWISE
 
 # Work is counted as elements times their cost. One task is some microseconds.

@@ -11,10 +11,10 @@ import numpy as np
 from fusejit.backends.cpu.control import count
 from fusejit.backends.cpu.memory import LINE, Lanes
 from fusejit.ir import DType
-from fusejit.loops.arithmetic import COMPUTED, compute, from_memory, lane_dtype, memory_dtype, to_memory
-from fusejit.loops.functions import apply_function
-from fusejit.loops.kernel import Code, Kernel, Linear, Param, Size, Store
-from fusejit.loops.lanes import BOOL, Lane
+from fusejit.lanes import apply_function
+from fusejit.lanes.language import BOOL, Lane
+from fusejit.lowering.arithmetic import COMPUTED, compute, from_memory, lane_dtype, memory_dtype, to_memory
+from fusejit.lowering.kernel import Code, Kernel, Linear, Param, Size, Store
 from fusejit.ops.sources import INDEX
 
 

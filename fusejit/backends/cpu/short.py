@@ -10,10 +10,10 @@ from fusejit.backends.cpu.nest import Span
 from fusejit.backends.cpu.schedule import BATCH, SHORT_ROW
 from fusejit.backends.cpu.scope import Scope, Scratch, VectorScope
 from fusejit.ir import DType
-from fusejit.loops.arithmetic import lane_dtype
-from fusejit.loops.functions import apply_function
-from fusejit.loops.kernel import Code
-from fusejit.loops.lanes import Lane
+from fusejit.lanes import apply_function
+from fusejit.lanes.language import Lane
+from fusejit.lowering.arithmetic import lane_dtype
+from fusejit.lowering.kernel import Code
 
 ARITHMETIC = (Code.CALL, Code.POWER, Code.CAST)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusejit.backends.cpu.avx512 import Registers
 from fusejit.backends.cpu.target import Target
-from fusejit.loops.lanes import BOOL, HELPERS, Emitter, Lane
+from fusejit.lanes.language import BOOL, HELPERS, Emitter, Lane
 
 _UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
 _FLOAT_INTRINSICS = {"abs": "fabs"} | {

@@ -12,10 +12,10 @@ from fusejit.backends.cuda.compiler import ENTRY, Capability, Parameter, Source
 from fusejit.backends.cuda.emitter import type_name
 from fusejit.backends.cuda.geometry import TILE_THREADS, Geometry
 from fusejit.backends.cuda.thread import Scope, Thread, both
-from fusejit.loops.arithmetic import from_memory, memory_dtype, neutral, to_memory
-from fusejit.loops.functions import apply_function
-from fusejit.loops.kernel import Code, Kernel, Param, Store, Sweep
-from fusejit.loops.lanes import Lane
+from fusejit.lanes import apply_function
+from fusejit.lanes.language import Lane
+from fusejit.lowering.arithmetic import from_memory, memory_dtype, neutral, to_memory
+from fusejit.lowering.kernel import Code, Kernel, Param, Store, Sweep
 
 PREAMBLE = "# A value is a scalar, or a tuple with one lane for each of the thread's elements.\n"
 

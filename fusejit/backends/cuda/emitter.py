@@ -10,7 +10,7 @@ import numpy as np
 
 from fusejit.backends.cuda.libdevice import c_function
 from fusejit.ir import DType
-from fusejit.loops.lanes import BOOL, Emitter, Lane
+from fusejit.lanes.language import BOOL, Emitter, Lane
 
 BATCHED = 2  # lanes from which divisions and roots share one test of their range
 RENAMED = {"abs": "fabs", "and": "and_", "or": "or_", "not": "not_"}

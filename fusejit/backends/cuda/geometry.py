@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fusejit.loops.kernel import Code, Kernel, Launch, Linear, Param
+from fusejit.lowering.kernel import Code, Kernel, Launch, Linear, Param
 
 WARP = 32
 THREADS = 256

@@ -16,8 +16,8 @@ from fusejit.backends.cuda.geometry import ACCESS_BYTES, MOST_BLOCKS, Geometry, 
 from fusejit.backends.device import Device, Scheduled
 from fusejit.errors import TraceError
 from fusejit.ir import Array
-from fusejit.loops.arithmetic import memory_dtype
-from fusejit.loops.kernel import Kernel, Launch
+from fusejit.lowering.arithmetic import memory_dtype
+from fusejit.lowering.kernel import Kernel, Launch
 
 REFERENCE_CAPABILITY = (9, 0)
 PARAMETER_BYTES = 4096

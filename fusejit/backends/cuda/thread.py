@@ -10,9 +10,9 @@ import numpy as np
 from fusejit.backends.cuda.compiler import Parameter
 from fusejit.backends.cuda.emitter import SourceEmitter, type_name
 from fusejit.backends.cuda.geometry import Access, Geometry
-from fusejit.loops.arithmetic import COMPUTED, compute, from_memory, memory_dtype, to_memory
-from fusejit.loops.kernel import Code, Kernel, Linear, Param, Size, Store
-from fusejit.loops.lanes import BOOL, Lane
+from fusejit.lanes.language import BOOL, Lane
+from fusejit.lowering.arithmetic import COMPUTED, compute, from_memory, memory_dtype, to_memory
+from fusejit.lowering.kernel import Code, Kernel, Linear, Param, Size, Store
 from fusejit.ops.sources import INDEX
 
 

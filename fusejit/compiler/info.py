@@ -1,0 +1,69 @@
+"""What `explain` shows of a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusejit import ops
+from fusejit.backends.device import Scheduled
+from fusejit.fusion.accesses import FREE, Copy
+from fusejit.ir import Graph, Node, Source
+from fusejit.lowering.draft import Element
+from fusejit.lowering.kernel import Code
+from fusejit.lowering.shaping import Addresses
+
+
+@dataclass
+class KernelInfo:
+    """`source` and `assembly` are made on demand, and need no device."""
+
+    node: Node
+    graph: Graph
+    ops: list[str]
+    lines: list[Source]
+    bytes_moved: int
+    schedule: str
+    reasons: list[str]
+    source: Callable[[], str]
+    assembly: Callable[[], str]
+
+    @property
+    def summary(self) -> str:
+        place = f" at {self.lines[0]}" if self.lines else ""
+        return f"a new kernel of {len(self.ops)} ops{place} ({self.schedule})"
+
+
+def describe(node: Node, graph: Graph, addresses: Addresses, scheduled: Scheduled) -> KernelInfo:
+    work = [inner for inner in graph.nodes if not isinstance(inner.op, (*FREE, Copy))]
+    return KernelInfo(
+        node,
+        graph,
+        [op_name(inner) for inner in work],
+        list(dict.fromkeys(inner.source for inner in work if inner.source)),
+        bytes_moved(node, addresses),
+        scheduled.describe(),
+        list(getattr(node.op, "refusals", ())),
+        scheduled.source,
+        scheduled.assembly,
+    )
+
+
+def op_name(node: Node) -> str:
+    return "square" if node.op == ops.ConstantPower(2) else node.op.name
+
+
+def bytes_moved(node: Node, addresses: Addresses) -> int:
+    """The least traffic: each element that the kernel touches, once for reading and once for writing."""
+    elements: list[Element] = [step.detail for step in addresses.steps if step.code is Code.LOAD]
+    elements += [result.element for result in addresses.draft.results]
+    values = (*node.inputs, *node.outputs)
+    touched = [0] * len(values)
+    for array, address in {
+        (element.array, addresses.of(element._replace(part=None))) for element in elements
+    }:
+        touched[array] += math.prod(axis.extent for axis in address.axes())
+    return sum(
+        min(count, value.size) * value.dtype.itemsize for count, value in zip(touched, values, strict=True)
+    )

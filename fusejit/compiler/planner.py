@@ -1,0 +1,283 @@
+"""From a fused graph to a script of allocations, launches and library calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.backends.device import Device, Scheduled
+from fusejit.compiler.info import KernelInfo, describe
+from fusejit.compiler.library import Binder, library_call
+from fusejit.compiler.memory import Lifetimes, Place, base_of, input_place
+from fusejit.compiler.script import Line, Role, Script
+from fusejit.fusion.fuse import fuse
+from fusejit.ir import Array, DType, Graph, Node, Shape, Value
+from fusejit.ir.affine import row_major_strides
+from fusejit.lowering.draft import Loops, draft_fused
+from fusejit.lowering.hazards import can_overwrite
+from fusejit.lowering.lower import Binding, lower
+from fusejit.lowering.recurrence import (
+    draft_recurrence,
+    draft_running_total,
+    is_running_total,
+    recurrence_loops,
+)
+from fusejit.lowering.shaping import Addresses, shape_loops
+from fusejit.regions.fused import Fused, Write
+from fusejit.regions.while_loop import RUNNING, While
+
+UNBOUNDED = 1 << 62
+
+
+class Planner:
+    def __init__(self, device: Device, host: Binder, fastmath: bool) -> None:
+        self.device, self.host, self.fastmath = device, host, fastmath
+        self.script = Script()
+        self.places: dict[Value, Place] = {}
+        self.kernels: list[KernelInfo] = []
+
+    def plan(
+        self, graph: Graph, strides: Sequence[tuple[int, ...] | None], overwrite: Mapping[int, int]
+    ) -> Script:
+        """Nothing is compiled until the script is built."""
+        for value, layout in zip(graph.inputs, strides, strict=True):
+            self.places[value] = input_place(self.script.variable(), value, layout)
+        parameters = [self.places[value].name for value in graph.inputs]
+        self.add_graph(graph, Lifetimes(graph, overwrite))
+        results = [self.array(value) for value in graph.outputs]
+        for output, target in overwrite.items():
+            if results[output] != parameters[target]:
+                self.script.call(self.device.copy, parameters[target], results[output])
+                results[output] = parameters[target]
+        self.script.parameters, self.script.results = parameters, results
+        return self.script
+
+    def add_graph(self, graph: Graph, lifetimes: Lifetimes) -> None:
+        for node in graph.nodes:
+            if isinstance(node.op, Fused):
+                self.add_fused(node, lifetimes)
+            elif isinstance(node.op, ops.View):
+                self.add_view(node)
+            elif isinstance(node.op, ops.Table | ops.Const):
+                self.add_table(node)
+            elif loops := recurrence_loops(node, UNBOUNDED):
+                self.add_recurrence(node, loops)
+            elif self.device.works_in_order and is_running_total(node):
+                self.add_running_total(node)
+            else:
+                self.add_library_call(node)
+
+    def array(self, value: Value) -> str:
+        """The name of the value as an array of the device, in its own shape."""
+        place = self.places[value]
+        name = self.script.call(self.device.upload, place.name) if place.on_host else place.name
+        if place.shape == value.shape:
+            return name
+        return self.script.call(reshaped, name, self.script.constant(value.shape), role=Role.RESHAPE)
+
+    def allocate(self, shape: Shape, dtype: DType) -> Place:
+        name, script = self.script.variable(), self.script
+        allocator = functools.partial(self.device.allocator, Value(shape, dtype).nbytes)
+        script.lines.append(
+            Line([name], allocator, [script.constant(shape), script.constant(dtype)], Role.ALLOCATE)
+        )
+        return Place(name, shape, owned=True)
+
+    def copied(self, value: Value) -> Place:
+        place = self.allocate(value.shape, value.dtype)
+        self.script.call(self.device.copy, place.name, self.array(value), role=Role.COPY)
+        return place
+
+    def add_view(self, node: Node) -> None:
+        source = self.places[node.inputs[0]]
+        if isinstance(node.op, ops.Reshape) and source.strides is None:
+            self.places[node.output] = source
+        else:
+            name = self.script.call(node.op.bind(self.host), self.array(node.inputs[0]))
+            self.places[node.output] = Place(name, node.output.shape, strides=())
+
+    def add_table(self, node: Node) -> None:
+        def make() -> Callable[[], Array]:
+            array = self.host.xp.asarray(node.op.bind(self.host)(), order="C")
+            return lambda: array
+
+        self.places[node.output] = place = Place(self.script.variable(), node.output.shape)
+        self.script.lines.append(Line([place.name], make, [], Role.TABLE))
+
+    def add_library_call(self, node: Node) -> None:
+        names = [self.script.variable() for _ in node.outputs]
+        call = library_call(node, self.host)
+        self.script.lines.append(Line(names, lambda: call, [self.array(value) for value in node.inputs]))
+        for name, value in zip(names, node.outputs, strict=True):
+            self.places[value] = Place(name, value.shape, owned=True)
+
+    def operand(self, value: Value) -> Place:
+        place = self.places[value]
+        if place.on_host and value.dtype.kind == "c":  # only a real number is passed by value
+            return Place(self.array(value), value.shape)
+        # A view made by the library has strides that only the library knows.
+        return self.copied(value) if place.strides == () and value.ndim else place
+
+    def add_fused(self, node: Node, lifetimes: Lifetimes) -> None:
+        op = node.op
+        assert isinstance(op, Fused) and op.domain is not None
+        graph, domain = op.graph, op.domain
+        if all(value.size == 0 for value in node.outputs):
+            self.places |= {value: self.allocate(value.shape, value.dtype) for value in node.outputs}
+            return
+        inputs = [self.operand(value) for value in node.inputs]
+        strides = [place.strides_as(value) for place, value in zip(inputs, node.inputs, strict=True)]
+        loops = Loops(list(domain.parallel), list(domain.swept))
+        draft = draft_fused(graph, domain, loops)
+
+        def is_safe(output: int, place: Place) -> bool:
+            sharing = [k for k, other in enumerate(inputs) if other.name == place.name]
+            value = node.outputs[output]
+            return all(
+                node.inputs[k].shape == value.shape and can_overwrite(draft, k, len(inputs) + output)
+                for k in sharing
+            )
+
+        outputs: list[Place | None] = []
+        for number, (value, root) in enumerate(zip(node.outputs, domain.roots, strict=True)):
+            if root.write is Write.ACROSS:
+                outputs.append(None)
+                strides.append((1,))
+                continue
+            taken = {place.name for place in outputs if place}
+            free = (place for place in self.reusable(node, number, lifetimes) if place.name not in taken)
+            place = next((place for place in free if is_safe(number, place)), None)
+            if place is None and (base := base_of(node, number)) is not None:
+                place = self.copied(node.inputs[base])
+            outputs.append(place or self.allocate(lifetimes.returned.get(value, value.shape), value.dtype))
+            strides.append(place.strides_as(value) if place else row_major_strides(value.shape))
+
+        addresses = shape_loops(functools.partial(draft_fused, graph, domain), loops, strides, draft)
+        scheduled, places = self.add_kernel(node, graph, addresses, inputs, outputs)
+        self.places |= dict(zip(node.outputs, places, strict=True))
+        if across := [value for value, place in zip(node.outputs, outputs, strict=True) if place is None]:
+            self.finish_sums(across, scheduled.row_blocks)
+
+    def reusable(self, node: Node, output: int, lifetimes: Lifetimes) -> list[Place]:
+        """Memory that is free once this kernel has read it, best first."""
+        value, base = node.outputs[output], base_of(node, output)
+        target = lifetimes.destination.get(value)
+        is_blank = base is None
+        candidates = (
+            [node.inputs[base]] if base is not None else [*([] if target is None else [target]), *node.inputs]
+        )
+        found = []
+        for candidate in candidates:
+            place = self.places[candidate]
+            is_ours = place.owned and not (is_blank and target is not None)
+            is_target = target is not None and place.name == self.places[target].name and not place.on_host
+            same_type = (candidate.shape, candidate.dtype) == (value.shape, value.dtype)
+            if (is_ours or is_target) and same_type and lifetimes.dies_at(candidate, node):
+                found.append(place)
+        return found
+
+    def add_kernel(
+        self,
+        node: Node,
+        graph: Graph,
+        addresses: Addresses,
+        inputs: Sequence[Place],
+        outputs: Sequence[Place | None],
+    ) -> tuple[Scheduled, list[Place]]:
+        """An output without a place is a sum across rows: its size depends on the schedule."""
+        values = (*node.inputs, *node.outputs)
+        keys = [k if place is None else place.name for k, place in enumerate((*inputs, *outputs))]
+        first = {key: keys.index(key) for key in keys}
+        order = {key: buffer for buffer, key in enumerate(first)}
+        on_host = [k < len(inputs) and inputs[k].on_host for k in first.values()]
+        binding = Binding([order[key] for key in keys], [values[k].dtype for k in first.values()], on_host)
+        launch = lower(addresses, binding, self.fastmath)
+        scheduled = self.device.schedule(launch)
+        places = [
+            place or self.allocate((scheduled.row_blocks, launch.row_length), value.dtype)
+            for place, value in zip(outputs, node.outputs, strict=True)
+        ]
+        names = [(*inputs, *places)[k].name for k in first.values()]
+        if scheduled.workspace_bytes:
+            names.append(self.allocate((scheduled.workspace_bytes,), np.dtype(np.uint8)).name)
+        info = describe(node, graph, addresses, scheduled)
+        self.kernels.append(info)
+        self.script.lines.append(Line([], lambda: scheduled.load(info.summary), names, Role.LAUNCH))
+        return scheduled, places
+
+    def finish_sums(self, sums: Sequence[Value], blocks: int) -> None:
+        """Add up the partial sums that each block of rows left."""
+        partials = {
+            value: Value(self.places[value].shape, value.dtype)
+            for value in sums
+            if blocks > 1 or value.size == 1
+        }
+        self.places |= {partial: self.places[value] for value, partial in partials.items()}
+        totals = [
+            ops.reduce(np.add, partial, [0, 1] if value.size == 1 else [0], keepdims=True)
+            for value, partial in partials.items()
+        ]
+        graph = fuse(Graph(partials.values(), totals), eager=True)
+        self.places |= {
+            new: self.places[old] for new, old in zip(graph.inputs, partials.values(), strict=True)
+        }
+        self.add_graph(graph, Lifetimes(graph, {}))
+        self.places |= {
+            value: self.places[total] for value, total in zip(partials, graph.outputs, strict=True)
+        }
+
+    def add_running_total(self, node: Node) -> None:
+        (x,), total = node.inputs, node.output
+        source, target = self.operand(x), self.allocate(total.shape, total.dtype)
+        strides = [source.strides_as(x), target.strides_as(total)]
+        addresses = Addresses(draft_running_total(node, strides[0]), strides)
+        self.add_kernel(node, Graph([x], [total]), addresses, [source], [target])
+        self.places[total] = target
+
+    def add_recurrence(self, node: Node, loops: Loops) -> None:
+        op, patience = node.op, self.device.patience
+        inputs = [self.operand(value) for value in node.inputs]
+        is_resumed = isinstance(op, While) and patience is not None
+        if isinstance(op, While) and patience is not None:
+            work = len(op.body.nodes) * max(value.size for value in node.outputs)
+            loops = recurrence_loops(node, max(patience // work, 1)) or loops
+            inputs[: op.carries] = map(self.copied, node.inputs[: op.carries])
+        outputs = [self.allocate(value.shape, value.dtype) for value in node.outputs]
+        strides = [
+            place.strides_as(v) for place, v in zip(inputs + outputs, node.inputs + node.outputs, strict=True)
+        ]
+        self.add_kernel(
+            node, op.graphs[0], Addresses(draft_recurrence(node, loops), strides), inputs, outputs
+        )
+        self.places |= dict(zip(node.outputs, outputs, strict=True))
+        if is_resumed:
+            line = self.script.lines[-1]
+            pairs = [
+                (line.arguments.index(a.name), line.arguments.index(b.name))
+                for a, b in zip(inputs, outputs, strict=False)
+            ]
+            self.script.lines[-1] = dataclasses.replace(
+                line, make_function=lambda: resuming(line.make_function(), pairs), role=Role.CALL
+            )
+
+
+def reshaped(array: Array, shape: Shape) -> Array:
+    return array.reshape(shape)
+
+
+def resuming(launch: Callable[..., Any], carries: Sequence[tuple[int, int]]) -> Callable[..., None]:
+    """Launch a while loop's kernel again for as long as it stops only to let Python see signals."""
+
+    def run(*buffers: Array) -> None:
+        launch(*buffers)
+        while buffers[carries[RUNNING][1]]:
+            for start, end in carries:
+                buffers[start][...] = buffers[end]
+            launch(*buffers)
+
+    return run

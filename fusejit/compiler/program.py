@@ -1,0 +1,162 @@
+"""A graph made ready to run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusejit.backends.device import Device, Function
+from fusejit.backends.reference import Reference
+from fusejit.compiler.info import KernelInfo
+from fusejit.compiler.planner import Planner
+from fusejit.compiler.script import Script
+from fusejit.fusion.fuse import fuse
+from fusejit.fusion.updates import arrange_updates
+from fusejit.ir import Array, Graph, Op
+from fusejit.ir.affine import row_major_strides
+from fusejit.passes.loops import optimise_loops
+from fusejit.passes.simplify import simplify
+from fusejit.regions.scan import Scan
+from fusejit.regions.while_loop import While
+
+BACKENDS = ("cpu", "cuda", "cuda-emulator", "numpy")
+
+Strides: TypeAlias = tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """`backend` is one of `BACKENDS`. `on_device`: the arrays are CuPy's, on the GPU numbered `gpu`."""
+
+    backend: str
+    on_device: bool = False
+    fastmath: bool = False
+    gpu: int = 0
+    from_host: bool = False  # they are copies of the caller's NumPy arrays
+
+
+@dataclass
+class Program:
+    """`run(*inputs)` returns a tuple of new C-contiguous arrays that share no memory, 0-d ones included."""
+
+    run: Function
+    fused: Graph
+    kernels: list[KernelInfo] = field(default_factory=list)
+    # The programs of loop bodies and branches that run between kernels. `kernels` holds theirs too.
+    nested: list[tuple[Graph, Program]] = field(default_factory=list)
+    script: Script | None = None
+
+
+def prepare(
+    graph: Graph, strides: Sequence[Strides], options: Options, overwrite: Mapping[int, int] | None = None
+) -> Program:
+    """Simplify, fuse and plan `graph`. Kernels compile on the first run, which then replaces `run`.
+
+    `strides` has, for each input, its strides in elements; the array is aligned and in native byte order.
+    None marks a host scalar, which is passed as a 0-d NumPy array even beside CuPy arrays.
+    `overwrite` maps an output's position to that of an input which receives it and is returned in its
+    place, in place where that is safe. No other input may overlap that one.
+    """
+    overwrite = overwrite or {}
+    simplified = optimise_loops(simplify(graph))
+    if options.backend == "numpy":
+        return Program(writing_back(Reference(namespace(options)).compile(simplified), overwrite), simplified)
+    device = choose_device(options.backend, options.gpu)
+    fused = fuse(arrange_updates(simplified, device.works_in_order))
+    is_staged = options.backend == "cuda" and not options.on_device
+    if is_staged:
+        on_host = [given is None for given in strides]
+        copied = [
+            None if stays else row_major_strides(v.shape)
+            for v, stays in zip(graph.inputs, on_host, strict=True)
+        ]
+    host = Nested(device, replace(options, on_device=True, from_host=True) if is_staged else options)
+    planner = Planner(device, host, options.fastmath)
+    script = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)
+
+    def first_run(*arrays: Array) -> Sequence[Array]:
+        if not is_staged:
+            program.run = device.load(script.build)
+        else:
+            from fusejit.backends.cuda.staging import gpu_is_usable, staged
+
+            if gpu_is_usable():
+                program.run = writing_back(staged(device.load(script.build), on_host), overwrite)
+            else:
+                on_cpu = prepare(graph, strides, Options("cpu", False, options.fastmath), overwrite)
+                program.run = lambda *arrays: on_cpu.run(*arrays)
+        return program.run(*arrays)
+
+    program = Program(first_run, fused, planner.kernels, list(host.programs), script)
+    planner.kernels += [kernel for _, inner in program.nested for kernel in inner.kernels]
+    return program
+
+
+def namespace(options: Options) -> Any:
+    if not options.on_device:
+        return np
+    import cupy
+
+    return cupy
+
+
+def writing_back(run: Function, overwrite: Mapping[int, int]) -> Function:
+    def run_and_write(*arrays: Array) -> Sequence[Array]:
+        results = list(run(*arrays))
+        for output, target in overwrite.items():
+            arrays[target][...] = results[output]
+            results[output] = arrays[target]
+        return tuple(results)
+
+    return run_and_write if overwrite else run
+
+
+@functools.cache
+def choose_device(backend: str, gpu: int) -> Device:
+    """Back ends are imported when first used, which keeps `import fusejit` light."""
+    if backend == "cpu":
+        from fusejit.backends.cpu.device import Cpu
+
+        return Cpu()
+    if backend == "cuda-emulator":
+        from fusejit.backends.cuda.emulated import EmulatedGpu
+
+        return EmulatedGpu()
+    from fusejit.backends.cuda.gpu import Gpu
+
+    return Gpu(gpu)
+
+
+class Nested:
+    """The `Host` that ops with inner graphs compile them through."""
+
+    def __init__(self, device: Device, options: Options) -> None:
+        self.device, self.options = device, options
+        self.programs: list[tuple[Graph, Program]] = []
+
+    @property
+    def xp(self) -> Any:
+        return self.device.xp
+
+    @property
+    def oracle(self) -> Any:
+        return np if self.options.from_host else self.xp
+
+    def bind(self, op: Op) -> Callable[..., Any]:
+        run = op.bind(self)
+        if isinstance(op, Scan | While) and self.options.backend == "cpu":
+            from fusejit.compiler.replay import can_replay, replaying
+
+            body = self.programs[-1][1].script
+            if body is not None and can_replay(op, body):
+                return replaying(op, body)
+        return run
+
+    def compile(self, graph: Graph) -> Function:
+        program = prepare(graph, [row_major_strides(value.shape) for value in graph.inputs], self.options)
+        self.programs.append((graph, program))
+        return lambda *arrays: program.run(*arrays)

@@ -1,0 +1,1 @@
+"""What a warm call replays: guards, programs and host calls, as one generated function."""

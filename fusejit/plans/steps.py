@@ -1,0 +1,113 @@
+"""What a call does on the host, as data: steps over numbered slots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from fusejit.compiler.program import Options, Program, Strides, prepare
+from fusejit.ir import Graph
+from fusejit.lru import RecentlyUsed
+from fusejit.passes.simplify import simplify
+from fusejit.tree import Structure
+
+_programs: RecentlyUsed[Program] = RecentlyUsed(256)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Two traces hold the same constant if the keys are equal."""
+
+    value: Any = field(compare=False)
+    key: Any
+
+
+def constant(value: Any) -> Constant:
+    # 1, 1.0 and True are equal, and so are 0.0 and -0.0, while NaN is not even equal to itself.
+    return Constant(value, (type(value), repr(value) if hasattr(value, "imag") else value))
+
+
+Argument: TypeAlias = int | Constant  # a slot's number, or a constant
+
+
+class Segment:
+    """The part of a trace between two guards, which runs as one program."""
+
+    def __init__(
+        self, graph: Graph, strides: Sequence[Strides], options: Options, overwrite: Mapping[int, int]
+    ) -> None:
+        self.graph = graph
+        self.strides = tuple(strides)
+        self.options = options
+        self.overwrite = dict(overwrite)
+
+    @property
+    def _setting(self) -> Hashable:
+        return self.strides, self.options, tuple(self.overwrite.items())
+
+    @cached_property
+    def program(self) -> Program:
+        return _programs.get(
+            (self.graph.fingerprint, self._setting),
+            lambda: prepare(self.graph, self.strides, self.options, self.overwrite or None),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Segment) or self._setting != other._setting:
+            return False
+        # Custom gradient rules are new objects in every trace; simplifying drops them.
+        return self.graph == other.graph or simplify(self.graph) == simplify(other.graph)
+
+
+@dataclass(frozen=True)
+class Call:
+    result: int
+    function: Callable[..., Any]
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Read outside data again."""
+
+    result: int
+    fetch: Callable[[], Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Run:
+    results: tuple[int, ...]
+    segment: Segment
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Expect:
+    """A guard: the steps after it are right only if the slot equals `outcome`."""
+
+    slot: int
+    outcome: Any
+
+
+@dataclass(frozen=True)
+class Admit(Expect):
+    """A guard on an input, whose outcome is its `signature.describe`."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Every guard has passed. The steps after this one may change the caller's arrays."""
+
+
+@dataclass(frozen=True)
+class Return:
+    """`deliver` replays writes to the function's surroundings, and gives the final result."""
+
+    structure: Structure
+    arguments: tuple[Argument, ...]
+    deliver: Callable[[Any], Any] | None = field(compare=False)
+
+
+Step: TypeAlias = Call | Fetch | Run | Expect | Commit | Return

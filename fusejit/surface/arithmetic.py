@@ -1,0 +1,319 @@
+"""Operators and ufunc calls on tracers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.ir import DType, Shape, Value
+from fusejit.ops import ufuncs
+from fusejit.ops.views import inverse
+from fusejit.surface import registry
+from fusejit.tracing.conversion import (
+    asarray,
+    checked_dtype,
+    example_of,
+    is_concrete,
+    is_python_number,
+    is_understood,
+    result_order,
+    run_concrete,
+    shape_of,
+    value_of,
+)
+from fusejit.tracing.guests import first_guest
+from fusejit.tracing.layout import Order, is_identity, permuted
+from fusejit.tracing.scalars import PYTHON_NUMBERS, Number, on_host, pinned
+from fusejit.tracing.trace import active_trace, operation, refuse
+from fusejit.tracing.tracer import Kind, Tracer, wrap
+
+COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+SHORTCUT_EXPONENTS = (2, 0.5, -1, 1, 0)
+
+
+@operation
+def operate(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -> Any:
+    """A Python operator. `function` is the operator itself, and `ufunc` what it means for arrays."""
+    if (guest := first_guest(operands)) is not None:
+        return guest._apply(function, operands, {})
+    if all(map(is_python_number, operands)):
+        if any(isinstance(operand, Tracer) for operand in operands):
+            return _python_arithmetic(ufunc, function, operands)
+        return on_host(function, *operands)
+    if (lazy := registry.HOOKS["lazy_ufunc"](ufunc, operands, {})) is not NotImplemented:
+        return lazy
+    strangers = [x for x in operands if not (is_understood(type(x)) or type(x) in PYTHON_NUMBERS)]
+    if strangers and (result := _with_stranger(ufunc, function, operands, strangers[0])) is not None:
+        return result
+    if is_concrete(operands, numbers=False):
+        return run_concrete(function, operands, {})
+    base, exponent = operands[0], operands[-1]
+    is_bool_array = isinstance(base, Tracer) and base.is_mutable and base.dtype == bool
+    if ufunc is np.power and is_bool_array and type(exponent) in (Number, int, float):
+        # The operator may call `square`, which promotes bools otherwise than `power` does.
+        dtype = (np.ones(1, bool) ** pinned(exponent)).dtype
+        return call_ufunc(ufunc, base, exponent, dtype=dtype)
+    return _call_any_ufunc(ufunc, operands, {})
+
+
+def _with_stranger(
+    ufunc: np.ufunc, function: Callable[..., Any], operands: Sequence[Any], stranger: Any
+) -> Any:
+    """An operand that is neither an array nor a number. None: treat it as array-like."""
+    protocol = getattr(type(stranger), "__array_ufunc__", NotImplemented)
+    if protocol is None:
+        return NotImplemented
+    if protocol is not NotImplemented:
+        return ufunc(*operands)
+    (own,) = [operand for operand in operands if operand is not stranger]
+    if ufunc in (np.equal, np.not_equal) and (stranger is None or isinstance(stranger, str)):
+        if own.is_mutable:
+            return wrap(ops.const(ufunc is np.not_equal, bool, own.shape), Kind.ARRAY)
+        return function(*example_of(operands))
+    if type(own) is Number:
+        return function(*map(pinned, operands))
+    repeats = ufunc is np.multiply and not own.is_mutable and isinstance(stranger, Sequence)
+    return NotImplemented if repeats else None
+
+
+def _python_arithmetic(ufunc: np.ufunc, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Python's rules, for numbers that are computed in the graph."""
+    ones = [type(example_of(operand))(1) for operand in operands]
+    outcome = function(*ones)
+    if isinstance(outcome, tuple):
+        return operands[0] // operands[1], operands[0] % operands[1]
+    dtype = np.result_type(*ones, outcome)
+    values = [value_of(operand, dtype) for operand in operands]
+    result: Value = ops.call(ufunc, *values)
+    require = active_trace().require
+    if ufunc in (np.divide, np.floor_divide, np.remainder):
+        require(ufuncs.not_equal(values[1], 0), lambda: ZeroDivisionError("float division by zero"))
+    elif ufunc is np.power and dtype.kind != "c":
+        base, exponent = values
+        zero = ZeroDivisionError("0.0 cannot be raised to a negative power")
+        require(~(ufuncs.equal(base, 0) & (exponent < 0)), lambda: zero)
+        finite = ufuncs.isfinite(base) & ufuncs.isfinite(exponent)
+        require(~(finite & ufuncs.isinf(result)), lambda: OverflowError("the power is out of range"))
+        not_real = ValueError("a negative number to a fractional power is complex")
+        require(~(finite & ufuncs.isnan(result)), lambda: not_real)
+    number = wrap(result, Kind.PYTHON)
+    # As for an argument: a bool is nearly always for a branch, and `is True` needs the real one.
+    return bool(number) if type(outcome) is bool and active_trace().can_force else number
+
+
+@operation
+def dispatch_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    outs = [out for out in options.get("out", ()) if out is not None]
+    operands = (*inputs, *outs, options.get("where"))
+    if not all(is_understood(type(x)) or not hasattr(type(x), "__array_ufunc__") for x in operands):
+        return NotImplemented
+    if (
+        method == "__call__"
+        and (lazy := registry.HOOKS["lazy_ufunc"](ufunc, inputs, options)) is not NotImplemented
+    ):
+        return lazy
+    for target in inputs[:1] if method == "at" else outs:
+        if isinstance(target, Tracer):
+            target.storage.check_unsealed()
+    if method != "__call__":
+        hook = registry.HOOKS.get(method)
+        name = f"{registry.name_of(ufunc)}.{method}"
+        if is_concrete((*inputs, *options.values())) or hook is None:
+            return registry.call_implementation(None, getattr(ufunc, method), name, inputs, options)
+        return registry.call_implementation(hook, ufunc, name, (ufunc, *inputs), options)
+    if is_concrete(operands, numbers=False):
+        return run_concrete(ufunc, inputs, options)
+    return _call_any_ufunc(ufunc, inputs, options)
+
+
+def _call_any_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    implementation = registry.FUNCTIONS.get(ufunc)
+    if implementation is None and ufunc.signature is None:
+        return call_ufunc(ufunc, *inputs, **options)
+    if "out" in options and ufunc.nout == 1:
+        options = {**options, "out": options["out"][0]}
+    return registry.call_implementation(implementation, ufunc, registry.name_of(ufunc), inputs, options)
+
+
+def call_ufunc(
+    ufunc: np.ufunc,
+    *inputs: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    order: str | None = "K",
+    subok: bool = True,
+    signature: Any = None,
+) -> Any:
+    """An elementwise ufunc, with all of its keywords."""
+    operands = [x if isinstance(x, Tracer) or is_python_number(x) else _strong(x) for x in inputs]
+    outs = [_checked_out(each) for each in (out if type(out) is tuple else (out,) * ufunc.nout)]
+    masks = [] if where is True else [asarray(where)]
+    if masks and masks[0].dtype != bool and isinstance(where, np.ndarray):
+        masks[0].example().astype(bool, casting="safe")
+    everything = [*operands, *masks, *[each for each in outs if each is not None]]
+    shape = _common_shape(everything, outs)
+
+    if dtype is not None:
+        signature = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
+    if ufunc in COMPARISONS:
+        operands = _comparable(operands)
+    kinds = (*map(_promotion_kind, operands), *[None if each is None else each.dtype for each in outs])
+    loop = _resolve(ufunc, kinds, signature, casting)
+    if ufunc is np.power:
+        operands[1] = _exponent(operands[1], loop[1])
+
+    memory_order = _memory_order(order, everything, len(shape))
+    values = [_laid_out(value_of(x, t), shape, memory_order) for x, t in zip(operands, loop, strict=False)]
+    computed = ops.call(ufunc, *values)
+    mask = _laid_out(value_of(masks[0], bool), shape, memory_order) if masks else None
+    if ufunc is np.power and loop[1].kind == "i" and 0 not in shape:
+        allowed = values[1] >= 0 if mask is None else (values[1] >= 0) | ~mask
+        active_trace().require(allowed, partial(ValueError, _NEGATIVE_POWER))
+    results = [
+        _deliver(ops.cast(value, result_dtype), target, mask, memory_order)
+        for value, result_dtype, target in zip(
+            computed if ufunc.nout > 1 else [computed], loop[ufunc.nin :], outs, strict=True
+        )
+    ]
+    return tuple(results) if ufunc.nout > 1 else results[0]
+
+
+_NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
+
+
+def _strong(item: Any) -> Any:
+    """NumPy scalars stay as they are: wrapping each would only slow tracing down."""
+    return item if isinstance(item, np.generic) and type(item) is item.dtype.type else asarray(item)
+
+
+def _checked_out(out: Any) -> Tracer | None:
+    if out is None:
+        return None
+    if not isinstance(out, Tracer):
+        if not isinstance(out, np.ndarray):
+            raise TypeError("return arrays must be of ArrayType")
+        raise refuse(
+            "a traced value is written to an array that untraced code made.",
+            "Write to a copy made with np.array, or use the result in place of `out=` or `+=`.",
+        )
+    if out.kind is not Kind.ARRAY:
+        raise TypeError("return arrays must be of ArrayType")
+    out.check_writeable("output array")
+    return out
+
+
+def _common_shape(operands: Sequence[Any], outs: Sequence[Tracer | None]) -> Shape:
+    shapes = [operand.shape if isinstance(operand, Tracer) else () for operand in operands]
+    distinct = {shape for shape in shapes if shape}
+    try:
+        shape = distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
+    except ValueError:
+        listed = " ".join(map(_compact, shapes))
+        raise ValueError(f"operands could not be broadcast together with shapes {listed} ") from None
+    for out in outs:
+        if out is not None and out.shape != shape:
+            raise ValueError(
+                f"non-broadcastable output operand with shape {_compact(out.shape)} "
+                f"doesn't match the broadcast shape {_compact(shape)}"
+            )
+    return shape
+
+
+def _compact(shape: Shape) -> str:
+    return str(shape).replace(" ", "")
+
+
+def _promotion_kind(operand: Any) -> Any:
+    if not is_python_number(operand):
+        return operand.dtype
+    kind = operand.__class__
+    return np.dtype(bool) if kind is bool else kind
+
+
+@lru_cache(maxsize=4096)
+def _loop(ufunc: np.ufunc, kinds: tuple[tuple[type, Any], ...], signature: Any, casting: Any) -> Any:
+    chosen = {} if signature is None else {"signature": signature}
+    return ufunc.resolve_dtypes(tuple(kind for _, kind in kinds), casting=casting, **chosen)
+
+
+def _resolve(ufunc: np.ufunc, kinds: Sequence[Any], signature: Any, casting: str) -> list[DType]:
+    # Keyed on types too, because a dtype compares equal to the Python type that it defaults to.
+    key: Any = tuple([(type(kind), kind) for kind in kinds])
+    loop = _loop(ufunc, key, signature, casting)
+    return [checked_dtype(dtype) for dtype in loop]
+
+
+def _comparable(operands: list[Any]) -> list[Any]:
+    """NumPy compares integers with a Python int of any size, even one that their dtype cannot hold."""
+    if all(map(is_python_number, operands)):
+        return [asarray(operands[0]), operands[1]]
+    for position, number in enumerate(operands):
+        other = operands[1 - position]
+        if type(number) in (Number, int) and number.__class__ is int and other.dtype.kind in "iu":
+            limits = np.iinfo(other.dtype)
+            if side := pinned(on_host(_side_of_range, number, int(limits.min), int(limits.max))):
+                # Every element compares as zero does with a number on that side.
+                pair = [wrap(ops.const(0, np.int8, shape_of(other))), side]
+                return pair if position else pair[::-1]
+    return operands
+
+
+def _side_of_range(number: int, least: int, greatest: int) -> int:
+    return (number > greatest) - (number < least)
+
+
+def _exponent(exponent: Any, dtype: DType) -> Any:
+    """An input that is one of NumPy's shortcut exponents becomes a constant, under a guard."""
+    recording = active_trace().recording
+    if dtype.kind in "iub":
+        return exponent
+    if type(exponent) is Number and not exponent.is_pinned:
+        slot = exponent.slot
+    elif isinstance(exponent, Tracer) and exponent.kind is Kind.SCALAR and exponent.storage.input is not None:
+        slot = exponent.storage.input.original
+    else:
+        return exponent
+    shortcut = recording.guard(_as_shortcut, slot)
+    return exponent if shortcut is None else shortcut
+
+
+def _as_shortcut(exponent: Any) -> float | None:
+    return float(exponent.real) if exponent in SHORTCUT_EXPONENTS else None
+
+
+def _memory_order(order: str | None, operands: Sequence[Any], ndim: int) -> Order | None:
+    letter = (order or "K").upper()
+    if letter not in ("K", "A", "C", "F"):
+        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    if letter == "A":
+        letter = "F" if all(x.flags.f_contiguous for x in operands if isinstance(x, Tracer)) else "C"
+    if letter == "K":
+        chosen = result_order(*operands) if ndim > 1 else None
+        return None if chosen is None or is_identity(chosen) else chosen
+    return tuple(reversed(range(ndim))) if letter == "F" else None
+
+
+def _laid_out(value: Value, shape: Shape, order: Order | None) -> Value:
+    if order is None:
+        return ops.broadcast(value, shape)
+    padded = ops.reshape(value, (1,) * (len(shape) - value.ndim) + value.shape)
+    return ops.broadcast(ops.transpose(padded, order), permuted(shape, order))
+
+
+def _deliver(value: Value, out: Tracer | None, mask: Value | None, order: Order | None) -> Tracer:
+    if mask is not None:
+        # Without `out`, NumPy leaves the other elements uninitialised.
+        kept = ops.full_like(value, 0) if out is None else _laid_out(out.value, out.shape, order)
+        value = ops.where(mask, ops.cast(value, kept.dtype), kept)
+    if order is not None:
+        value = ops.transpose(value, inverse(order))
+    if out is None:
+        return wrap(value, order=order)
+    out.write(value)
+    return out

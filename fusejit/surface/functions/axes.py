@@ -1,0 +1,193 @@
+"""Functions that return views: adding, removing, moving and splitting axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.ir import Array, Shape, Value
+from fusejit.surface.functions.support import (
+    Traced,
+    along,
+    hollow,
+    one_axis,
+    only_defaults,
+    reject,
+    some_axes,
+    static,
+    traced,
+)
+from fusejit.surface.registry import implements
+from fusejit.tracing.lenses import Indexed
+
+
+@implements(np.squeeze, method="squeeze")
+def squeeze(a: Traced, axis: Any = None) -> Traced:
+    x = traced(a)
+    shape = np.squeeze(hollow(x), static(axis)).shape
+    if shape != x.shape:
+        return x.reshape(shape)
+    return a if isinstance(a, np.generic) else x
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Traced, axis: Any) -> Traced:
+    x = traced(a)
+    return x.reshape(np.expand_dims(hollow(x), static(axis)).shape)
+
+
+@implements(np.swapaxes, method="swapaxes")
+def swapaxes(a: Traced, axis1: Any, axis2: Any) -> Traced:
+    x = traced(a)
+    first, second = one_axis(axis1, x.ndim), one_axis(axis2, x.ndim)
+    return x.transpose([{first: second, second: first}.get(k, k) for k in range(x.ndim)])
+
+
+def _permuted_by(function: Callable[..., Any], a: Traced, *options: Any) -> Traced:
+    """NumPy permutes an empty array whose extents are the numbers of its axes."""
+    x = traced(a)
+    return x.transpose(function(np.empty(range(x.ndim)), *static(options)).shape)
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Traced, source: Any, destination: Any) -> Traced:
+    return _permuted_by(np.moveaxis, a, source, destination)
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Traced, axis: Any, start: Any = 0) -> Traced:
+    return _permuted_by(np.rollaxis, a, axis, start)
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+def matrix_transpose(x: Traced, /) -> Traced:
+    return _permuted_by(np.matrix_transpose, x)
+
+
+@implements(np.flip)
+def flip(m: Traced, axis: Any = None) -> Traced:
+    x = traced(m)
+    axes = some_axes(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if k in axes else 1) for k in range(x.ndim))]
+
+
+@implements(np.flipud)
+def flipud(m: Traced) -> Traced:
+    return flip(m, 0)
+
+
+@implements(np.fliplr)
+def fliplr(m: Traced) -> Traced:
+    return flip(m, 1)
+
+
+@implements(np.rot90)
+def rot90(m: Traced, k: Any = 1, axes: Any = (0, 1)) -> Traced:
+    x, turns = traced(m), static(k) % 4
+    np.rot90(hollow(x), turns, static(axes))
+    first, second = some_axes(axes, x.ndim)
+    flipped = flip(x, [(), (second,), (first, second), (first,)][turns])
+    return swapaxes(flipped, first, second) if turns % 2 else flipped
+
+
+def _at_least(function: Callable[..., Any]) -> Callable[..., Traced]:
+    def at_least(*arys: Traced) -> Traced:
+        shaped = [(x, function(hollow(x)).shape) for x in map(traced, arys)]
+        results = tuple(x if shape == x.shape else x.reshape(shape) for x, shape in shaped)
+        return results[0] if len(results) == 1 else results
+
+    return at_least
+
+
+implements(np.atleast_1d)(_at_least(np.atleast_1d))
+implements(np.atleast_2d)(_at_least(np.atleast_2d))
+implements(np.atleast_3d)(_at_least(np.atleast_3d))
+
+
+@implements(np.array_split)
+def array_split(ary: Traced, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
+    x, cuts = traced(ary), static(indices_or_sections)
+    lengths = [part.shape[axis] for part in np.array_split(hollow(x), cuts, static(axis))]
+    edges = [0, *(cuts if np.ndim(cuts) else np.cumsum(lengths[:-1]).tolist()), None]
+    return [x[along(one_axis(axis, x.ndim), slice(*span))] for span in pairwise(edges)]
+
+
+@implements(np.split)
+def split(ary: Traced, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
+    np.split(hollow(traced(ary)), static(indices_or_sections), static(axis))
+    return array_split(ary, indices_or_sections, axis)
+
+
+def _splitting(function: Callable[..., Any], axis: int) -> Callable[..., Traced]:
+    def split_along(ary: Traced, indices_or_sections: Any) -> list[Traced]:
+        x = traced(ary)
+        function(hollow(x), static(indices_or_sections))
+        return array_split(x, indices_or_sections, min(axis, x.ndim - 1))
+
+    return split_along
+
+
+implements(np.vsplit)(_splitting(np.vsplit, 0))
+implements(np.hsplit)(_splitting(np.hsplit, 1))
+implements(np.dsplit)(_splitting(np.dsplit, 2))
+
+
+def unstack(x: Traced, /, *, axis: Any = 0) -> tuple[Traced, ...]:
+    return tuple(moveaxis(x, axis, 0))
+
+
+if hasattr(np, "unstack"):  # since NumPy 2.1
+    implements(vars(np)["unstack"])(unstack)
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Traced, subok: Any = False) -> tuple[Traced, ...]:
+    arrays = [traced(x) for x in args]
+    shape = np.broadcast_shapes(*[x.shape for x in arrays])
+    return tuple(x if x.shape == shape else np.broadcast_to(x, shape) for x in arrays)
+
+
+@implements(np.meshgrid)
+def meshgrid(*xi: Traced, copy: Any = True, sparse: Any = False, indexing: str = "xy") -> Any:
+    vectors = [traced(x) for x in xi]
+    if indexing not in ("xy", "ij"):
+        reject(np.meshgrid, *vectors, indexing=indexing)
+    shapes = [x.shape for x in np.meshgrid(*map(hollow, vectors), copy=False, sparse=True, indexing=indexing)]  # type: ignore[call-overload, unused-ignore]
+    grids = [x.reshape(shape) for x, shape in zip(vectors, shapes, strict=True)]
+    grids = grids if static(sparse) else list(broadcast_arrays(*grids))
+    container: Any = type(np.meshgrid([0], copy=bool(copy), sparse=bool(sparse)))
+    return container(x.copy() if static(copy) else x for x in grids)
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(
+    x: Traced, window_shape: Any, axis: Any = None, *, subok: Any = False, writeable: Any = False
+) -> Traced:
+    only_defaults("sliding_window_view", writeable=static(writeable))
+    x, window_shape, axis = traced(x), static(window_shape), static(axis)
+    shape = np.lib.stride_tricks.sliding_window_view(hollow(x), window_shape, axis).shape
+    axes = tuple(range(x.ndim) if axis is None else [k % x.ndim for k in np.atleast_1d(axis).tolist()])
+    return x.through(Windows(axes, shape), shape, (*x.strides, *[x.strides[k] for k in axes]), frozen=True)
+
+
+@dataclass(frozen=True)
+class Windows(Indexed):
+    """Sliding windows: the view has one more axis for each of `axes`."""
+
+    axes: tuple[int, ...]
+    shape: Shape
+
+    def indices(self, parent: Shape) -> list[Value]:
+        indices = [ops.positions(self.shape, k) for k in range(len(parent))]
+        for offset, axis in enumerate(self.axes, len(parent)):
+            indices[axis] += ops.positions(self.shape, offset)
+        return indices
+
+    def on_array(self, parent: Array) -> Array:
+        strides = (*parent.strides, *[parent.strides[k] for k in self.axes])
+        return np.lib.stride_tricks.as_strided(parent, self.shape, strides, writeable=False)

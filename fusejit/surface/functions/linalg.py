@@ -1,0 +1,236 @@
+"""`np.linalg`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from fusejit import ops
+from fusejit.ir import Value, apply, apply_many
+from fusejit.ops import linalg
+from fusejit.ops.matmul import adjoint
+from fusejit.surface.functions.statistics import root, squared_modulus
+from fusejit.surface.functions.support import (
+    Traced,
+    converted,
+    inexact,
+    miniature,
+    new_array,
+    only_defaults,
+    reject,
+    require,
+    some_axes,
+    static,
+    traced,
+)
+from fusejit.surface.registry import implements
+from fusejit.tracing.tracer import wrap
+
+# NumPy exports the classes of its named results only by returning them.
+RESULTS: dict[str, Any] = {
+    name: type(getattr(np.linalg, name)(np.eye(1))) for name in ("slogdet", "eigh", "svd", "qr")
+}
+
+
+def _matrices(a: Traced, square: bool = True) -> Value:
+    x = inexact(a)
+    if x.ndim < 2 or x.dtype.itemsize == 2 or (square and x.shape[-1] != x.shape[-2]):
+        reject(np.linalg.inv, x)
+    return x.value  # type: ignore[no-any-return]
+
+
+def checked(op: linalg.Fallible, message: str, *inputs: Value) -> list[Value]:
+    *results, ok = apply_many(op, *inputs)
+    require(ok, LinAlgError, message)
+    return results
+
+
+def solved(op: linalg.Fallible, a: Traced, b: Traced) -> Value:
+    """A solver's result, for a right-hand side that is a vector or a stack of matrices."""
+    left, right = _matrices(a), inexact(b).value
+    if not right.ndim or right.shape[-2:][0] != left.shape[-1] or right.dtype.itemsize == 2:
+        reject(np.linalg.solve, wrap(left), wrap(right))
+    columns = right if right.ndim > 1 else ops.reshape(right, (right.size, 1))
+    dtype, stack = (
+        np.result_type(left.dtype, right.dtype),
+        np.broadcast_shapes(left.shape[:-2], columns.shape[:-2]),
+    )
+    operands = [ops.broadcast(ops.cast(x, dtype), stack + x.shape[-2:]) for x in (left, columns)]
+    (result,) = checked(op, "Singular matrix", *operands)
+    return result if right.ndim > 1 else ops.reshape(result, result.shape[:-1])
+
+
+@implements(np.linalg.solve)
+def solve(a: Traced, b: Traced) -> Traced:
+    return new_array(solved(linalg.Solve(), a, b))
+
+
+@implements(np.linalg.inv)
+def inv(a: Traced) -> Traced:
+    return new_array(*checked(linalg.Inv(), "Singular matrix", _matrices(a)))
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: Traced, /, *, upper: Any = False) -> Traced:
+    x = adjoint(_matrices(a)) if static(upper) else _matrices(a)
+    (factor,) = checked(linalg.Cholesky(), "Matrix is not positive definite", x)
+    return new_array(adjoint(factor) if static(upper) else factor)
+
+
+@implements(np.linalg.det)
+def det(a: Traced) -> Traced:
+    return wrap(apply(linalg.Det(), _matrices(a)))
+
+
+@implements(np.linalg.slogdet)
+def slogdet(a: Traced) -> Traced:
+    return RESULTS["slogdet"](*map(wrap, apply_many(linalg.Slogdet(), _matrices(a))))
+
+
+def _spectrum(a: Traced, side: str, vectors: bool) -> list[Traced]:
+    if side.upper() not in ("L", "U"):
+        reject(np.linalg.eigh, traced(a), side)
+    op = linalg.Eigh(side.upper() == "L", vectors)
+    return [new_array(result) for result in checked(op, "Eigenvalues did not converge", _matrices(a))]
+
+
+@implements(np.linalg.eigh)
+def eigh(a: Traced, UPLO: str = "L") -> Traced:
+    return RESULTS["eigh"](*_spectrum(a, UPLO, vectors=True))
+
+
+@implements(np.linalg.eigvalsh)
+def eigvalsh(a: Traced, UPLO: str = "L") -> Traced:
+    return _spectrum(a, UPLO, vectors=False)[0]
+
+
+@implements(np.linalg.svd)
+def svd(a: Traced, full_matrices: Any = True, compute_uv: Any = True, hermitian: Any = False) -> Traced:
+    only_defaults("svd", hermitian=static(hermitian))
+    op = linalg.Svd(bool(static(compute_uv)), bool(static(full_matrices)))
+    s, *factors = map(new_array, checked(op, "SVD did not converge", _matrices(a, square=False)))
+    return RESULTS["svd"](factors[0], s, factors[1]) if factors else s
+
+
+@implements(np.linalg.svdvals)
+def svdvals(x: Traced, /) -> Traced:
+    return svd(x, compute_uv=False)
+
+
+@implements(np.linalg.qr)
+def qr(a: Traced, mode: str = "reduced") -> Traced:
+    only_defaults("qr", mode=mode not in ("reduced", "r"))
+    q, r = map(new_array, apply_many(linalg.Qr(), _matrices(a, square=False)))
+    return r if mode == "r" else RESULTS["qr"](q, r)
+
+
+def _pseudo_inverse(a: Traced, cutoff: Any) -> tuple[Traced, Traced, Traced]:
+    """Also the singular values, and which of them count."""
+    u, s, vh = svd(a, full_matrices=False)
+    large = s > traced(cutoff)[..., None] * np.max(s, axis=-1, keepdims=True, initial=0)
+    return np.conjugate(vh).mT @ (np.where(large, 1 / s, 0)[..., None] * np.conjugate(u).mT), s, large
+
+
+@implements(np.linalg.pinv)
+def pinv(a: Traced, rcond: Any = None) -> Traced:
+    return _pseudo_inverse(a, 1e-15 if rcond is None else rcond)[0]
+
+
+@implements(np.linalg.lstsq)
+def lstsq(a: Traced, b: Traced, rcond: Any = None) -> Traced:
+    a, b = inexact(a), inexact(b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        reject(np.linalg.lstsq, a, b)
+    dtype, eps = np.result_type(a.dtype, b.dtype), np.finfo(np.float64).eps
+    real, (m, n) = np.finfo(dtype).dtype, a.shape
+    a, b = (converted(x, np.result_type(dtype, np.float64)) for x in (a, b))
+    inverse, s, large = _pseudo_inverse(a, eps * max(m, n) if rcond is None else eps if rcond < 0 else rcond)
+    x, rank = inverse @ b, large.sum(dtype=np.int32)
+    residuals = np.atleast_1d(squared_modulus(b - a @ x).sum(axis=0))[: None if m > n and rank == n else 0]
+    return converted(x, dtype), converted(residuals, real), rank, converted(s, real)
+
+
+@implements(np.linalg.matrix_rank)
+def matrix_rank(A: Traced, tol: Any = None) -> Traced:
+    x = traced(A)
+    if x.ndim < 2:
+        return int(np.any(x != 0))
+    s = svdvals(x)
+    if tol is None:
+        tol = s.max(axis=-1, initial=0) * (max(x.shape[-2:]) * np.finfo(s.dtype).eps)
+    return np.count_nonzero(s > traced(tol)[..., None], axis=-1)
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Traced, n: Any) -> Traced:
+    x, n = traced(a), static(n)
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2] or not isinstance(n, int | np.integer):
+        reject(np.linalg.matrix_power, x, n)
+    if n == 0:
+        return np.full_like(x, np.eye(x.shape[-1], dtype=x.dtype))
+    square, remaining, result = inv(x) if n < 0 else x, abs(int(n)), None
+    while remaining:
+        if remaining % 2:
+            result = square if result is None else result @ square
+        square, remaining = square @ square, remaining // 2
+    return result
+
+
+def _vector_norm(x: Traced, order: Any, axes: tuple[int, ...]) -> Traced:
+    if order in (None, 2):
+        return root(squared_modulus(x).sum(axes, keepdims=True))
+    if order in (np.inf, -np.inf):
+        return abs(x).max(axes, keepdims=True, initial=0) if order > 0 else abs(x).min(axes, keepdims=True)
+    if order == 0:
+        return (x != 0).sum(axes, x.real.dtype, keepdims=True)
+    total = (abs(x) ** order).sum(axes, keepdims=True)
+    return converted(
+        np.where(total == 0, 0, total ** (1 / order)) if order > 0 else total ** (1 / order), total.dtype
+    )
+
+
+def _matrix_norm(x: Traced, order: Any, rows: int, columns: int) -> Traced:
+    if order in (None, "fro", "f"):
+        return _vector_norm(x, 2, (rows, columns))
+    if order in (2, -2, "nuc"):
+        s = svdvals(np.moveaxis(x, (rows, columns), (-2, -1)))
+        return np.expand_dims(
+            _vector_norm(s, 1 if order == "nuc" else order * np.inf, (s.ndim - 1,))[..., 0], (rows, columns)
+        )
+    summed, compared = (rows, columns) if abs(order) == 1 else (columns, rows)
+    return _vector_norm(abs(x).sum(summed, keepdims=True), order * np.inf, (compared,))
+
+
+def _finished(result: Traced, axes: tuple[int, ...], keepdims: Any) -> Traced:
+    return result[()] if static(keepdims) else np.squeeze(result, axes)[()]
+
+
+@implements(np.linalg.norm)
+def norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Traced:
+    x, order = inexact(x), static(ord)
+    with np.errstate(all="ignore"):
+        np.linalg.norm(miniature(x), order, static(axis))
+    axes = some_axes(axis, x.ndim)
+    result = _matrix_norm(x, order, axes[0], axes[1]) if len(axes) == 2 else _vector_norm(x, order, axes)
+    return _finished(result, axes, keepdims)
+
+
+@implements(np.linalg.cond)
+def cond(x: Traced, p: Any = None) -> Traced:
+    only_defaults("cond", p=static(p) not in (None, 2))
+    s = svdvals(x)
+    return np.where(s[..., 0] == 0, np.inf, s[..., 0] / s[..., -1])[()]
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Traced, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Traced:
+    x = inexact(x)
+    axes = some_axes(axis, x.ndim)
+    return _finished(_vector_norm(x, static(ord), axes), axes, keepdims)
+
+
+@implements(np.linalg.matrix_norm)
+def matrix_norm(x: Traced, /, *, keepdims: Any = False, ord: Any = "fro") -> Traced:
+    return norm(x, ord, (-2, -1), keepdims)

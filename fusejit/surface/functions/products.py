@@ -1,0 +1,172 @@
+"""Matrix and tensor products."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.ir import Value
+from fusejit.ops import matmul as matrices
+from fusejit.surface.functions.support import (
+    Traced,
+    deliver,
+    miniature,
+    new_array,
+    one_axis,
+    order_of,
+    reject,
+    some_axes,
+    static,
+    traced,
+)
+from fusejit.surface.registry import implements
+from fusejit.tracing.tracer import wrap
+
+
+def _broadcastable(*shapes: tuple[int, ...]) -> bool:
+    return all(len(set(extents) - {1}) <= 1 for extents in zip(*map(reversed, shapes), strict=False))
+
+
+@implements(np.matmul, np.linalg.matmul)
+def matmul(x1: Traced, x2: Traced, /, out: Any = None, *, dtype: Any = None) -> Traced:
+    a, b = traced(x1), traced(x2)
+    if not (
+        a.ndim and b.ndim and a.shape[-1] == b.shape[-2:][0] and _broadcastable(a.shape[:-2], b.shape[:-2])
+    ):
+        reject(np.matmul, a, b)
+    sample = np.matmul(miniature(a), miniature(b), dtype=dtype)
+    left, right = (ops.cast(x.value, sample.dtype) for x in (a, b))
+    product = matrices.matmul(
+        left if a.ndim > 1 else ops.reshape(left, (1, a.size)),
+        right if b.ndim > 1 else ops.reshape(right, (b.size, 1)),
+    )
+    shape = (*product.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+    return deliver(wrap(ops.reshape(product, shape), order=order_of(sample)), out, "same_kind")
+
+
+def _contracted(a: Traced, b: Traced, of_a: tuple[int, ...], of_b: tuple[int, ...]) -> Value:
+    dtype = np.dot(np.zeros(1, a.dtype), np.zeros(1, b.dtype)).dtype
+    free_a, free_b = ([k for k in range(x.ndim) if k not in axes] for x, axes in ((a, of_a), (b, of_b)))
+    rows, columns = [a.shape[k] for k in free_a], [b.shape[k] for k in free_b]
+    inner = math.prod(a.shape[k] for k in of_a)
+    left = ops.reshape(ops.transpose(ops.cast(a.value, dtype), [*free_a, *of_a]), (math.prod(rows), inner))
+    right = ops.reshape(
+        ops.transpose(ops.cast(b.value, dtype), [*of_b, *free_b]), (inner, math.prod(columns))
+    )
+    return ops.reshape(matrices.matmul(left, right), (*rows, *columns))
+
+
+@implements(np.dot, method="dot")
+def dot(a: Traced, b: Traced, out: Any = None) -> Traced:
+    a, b = traced(a), traced(b)
+    if not (a.ndim and b.ndim):
+        return deliver(wrap((a * b).value, order=order_of(np.dot(miniature(a), miniature(b)))), out, "no")
+    if a.shape[-1] != b.shape[-2:][0]:
+        reject(np.dot, a, b)
+    return deliver(wrap(_contracted(a, b, (a.ndim - 1,), (max(b.ndim - 2, 0),))), out, "no")
+
+
+@implements(np.inner)
+def inner(a: Traced, b: Traced, /) -> Traced:
+    a, b = traced(a), traced(b)
+    if not (a.ndim and b.ndim):
+        return dot(a, b)
+    if a.shape[-1] != b.shape[-1]:
+        reject(np.inner, a, b)
+    return wrap(_contracted(a, b, (a.ndim - 1,), (b.ndim - 1,)))
+
+
+@implements(np.tensordot, np.linalg.tensordot)
+def tensordot(a: Traced, b: Traced, axes: Any = 2) -> Traced:
+    a, b, axes = traced(a), traced(b), static(axes)
+    pairs: Any = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    of_a, of_b = some_axes(pairs[0], a.ndim), some_axes(pairs[1], b.ndim)
+    if [a.shape[k] for k in of_a] != [b.shape[k] for k in of_b]:
+        reject(np.tensordot, a, b, axes)
+    return new_array(_contracted(a, b, of_a, of_b))
+
+
+def _conjugate(x: Traced) -> Traced:
+    return np.conjugate(x) if x.dtype.kind == "c" else x
+
+
+@implements(np.vdot)
+def vdot(a: Traced, b: Traced, /) -> Traced:
+    a, b = np.ravel(traced(a)), np.ravel(traced(b))
+    return dot(_conjugate(a), b.reshape(a.size))
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Traced, x2: Traced, /, out: Any = None, *, axis: Any = -1, keepdims: Any = False) -> Traced:
+    a, b = (np.moveaxis(traced(x), static(axis), -1) for x in (x1, x2))
+    if a.shape[-1] != b.shape[-1]:
+        reject(np.vecdot, a, b)
+    result = matmul(_conjugate(a)[..., None, :], b[..., None])[..., 0, 0]
+    return deliver(np.expand_dims(result, axis) if static(keepdims) else result[()], out, "same_kind")
+
+
+def matvec(x1: Traced, x2: Traced, /, out: Any = None) -> Traced:
+    return deliver(matmul(x1, traced(x2)[..., :, None])[..., 0], out, "same_kind")
+
+
+def vecmat(x1: Traced, x2: Traced, /, out: Any = None) -> Traced:
+    return deliver(matmul(_conjugate(traced(x1))[..., None, :], x2)[..., 0, :], out, "same_kind")
+
+
+for _function in (matvec, vecmat):
+    if hasattr(np, _function.__name__):  # since NumPy 2.2
+        implements(getattr(np, _function.__name__))(_function)
+
+
+@implements(np.linalg.outer)
+def outer_of_vectors(x1: Traced, x2: Traced, /) -> Traced:
+    if np.ndim(x1) != 1 or np.ndim(x2) != 1:
+        reject(np.linalg.outer, traced(x1), traced(x2))
+    return outer(x1, x2)
+
+
+@implements(np.outer)
+def outer(a: Traced, b: Traced, out: Any = None) -> Traced:
+    return deliver(np.ravel(traced(a))[:, None] * np.ravel(traced(b)), out, "same_kind")
+
+
+@implements(np.kron)
+def kron(a: Traced, b: Traced) -> Traced:
+    a, b = traced(a), traced(b)
+    ndim = max(a.ndim, b.ndim)
+    of_a, of_b = ((1,) * (ndim - x.ndim) + x.shape for x in (a, b))
+    spread_a = a.reshape([k for extent in of_a for k in (extent, 1)])
+    spread_b = b.reshape([k for extent in of_b for k in (1, extent)])
+    return wrap(ops.reshape((spread_a * spread_b).value, [m * n for m, n in zip(of_a, of_b, strict=True)]))
+
+
+@implements(np.cross, np.linalg.cross)
+def cross(
+    a: Traced, b: Traced, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None
+) -> Traced:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = np.moveaxis(traced(a), static(axisa), -1), np.moveaxis(traced(b), static(axisb), -1)
+    # NumPy decides whether vectors of length two are still allowed.
+    np.cross(np.zeros(a.shape[-1], a.dtype), np.zeros(b.shape[-1], b.dtype))
+    u, v = ([x[..., k] if k < x.shape[-1] else 0 for k in range(3)] for x in (a, b))
+    components = [u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    if a.shape[-1] == b.shape[-1] == 2:
+        return new_array(traced(components[2]).value)
+    result = new_array(traced(np.stack(components, axis=-1)).value)
+    return np.moveaxis(result, -1, one_axis(axisc, result.ndim))
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any, *, out: Any = None) -> Traced:
+    factors = [traced(x) for x in arrays]
+    if len(factors) < 2 or (len(factors) > 2 and any(x.ndim != 2 for x in factors[1:-1])):
+        reject(np.linalg.multi_dot, factors)
+    while len(factors) > 2:
+        # Removing the longest inner extent first keeps the intermediates small.
+        k = max(range(len(factors) - 1), key=lambda k: factors[k].shape[-1])
+        factors[k : k + 2] = [dot(*factors[k : k + 2])]
+    return dot(factors[0], factors[1], out)

@@ -1,0 +1,205 @@
+"""`scipy.linalg` for single matrices, and `scipy.spatial.distance`.
+
+The `overwrite_*` options permit writes that they do not require, and none happens.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.ir import apply
+from fusejit.ops.linalg import Expm, SolveTriangular
+from fusejit.surface.functions import linalg
+from fusejit.surface.functions.statistics import root
+from fusejit.surface.functions.support import (
+    Traced,
+    converted,
+    inexact,
+    new_array,
+    only_defaults,
+    require,
+    static,
+    traced,
+)
+from fusejit.surface.registry import implements
+from fusejit.tracing.trace import refuse
+
+
+def _finite(a: Traced, check_finite: Any) -> Traced:
+    x = traced(a)
+    if x.ndim > 2 or x.dtype.itemsize < 4:
+        raise refuse(
+            "scipy.linalg is compiled only for single matrices of 32 bits or more.", "Use np.linalg."
+        )
+    if static(check_finite):
+        require(np.isfinite(x), ValueError, "array must not contain infs or NaNs")
+    return inexact(x)
+
+
+def _square(a: Traced, check_finite: Any) -> Traced:
+    x = _finite(a, check_finite)
+    if x.ndim != 2 or x.shape[0] != x.shape[1]:
+        raise ValueError(f"expected a square matrix, not an array of shape {x.shape}")
+    return x
+
+
+def _laid_out(x: Traced, function: str, *sample: Any) -> Traced:
+    """In the memory order that this version of SciPy gives."""
+    result = getattr(sys.modules["scipy.linalg"], function)(*sample)
+    return x.copy("C" if result.flags.c_contiguous else "F")
+
+
+@implements("scipy.linalg.cholesky")
+def cholesky(a: Traced, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+    factor = linalg.cholesky(_square(a, check_finite), upper=not static(lower))
+    return _laid_out(factor, "cholesky", np.eye(2))
+
+
+@implements("scipy.linalg.cho_factor")
+def cho_factor(a: Traced, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+    """The other triangle, which SciPy leaves unspecified, is the input's."""
+    factor, lower = cholesky(a, lower, check_finite=check_finite), static(lower)
+    rest = np.triu(traced(a), 1) if lower else np.tril(traced(a), -1)
+    return _laid_out(factor + rest.astype(factor.dtype), "cholesky", np.eye(2)), lower
+
+
+@implements("scipy.linalg.solve_triangular")
+def solve_triangular(
+    a: Traced,
+    b: Traced,
+    trans: Any = 0,
+    lower: Any = False,
+    unit_diagonal: Any = False,
+    overwrite_b: Any = False,
+    check_finite: Any = True,
+) -> Traced:
+    x, trans, lower = _square(a, check_finite), static(trans), bool(static(lower))
+    if trans not in (0, 1, 2, "N", "T", "C"):
+        raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
+    if trans not in (0, "N"):
+        x, lower = (x if trans in (1, "T") else np.conjugate(x)).T, not lower
+    if static(unit_diagonal):
+        x = x.copy()
+        np.fill_diagonal(x, 1)
+    result = new_array(linalg.solved(SolveTriangular(lower), x, _finite(b, check_finite)))
+    return _laid_out(result, "solve_triangular", np.eye(2), np.eye(2))
+
+
+@implements("scipy.linalg.cho_solve")
+def cho_solve(c_and_lower: Any, b: Traced, overwrite_b: Any = False, check_finite: Any = True) -> Traced:
+    factor, lower = c_and_lower
+    first, second = ("N", "C") if static(lower) else ("C", "N")
+    halfway = solve_triangular(factor, b, first, lower, check_finite=check_finite)
+    result = solve_triangular(factor, halfway, second, lower, check_finite=False)
+    return _laid_out(result, "cho_solve", (np.eye(2), True), np.eye(2))
+
+
+@implements("scipy.linalg.solve")
+def solve(
+    a: Traced,
+    b: Traced,
+    lower: Any = False,
+    overwrite_a: Any = False,
+    overwrite_b: Any = False,
+    check_finite: Any = True,
+    assume_a: Any = None,
+) -> Traced:
+    if assume_a in ("pos", "positive definite"):
+        return cho_solve(
+            (cholesky(a, lower, check_finite=check_finite), lower), b, check_finite=check_finite
+        ).copy()
+    only_defaults("scipy.linalg.solve", assume_a=assume_a not in (None, "gen", "general"))
+    return linalg.solve(_square(a, check_finite), _finite(b, check_finite))
+
+
+@implements("scipy.linalg.inv")
+def inv(a: Traced, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+    return linalg.inv(_square(a, check_finite))
+
+
+@implements("scipy.linalg.det")
+def det(a: Traced, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+    x = _square(a, check_finite)
+    return converted(linalg.det(x), np.result_type(x.dtype, np.float64))
+
+
+@implements("scipy.linalg.expm")
+def expm(A: Traced) -> Traced:
+    x = _finite(A, check_finite=False)
+    if x.ndim != 2 or x.shape[0] != x.shape[1]:
+        raise refuse("scipy.linalg.expm is compiled only for a square matrix.")
+    return new_array(apply(Expm(), x.value))
+
+
+@implements("scipy.linalg.block_diag")
+def block_diag(*arrs: Traced) -> Traced:
+    blocks = [np.atleast_2d(traced(x)) for x in arrs]
+    if any(x.ndim > 2 for x in blocks):
+        raise refuse("scipy.linalg.block_diag is compiled only for single matrices.")
+    corners = np.cumsum([(0, 0), *[x.shape for x in blocks]], axis=0).tolist()
+    result = new_array(ops.const(0, np.result_type(*[x.dtype for x in blocks]), tuple(corners[-1])))
+    for x, ((top, left), (bottom, right)) in zip(blocks, pairwise(corners), strict=True):
+        result[top:bottom, left:right] = x
+    return result
+
+
+@implements("scipy.linalg.toeplitz")
+def toeplitz(c: Traced, r: Any = None) -> Traced:
+    column = traced(c)
+    row = column.conj() if r is None else traced(r)
+    if column.ndim != 1 or row.ndim != 1 or not (column.size and row.size):
+        raise refuse("scipy.linalg.toeplitz is compiled only for vectors.")
+    diagonals = np.concatenate([column[::-1], row[1:]])
+    return np.lib.stride_tricks.sliding_window_view(diagonals, row.size)[::-1].copy()
+
+
+def _distances(differences: Traced, metric: Any) -> Traced:
+    only_defaults(
+        "cdist or pdist", metric=metric not in ("euclidean", "sqeuclidean", "cityblock", "chebyshev")
+    )
+    if metric in ("cityblock", "chebyshev"):
+        return abs(differences).sum(-1) if metric == "cityblock" else abs(differences).max(-1, initial=0)
+    squares = (differences * differences).sum(-1)
+    return root(squares) if metric == "euclidean" else squares
+
+
+def _points(x: Traced) -> Traced:
+    if traced(x).ndim != 2:
+        raise ValueError("the points must be given as a 2-dimensional array.")
+    return converted(traced(x), np.float64)
+
+
+@implements("scipy.spatial.distance.cdist")
+def cdist(XA: Traced, XB: Traced, metric: Any = "euclidean") -> Traced:
+    a, b = _points(XA), _points(XB)
+    if a.shape[1] != b.shape[1]:
+        raise ValueError("XA and XB must have the same number of columns (i.e. feature dimension.)")
+    return _distances(a[:, None] - b, metric).copy()
+
+
+@implements("scipy.spatial.distance.squareform")
+def squareform(X: Traced) -> Traced:
+    x = traced(X)
+    if x.ndim == 2 and len(x) == x.shape[1]:
+        is_valid = (x == x.T).all() & (np.diagonal(x) == 0).all()
+        require(is_valid, ValueError, "a distance matrix must be symmetric, with a zero diagonal.")
+        return x[np.triu_indices(len(x), 1)]
+    side = math.isqrt(2 * x.size) + 1
+    if x.ndim != 1 or side * (side - 1) != 2 * x.size:
+        raise ValueError(f"an array of shape {x.shape} is neither a distance matrix nor its condensed form.")
+    places = np.zeros((side, side), np.intp)
+    places[np.triu_indices(side, 1)] = np.arange(1, x.size + 1)
+    return np.pad(x, (1, 0))[places + places.T]
+
+
+@implements("scipy.spatial.distance.pdist")
+def pdist(X: Traced, metric: Any = "euclidean") -> Traced:
+    x = _points(X)
+    first, second = np.triu_indices(len(x), 1)
+    return _distances(x[first] - x[second], metric)

@@ -1,0 +1,162 @@
+"""Functions that are indexing under another name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.ir.affine import row_major_strides
+from fusejit.surface.functions import indexing
+from fusejit.surface.functions.support import (
+    Traced,
+    along,
+    deliver,
+    miniature,
+    one_axis,
+    reject,
+    require,
+    static,
+    traced,
+    written,
+)
+from fusejit.surface.registry import implements
+from fusejit.tracing.tracer import wrap
+
+
+def _by_mode(index: Traced, extent: int, mode: Any) -> Traced:
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"clipmode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
+    index = traced(index).astype(np.intp, casting="same_kind" if index.size else "unsafe")
+    return (
+        index
+        if mode == "raise"
+        else index % max(extent, 1)
+        if mode == "wrap"
+        else np.clip(index, 0, extent - 1)
+    )
+
+
+@implements(np.take, method="take")
+def take(a: Traced, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Traced:
+    x = traced(a)
+    x, axis = (np.ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
+    taken = indexing.get_item(x, along(axis, _by_mode(traced(indices), x.shape[axis], mode)))
+    return deliver(wrap(taken.value), out, "safe")
+
+
+def _along_axis_key(x: Traced, indices: Any, axis: int) -> tuple[Traced, ...]:
+    index = traced(indices)
+    if index.ndim != x.ndim or index.dtype.kind not in "iu":
+        reject(np.take_along_axis, x, index, axis)
+    return tuple(index if k == axis else grid for k, grid in enumerate(np.indices(x.shape, sparse=True)))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Traced, indices: Traced, axis: Any = -1) -> Traced:
+    x = traced(arr)
+    x, axis = (np.ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
+    return indexing.get_item(x, _along_axis_key(x, indices, axis))
+
+
+@implements(np.put_along_axis)
+def put_along_axis(arr: Traced, indices: Traced, values: Any, axis: Any) -> None:
+    x = written(arr)
+    if axis is None:
+        put(x, indices, np.broadcast_to(traced(values), traced(indices).shape))
+    else:
+        indexing.set_item(x, _along_axis_key(x, indices, one_axis(axis, x.ndim)), values)
+
+
+@implements(np.put, method="put")
+def put(a: Traced, ind: Any, v: Any, mode: Any = "raise") -> None:
+    flat, index = written(a).flatten(), np.ravel(_by_mode(traced(ind), a.size, mode))
+    if traced(v).size:
+        indexing.set_item(flat, index, np.resize(traced(v), index.shape))
+        a[...] = flat.reshape(a.shape)
+
+
+@implements(np.putmask)
+def putmask(a: Traced, /, mask: Traced, values: Any) -> None:
+    x, chosen = written(a), traced(mask)
+    if chosen.size != x.size:
+        raise ValueError("putmask: mask and data must be the same size")
+    new = np.resize(
+        traced(values).astype(x.dtype, casting="safe" if isinstance(values, np.ndarray) else "unsafe"),
+        x.shape,
+    )
+    x[...] = np.where(chosen.reshape(x.shape), new, x)
+
+
+@implements(np.choose, method="choose")
+def choose(a: Traced, choices: Any, out: Any = None, mode: Any = "raise") -> Traced:
+    index = _by_mode(traced(a), len(choices), mode)
+    require((index >= 0) & (index < len(choices)), ValueError, "invalid entry in choice array")
+    return deliver(np.select([index == k for k in range(len(choices))], list(choices), False)[()], out)
+
+
+@implements(np.compress)
+def compress(condition: Traced, a: Traced, axis: Any = None) -> Traced:
+    return take(a, nonzero(condition)[0], axis)
+
+
+@implements(method="compress")
+def compress_method(a: Traced, condition: Traced, axis: Any = None) -> Traced:
+    return compress(condition, a, axis)
+
+
+@implements(np.nonzero, method="nonzero")
+def nonzero(a: Traced) -> tuple[Traced, ...]:
+    np.nonzero(miniature(traced(a)))
+    return indexing.nonzero(np.atleast_1d(traced(a)))
+
+
+@implements(np.flatnonzero)
+def flatnonzero(a: Traced) -> Traced:
+    return nonzero(np.ravel(traced(a)))[0]
+
+
+@implements(np.argwhere)
+def argwhere(a: Traced) -> Traced:
+    x = traced(a)
+    return np.stack(nonzero(np.atleast_1d(x)))[: x.ndim].T
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Traced, shape: Any, order: Any = "C") -> tuple[Traced, ...]:
+    index, shape = traced(indices), tuple(np.atleast_1d(static(shape)).tolist())
+    np.unravel_index(miniature(index), shape, order)
+    flat, turn = ops.cast(index.value, np.intp), 1 if order == "C" else -1
+    require((flat >= 0) & (flat < np.prod(shape)), ValueError, f"an index is out of bounds for shape {shape}")
+    strides = row_major_strides(shape[::turn])[::turn]
+    return tuple(wrap(flat // stride % extent) for stride, extent in zip(strides, shape, strict=True))
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: Any = "C") -> Traced:
+    indices, dims = [traced(index) for index in multi_index], tuple(np.atleast_1d(static(dims)).tolist())
+    np.ravel_multi_index([np.zeros(1, index.dtype) for index in indices], dims, mode, order)
+    turn, flat = 1 if order == "C" else -1, 0
+    modes = [mode] * len(dims) if isinstance(mode, str) else mode
+    for index, extent, way in list(zip(indices, dims, modes, strict=True))[::turn]:
+        index = _by_mode(index, extent, way)
+        require((index >= 0) & (index < extent), ValueError, "invalid entry in coordinates array")
+        flat = flat * extent + index
+    return flat
+
+
+@implements(np.ix_)
+def open_mesh(*args: Traced) -> tuple[Traced, ...]:
+    vectors = [traced(x) for x in args]
+    if any(x.ndim != 1 for x in vectors):
+        raise ValueError("Cross index must be 1 dimensional")
+    vectors = [nonzero(x)[0] if x.dtype == bool else x if x.size else x.astype(np.intp) for x in vectors]
+    return tuple(
+        x.reshape([x.size if j == k else 1 for j in range(len(args))]) for k, x in enumerate(vectors)
+    )
+
+
+@implements(np.extract)
+def extract(condition: Traced, arr: Traced) -> Traced:
+    return compress(traced(condition).ravel(), arr)

@@ -1,0 +1,71 @@
+"""What a call would run, found without changing its arguments and without a GPU."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusejit.capture.calls import Arguments, trace_call, tracing
+from fusejit.compiler.program import Options
+from fusejit.errors import TraceError
+from fusejit.plans.steps import Run, Segment, Step
+from fusejit.tracing.trace import Trace
+from fusejit.transforms.dispatch import Compiled, check_backend
+from fusejit.transforms.pullbacks import Pullback
+
+
+@dataclass
+class Inspection:
+    """`segments` run in order, with a guard between each and the next; each has `.graph` and `.program`."""
+
+    name: str
+    backend: str
+    segments: list[Segment] = field(default_factory=list)
+    saved: tuple[Any, ...] = ()  # the arrays that a pullback holds
+    fallback: str | None = None
+    retrace_reason: str | None = None
+    steps: list[Step] = field(default_factory=list)  # the host's, whose first slots hold the arguments
+
+
+def inspect_call(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str | None = None
+) -> Inspection:
+    """`function` is plain, jitted, a gradient or a pullback."""
+    check_backend(backend)
+    saved: tuple[Any, ...] = ()
+    if isinstance(function, types.MethodType) and isinstance(function.__func__, Compiled):
+        function, args = function.__func__, (function.__self__, *args)
+    if isinstance(function, Pullback):
+        saved = function.saved
+        function, args, kwargs = function.backward, function.backward_arguments(*args, **kwargs), {}
+    compiled = function if isinstance(function, Compiled) else Compiled(function)
+    arguments, backend = Arguments(args, kwargs), backend or compiled.backend
+
+    # Values that Python forces are computed wherever the arrays are.
+    trace = Trace("numpy" if backend == "numpy" else None, compiled.fastmath)
+    trace.is_rehearsal = True
+    try:
+        with tracing(trace):
+            trace_call(
+                trace, compiled.function, compiled.transform, arguments, compiled.definition
+            ).rehearse()
+    except Exception as error:
+        refusal = trace.failure or (error if isinstance(error, TraceError) else None)
+        # Any other error is the function's own, unless a call has shown that the plain function runs.
+        cause = str(refusal) if refusal else compiled.history(arguments).fallback
+        if cause is None or not compiled.has_plain_form:
+            raise
+        return Inspection(compiled.label, backend or "cpu", fallback=cause)
+    trace.environment.rollback()
+
+    backend = backend or trace.options.backend
+    # The emulator's programs hold the kernels that a GPU would run, and ask for no device.
+    planned = "cuda-emulator" if backend == "cuda" and not trace.on_device else backend
+    options = Options(planned, trace.on_device, compiled.fastmath)
+    traced = [step.segment for step in trace.recording.steps if isinstance(step, Run)]
+    segments = [Segment(each.graph, each.strides, options, each.overwrite) for each in traced]
+    reason = trace.retrace_reason or compiled.history(arguments).retrace_reason
+    return Inspection(
+        compiled.label, backend, segments, saved, retrace_reason=reason, steps=trace.recording.steps
+    )
