@@ -104,6 +104,7 @@ def linspace(
     first, last = conversion.asarray(start, working), conversion.asarray(stop, working)
     delta, gaps = last - first, count - 1 if endpoint else count
     counts = np.arange(count, dtype=working).reshape((-1,) + (1,) * delta.ndim)
+    step: Tracer | float
     if gaps > 0:
         step = delta / gaps
         # A step that underflows to zero would lose the whole range.

@@ -48,14 +48,14 @@ def copy_order(shape: Shape, strides: Strides) -> Order:
 
 @lru_cache(maxsize=1024)
 def elementwise_order(layouts: tuple[Layout, ...]) -> Order:
-    """The order of a ufunc's result, asked of NumPy's iterator on miniatures of the operands."""
-    miniatures = []
+    """The order of a ufunc's result, asked of NumPy's iterator on small samples of the operands."""
+    samples = []
     for shape, strides in layouts:
         sizes = sorted({0, *map(abs, strides)})
         ranks = tuple(sizes.index(abs(stride)) for stride in strides)
         small = tuple(2 if n > 1 else 1 for n in shape)
-        miniatures.append(np.ndarray(small, np.uint8, bytes(sum(ranks) + 1), strides=ranks))
-    result = np.nditer([*miniatures[:31], None]).operands[-1]
+        samples.append(np.ndarray(small, np.uint8, bytes(sum(ranks) + 1), strides=ranks))
+    result = np.nditer([*samples[:31], None]).operands[-1]
     return copy_order(result.shape, result.strides)
 
 

@@ -6,7 +6,7 @@ import enum
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -50,6 +50,22 @@ class Tracer(Operand):
         "lenses",
         "storage",
     )
+
+    if TYPE_CHECKING:  # the operators and methods that give an array
+
+        def _operator(self, other: object, /) -> Tracer: ...
+        def _unary(self) -> Tracer: ...
+        def _method(self, *args: object, **options: object) -> Tracer: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _operator
+        __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __pow__ = __rpow__ = _operator
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _operator
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _operator
+        __neg__ = __abs__ = __invert__ = _unary
+        all = any = astype = conj = copy = cumsum = flatten = max = min = ravel = reshape = _method
+        sum = swapaxes = transpose = _method
+        T: Tracer
+        mT: Tracer
 
     def __init__(
         self,
@@ -201,23 +217,26 @@ class Tracer(Operand):
         return fusejit.surface.attributes.get_attribute(self, name)
 
     @property
-    def real(self) -> Any:
-        return fusejit.surface.shaping.real(self)
+    def real(self) -> Tracer:
+        part: Tracer = fusejit.surface.shaping.real(self)
+        return part
 
     @real.setter
     def real(self, value: Any) -> None:
         self.real[...] = value
 
     @property
-    def imag(self) -> Any:
-        return fusejit.surface.shaping.imag(self)
+    def imag(self) -> Tracer:
+        part: Tracer = fusejit.surface.shaping.imag(self)
+        return part
 
     @imag.setter
     def imag(self, value: Any) -> None:
         self.imag[...] = value
 
-    def __getitem__(self, key: Any) -> Any:
-        return fusejit.surface.subscripts.get_item(self, key)
+    def __getitem__(self, key: object) -> Tracer:
+        item: Tracer = fusejit.surface.subscripts.get_item(self, key)
+        return item
 
     def __setitem__(self, key: Any, value: Any) -> None:
         fusejit.surface.subscripts.set_item(self, key, value)
@@ -230,7 +249,7 @@ class Tracer(Operand):
     def __len__(self) -> int:
         return self.shape[0] if self.shape else len(self.example())
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Tracer]:
         return map(self.__getitem__, range(self.shape[0])) if self.shape else iter(self.example())
 
     def __contains__(self, item: Any) -> bool:

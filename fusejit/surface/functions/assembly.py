@@ -16,11 +16,11 @@ from fusejit.surface.functions.support import (
     Traced,
     deliver,
     like,
-    miniature,
     new_array,
     one_axis,
     order_of,
     reject,
+    small_like,
     static,
     traced,
 )
@@ -61,7 +61,7 @@ def concatenate(
     if len({resized(x.shape, axis, 0) for x in pieces}) > 1:
         reject(np.concatenate, pieces, axis)
     target = out.dtype if out is not None and dtype is None else dtype
-    sample = np.concatenate([miniature(x) for x in pieces], axis, dtype=target, casting=casting)
+    sample = np.concatenate([small_like(x) for x in pieces], axis, dtype=target, casting=casting)
     joined = ops.concatenate([ops.cast(x.value, sample.dtype) for x in pieces], axis)
     return deliver(new_array(joined, order_of(sample)), out)
 
@@ -182,7 +182,7 @@ def tile(A: Traced, reps: Any) -> Traced:
     spread = ops.reshape(x.value, [k for extent in extents for k in (1, extent)])
     pairs = list(zip(counts, extents, strict=True))
     value = ops.reshape(ops.broadcast(spread, sum(pairs, ())), [math.prod(pair) for pair in pairs])
-    return new_array(value, order_of(np.tile(miniature(x), np.minimum(counts, 2))))
+    return new_array(value, order_of(np.tile(small_like(x), np.minimum(counts, 2))))
 
 
 @implements(np.repeat, method="repeat")

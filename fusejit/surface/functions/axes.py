@@ -14,7 +14,7 @@ from fusejit.ir import Array, Shape, Value
 from fusejit.surface.functions.support import (
     Traced,
     along,
-    hollow,
+    dummy_like,
     one_axis,
     only_defaults,
     reject,
@@ -29,7 +29,7 @@ from fusejit.tracing.lenses import Indexed
 @implements(np.squeeze, method="squeeze")
 def squeeze(a: Traced, axis: Any = None) -> Traced:
     x = traced(a)
-    shape = np.squeeze(hollow(x), static(axis)).shape
+    shape = np.squeeze(dummy_like(x), static(axis)).shape
     if shape != x.shape:
         return x.reshape(shape)
     return a if isinstance(a, np.generic) else x
@@ -38,7 +38,7 @@ def squeeze(a: Traced, axis: Any = None) -> Traced:
 @implements(np.expand_dims)
 def expand_dims(a: Traced, axis: Any) -> Traced:
     x = traced(a)
-    return x.reshape(np.expand_dims(hollow(x), static(axis)).shape)
+    return x.reshape(np.expand_dims(dummy_like(x), static(axis)).shape)
 
 
 @implements(np.swapaxes, method="swapaxes")
@@ -89,7 +89,7 @@ def fliplr(m: Traced) -> Traced:
 @implements(np.rot90)
 def rot90(m: Traced, k: Any = 1, axes: Any = (0, 1)) -> Traced:
     x, turns = traced(m), static(k) % 4
-    np.rot90(hollow(x), turns, static(axes))
+    np.rot90(dummy_like(x), turns, static(axes))
     first, second = some_axes(axes, x.ndim)
     flipped = flip(x, [(), (second,), (first, second), (first,)][turns])
     return swapaxes(flipped, first, second) if turns % 2 else flipped
@@ -97,7 +97,7 @@ def rot90(m: Traced, k: Any = 1, axes: Any = (0, 1)) -> Traced:
 
 def _at_least(function: Callable[..., Any]) -> Callable[..., Traced]:
     def at_least(*arys: Traced) -> Traced:
-        shaped = [(x, function(hollow(x)).shape) for x in map(traced, arys)]
+        shaped = [(x, function(dummy_like(x)).shape) for x in map(traced, arys)]
         results = tuple(x if shape == x.shape else x.reshape(shape) for x, shape in shaped)
         return results[0] if len(results) == 1 else results
 
@@ -112,21 +112,21 @@ implements(np.atleast_3d)(_at_least(np.atleast_3d))
 @implements(np.array_split)
 def array_split(ary: Traced, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
     x, cuts = traced(ary), static(indices_or_sections)
-    lengths = [part.shape[axis] for part in np.array_split(hollow(x), cuts, static(axis))]
+    lengths = [part.shape[axis] for part in np.array_split(dummy_like(x), cuts, static(axis))]
     edges = [0, *(cuts if np.ndim(cuts) else np.cumsum(lengths[:-1]).tolist()), None]
     return [x[along(one_axis(axis, x.ndim), slice(*span))] for span in pairwise(edges)]
 
 
 @implements(np.split)
 def split(ary: Traced, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
-    np.split(hollow(traced(ary)), static(indices_or_sections), static(axis))
+    np.split(dummy_like(traced(ary)), static(indices_or_sections), static(axis))
     return array_split(ary, indices_or_sections, axis)
 
 
 def _splitting(function: Callable[..., Any], axis: int) -> Callable[..., Traced]:
     def split_along(ary: Traced, indices_or_sections: Any) -> list[Traced]:
         x = traced(ary)
-        function(hollow(x), static(indices_or_sections))
+        function(dummy_like(x), static(indices_or_sections))
         return array_split(x, indices_or_sections, min(axis, x.ndim - 1))
 
     return split_along
@@ -157,8 +157,11 @@ def meshgrid(*xi: Traced, copy: Any = True, sparse: Any = False, indexing: str =
     vectors = [traced(x) for x in xi]
     if indexing not in ("xy", "ij"):
         reject(np.meshgrid, *vectors, indexing=indexing)
-    shapes = [x.shape for x in np.meshgrid(*map(hollow, vectors), copy=False, sparse=True, indexing=indexing)]  # type: ignore[call-overload, unused-ignore]
-    grids = [x.reshape(shape) for x, shape in zip(vectors, shapes, strict=True)]
+    places = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
+    grids = [
+        x.reshape([x.size if k == place else 1 for k in range(len(xi))])
+        for x, place in zip(vectors, places, strict=True)
+    ]
     grids = grids if static(sparse) else list(broadcast_arrays(*grids))
     container: Any = type(np.meshgrid([0], copy=bool(copy), sparse=bool(sparse)))
     return container(x.copy() if static(copy) else x for x in grids)
@@ -170,7 +173,7 @@ def sliding_window_view(
 ) -> Traced:
     only_defaults("sliding_window_view", writeable=static(writeable))
     x, window_shape, axis = traced(x), static(window_shape), static(axis)
-    shape = np.lib.stride_tricks.sliding_window_view(hollow(x), window_shape, axis).shape
+    shape = np.lib.stride_tricks.sliding_window_view(dummy_like(x), window_shape, axis).shape
     axes = tuple(range(x.ndim) if axis is None else [k % x.ndim for k in np.atleast_1d(axis).tolist()])
     return x.through(Windows(axes, shape), shape, (*x.strides, *[x.strides[k] for k in axes]), frozen=True)
 

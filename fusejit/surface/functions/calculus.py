@@ -13,7 +13,7 @@ from fusejit.surface.functions.support import (
     Traced,
     along,
     converted,
-    hollow,
+    dummy_like,
     inexact,
     one_axis,
     reject,
@@ -162,7 +162,7 @@ def interp(
 def _slide(signal: Traced, taps: Traced, mode: Any) -> Traced:
     """Sums of products of `taps` with each window of the longer `signal`."""
     count, dtype = taps.size, np.result_type(signal.dtype, taps.dtype)
-    margin = np.correlate(hollow(taps), hollow(taps), mode).size - 1
+    margin = np.correlate(dummy_like(taps), dummy_like(taps), mode).size - 1
     wide = ops.reductions.accumulator(dtype)
     before, taps = (margin + 1) // 2, converted(taps, wide)
     padded = np.pad(converted(signal, wide), (before, margin - before))

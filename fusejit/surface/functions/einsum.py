@@ -16,10 +16,10 @@ from fusejit.surface import shaping
 from fusejit.surface.functions.support import (
     Traced,
     deliver,
-    hollow,
-    miniature,
+    dummy_like,
     order_of,
     reject,
+    small_like,
     static,
     traced,
 )
@@ -109,7 +109,9 @@ def _contract_all(terms: list[Term], output: str) -> Term:
         present = "".join(label for label in output if any(label in term.labels for term in terms))
         subscripts = ",".join(term.labels for term in terms) + "->" + present
         search: Any = ("greedy", 2**62)
-        steps = np.einsum_path(subscripts, *[hollow(term.value) for term in terms], optimize=search)[0][1:]
+        steps = np.einsum_path(subscripts, *[dummy_like(term.value) for term in terms], optimize=search)[0][
+            1:
+        ]
     for step in steps:
         group = [terms.pop(k) for k in sorted(step, reverse=True)]
         result = group.pop()
@@ -125,7 +127,7 @@ def einsum(
     *operands: Any, out: Any = None, dtype: Any = None, casting: Any = "safe", optimize: Any = False
 ) -> Traced:
     subscripts, arrays = _as_subscripts(operands)
-    sample = np.einsum(subscripts, *map(miniature, arrays), dtype=dtype, casting=casting, optimize=False)
+    sample = np.einsum(subscripts, *map(small_like, arrays), dtype=dtype, casting=casting, optimize=False)
     inputs, output = _labels(subscripts, arrays)
     plain = [_without_repeats(x, labels) for x, labels in zip(arrays, inputs, strict=True)]
     if len(plain) == 1 and out is None and output and len(output) == len(plain[0][1]):

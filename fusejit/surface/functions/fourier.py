@@ -14,12 +14,12 @@ from fusejit.ops.fourier import OPPOSITE_NORM, Fft, Irfft, Rfft
 from fusejit.surface.functions.support import (
     Traced,
     deliver,
-    miniature,
     new_array,
     one_axis,
     only_defaults,
     order_of,
     reject,
+    small_like,
     some_axes,
     static,
     traced,
@@ -46,7 +46,7 @@ def _transform(kind: str, a: Traced, lengths: Any, axes: Any, norm: Any, keeps_o
     if len(lengths) != len(axes):
         reject(function, x, lengths, axes)
     lengths = [x.shape[axis] if n == -1 else n for axis, n in zip(axes, lengths, strict=True)]
-    sample = function(miniature(x), [min(n, 2) for n in lengths], axes, norm)
+    sample = function(small_like(x), [min(n, 2) for n in lengths], axes, norm)
 
     real = np.finfo(np.promote_types(sample.dtype, np.float32)).dtype
     value = ops.cast(x.value, real if kind == "rfft" else np.result_type(real, np.complex64))

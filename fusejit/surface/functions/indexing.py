@@ -25,10 +25,10 @@ from fusejit.surface.functions.selection import (
 )
 from fusejit.surface.functions.support import (
     Traced,
-    miniature,
     new_array,
     order_of,
     require,
+    small_like,
     traced,
     written,
 )
@@ -205,10 +205,10 @@ class Positions:
 
 
 def _result_order(subscript: Subscript, positions: Positions) -> tuple[int, ...]:
-    """NumPy's, from a miniature. A separate leading index moves the arrays' axes to the front."""
+    """NumPy's, from small samples. A separate leading index moves the arrays' axes to the front."""
     view, arrays = subscript.view, positions.arrays
-    key = tuple(miniature(arrays[axis]) if axis in arrays else EVERYTHING for axis in range(view.ndim))
-    sample = miniature(view)[key] if subscript.place else miniature(view)[None, None][(0, EVERYTHING, *key)]
+    key = tuple(small_like(arrays[axis]) if axis in arrays else EVERYTHING for axis in range(view.ndim))
+    sample = small_like(view)[key] if subscript.place else small_like(view)[None, None][(0, EVERYTHING, *key)]
     return order_of(sample if subscript.place else sample.squeeze(sample.ndim - 1 - view.ndim + len(arrays)))
 
 

@@ -16,11 +16,11 @@ from fusejit.surface.functions.support import (
     Traced,
     converted,
     inexact,
-    miniature,
     new_array,
     only_defaults,
     reject,
     require,
+    small_like,
     some_axes,
     static,
     traced,
@@ -211,7 +211,7 @@ def _finished(result: Traced, axes: tuple[int, ...], keepdims: Any) -> Traced:
 def norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Traced:
     x, order = inexact(x), static(ord)
     with np.errstate(all="ignore"):
-        np.linalg.norm(miniature(x), order, static(axis))
+        np.linalg.norm(small_like(x), order, static(axis))
     axes = some_axes(axis, x.ndim)
     result = _matrix_norm(x, order, axes[0], axes[1]) if len(axes) == 2 else _vector_norm(x, order, axes)
     return _finished(result, axes, keepdims)

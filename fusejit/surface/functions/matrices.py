@@ -10,11 +10,11 @@ import numpy as np
 from fusejit import ops
 from fusejit.surface.functions.support import (
     Traced,
-    hollow,
-    miniature,
+    dummy_like,
     new_array,
     order_of,
     reject,
+    small_like,
     static,
     traced,
     written,
@@ -36,7 +36,7 @@ def _filled_like(fill: int) -> Callable[..., Traced]:
         x = traced(a)
         shape = x.shape if shape is None else np.broadcast_to(0, static(shape)).shape
         sample = np.empty_like(
-            miniature(x), dtype, order, shape=np.minimum(shape, 2).astype(int), device=device
+            small_like(x), dtype, order, shape=np.minimum(shape, 2).astype(int), device=device
         )
         return new_array(ops.const(fill, sample.dtype, shape), order_of(sample))
 
@@ -66,7 +66,7 @@ def full_like(
 
 def _of_shape_only(function: Callable[..., Any]) -> Callable[..., Any]:
     def indices(arr: Traced, *args: Any, **options: Any) -> Any:
-        return run_concrete(function, (hollow(traced(arr)), *args), options)
+        return run_concrete(function, (dummy_like(traced(arr)), *args), options)
 
     return indices
 

@@ -9,7 +9,7 @@ import numpy as np
 from fusejit import ops
 from fusejit.ir import Value
 from fusejit.surface.functions.assembly import fortran_if_input_is, resized, take_known
-from fusejit.surface.functions.support import Traced, miniature, only_defaults, static, traced
+from fusejit.surface.functions.support import Traced, only_defaults, small_like, static, traced
 from fusejit.surface.registry import implements
 from fusejit.tracing.conversion import value_of
 from fusejit.tracing.tracer import wrap
@@ -43,7 +43,7 @@ def pad(array: Traced, pad_width: Any, mode: Any = "constant", **kwargs: Any) ->
         stat_length=kwargs.get("stat_length") is not None,
         pad_width=isinstance(pad_width, dict),
     )
-    np.pad(miniature(x), np.minimum(pad_width, 1), mode, **dict.fromkeys(kwargs, 1))
+    np.pad(small_like(x), np.minimum(pad_width, 1), mode, **dict.fromkeys(kwargs, 1))
     fills = ops.broadcast(value_of(kwargs.get("constant_values", 0), x.dtype), (x.ndim, 2))
 
     def side(value: Value, axis: int, end: int, width: int) -> Value:

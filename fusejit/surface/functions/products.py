@@ -13,11 +13,11 @@ from fusejit.ops import matmul as matrices
 from fusejit.surface.functions.support import (
     Traced,
     deliver,
-    miniature,
     new_array,
     one_axis,
     order_of,
     reject,
+    small_like,
     some_axes,
     static,
     traced,
@@ -37,7 +37,7 @@ def matmul(x1: Traced, x2: Traced, /, out: Any = None, *, dtype: Any = None) -> 
         a.ndim and b.ndim and a.shape[-1] == b.shape[-2:][0] and _broadcastable(a.shape[:-2], b.shape[:-2])
     ):
         reject(np.matmul, a, b)
-    sample = np.matmul(miniature(a), miniature(b), dtype=dtype)
+    sample = np.matmul(small_like(a), small_like(b), dtype=dtype)
     left, right = (ops.cast(x.value, sample.dtype) for x in (a, b))
     product = matrices.matmul(
         left if a.ndim > 1 else ops.reshape(left, (1, a.size)),
@@ -63,7 +63,7 @@ def _contracted(a: Traced, b: Traced, of_a: tuple[int, ...], of_b: tuple[int, ..
 def dot(a: Traced, b: Traced, out: Any = None) -> Traced:
     a, b = traced(a), traced(b)
     if not (a.ndim and b.ndim):
-        return deliver(wrap((a * b).value, order=order_of(np.dot(miniature(a), miniature(b)))), out, "no")
+        return deliver(wrap((a * b).value, order=order_of(np.dot(small_like(a), small_like(b)))), out, "no")
     if a.shape[-1] != b.shape[-2:][0]:
         reject(np.dot, a, b)
     return deliver(wrap(_contracted(a, b, (a.ndim - 1,), (max(b.ndim - 2, 0),))), out, "no")

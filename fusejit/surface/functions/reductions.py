@@ -18,11 +18,11 @@ from fusejit.surface.functions.support import (
     along,
     deliver,
     like,
-    miniature,
     one_axis,
     order_of,
     reject,
     require,
+    small_like,
     some_axes,
     static,
     traced,
@@ -107,11 +107,11 @@ def reduce(
     options: dict[str, Any] = {} if initial is None else {"initial": 0}
     with np.errstate(all="ignore"):
         sample = ufunc.reduce(
-            miniature(x),
+            small_like(x),
             axis,
             _loop_dtype(ufunc, x, dtype, out),
             keepdims=True,
-            where=mask is None or miniature(mask),
+            where=mask is None or small_like(mask),
             **options,
         )
     dtype, axes = sample.dtype, some_axes(axis, x.ndim) if x.ndim else ()
@@ -138,7 +138,7 @@ def reduce(
 def accumulate(ufunc: np.ufunc, array: Traced, axis: Any = 0, dtype: Any = None, out: Any = None) -> Traced:
     x = traced(array)
     with np.errstate(all="ignore"):
-        sample = ufunc.accumulate(miniature(x), static(axis), _loop_dtype(ufunc, x, dtype, out))
+        sample = ufunc.accumulate(small_like(x), static(axis), _loop_dtype(ufunc, x, dtype, out))
     value, axis = ops.cast(x.value, sample.dtype), one_axis(axis or 0, x.ndim)
     ufunc = ON_BOOLS.get(ufunc, ufunc)  # type: ignore[call-overload, unused-ignore]
     if ufunc.__name__ in ASSOCIATIVE and (value.dtype.kind != "c" or ufunc in (np.add, np.multiply)):
@@ -297,7 +297,7 @@ if hasattr(np, "cumulative_sum"):  # since NumPy 2.1
 def count_nonzero(a: Traced, axis: Any = None, *, keepdims: Any = False) -> Traced:
     count = reduce(np.add, traced(a).astype(bool), axis, np.intp, keepdims=keepdims)
     is_python_int = (
-        type(np.count_nonzero(miniature(traced(a)), static(axis), keepdims=static(keepdims))) is int
+        type(np.count_nonzero(small_like(traced(a)), static(axis), keepdims=static(keepdims))) is int
     )
     return wrap(count.value, Kind.PYTHON) if is_python_int else count
 

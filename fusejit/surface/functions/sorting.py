@@ -12,12 +12,12 @@ from fusejit.ops.sorting import Argsort, Partition, Sort, search_sorted
 from fusejit.surface.functions.support import (
     Traced,
     like,
-    miniature,
     new_array,
     one_axis,
     only_defaults,
     reject,
     require,
+    small_like,
     static,
     traced,
     written,
@@ -30,7 +30,7 @@ from fusejit.tracing.tracer import wrap
 @implements(np.sort)
 def sort(a: Traced, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Traced:
     x, axis = (traced(a).ravel(), 0) if axis is None else (traced(a), static(axis))
-    np.sort(miniature(x), axis, kind, order, stable=stable)
+    np.sort(small_like(x), axis, kind, order, stable=stable)
     return like(apply(Sort(one_axis(axis, x.ndim), "stable" if stable else kind or "quicksort"), x.value), x)
 
 
@@ -47,7 +47,7 @@ implements(method="sort")(sort_in_place)
 def argsort(a: Traced, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Traced:
     x = traced(a)
     x, axis = (x.ravel(), 0) if axis is None or not x.ndim else (x, static(axis))
-    np.argsort(miniature(x), axis, kind, order, stable=stable)
+    np.argsort(small_like(x), axis, kind, order, stable=stable)
     return new_array(
         apply(Argsort(one_axis(axis, x.ndim), "stable" if stable else kind or "quicksort"), x.value)
     )
@@ -85,7 +85,7 @@ def lexsort(keys: Any, axis: Any = -1) -> Traced:
 @implements(np.searchsorted, method="searchsorted")
 def searchsorted(a: Traced, v: Traced, side: Any = "left", sorter: Any = None) -> Traced:
     table, values = traced(a), traced(v)
-    np.searchsorted(miniature(table), miniature(values), side)
+    np.searchsorted(small_like(table), small_like(values), side)
     table = table if sorter is None else table[traced(sorter)]
     dtype = np.result_type(table.dtype, values.dtype)
     return wrap(search_sorted(ops.cast(table.value, dtype), ops.cast(values.value, dtype), side))
@@ -109,7 +109,7 @@ def bincount(x: Traced, /, weights: Any = None, minlength: Any = 0) -> Traced:
     if amounts is not None and amounts.shape != x.shape:
         reject(np.bincount, x, amounts)
     dtype = np.bincount(
-        miniature(x), None if amounts is None else miniature(amounts), min(minlength, 1)
+        small_like(x), None if amounts is None else small_like(amounts), min(minlength, 1)
     ).dtype
     index = ops.cast(x.value, np.int64)
     require(index >= 0, ValueError, "'list' argument must have no negative elements")
@@ -127,13 +127,13 @@ def histogram(
     x = traced(a).ravel()
     only_defaults("histogram", bins=isinstance(bins, str))
     if np.ndim(bins) == 0 and range is None and x.size:
-        dtype = np.histogram_bin_edges(miniature(x), static(bins)).dtype
+        dtype = np.histogram_bin_edges(small_like(x), static(bins)).dtype
         low, high = x.min(), x.max()
         require(np.isfinite(low) & np.isfinite(high), ValueError, "the range of the data is not finite")
         margin = np.where(low == high, 0.5, 0).astype(dtype)
         edges = traced(np.linspace(low - margin, high + margin, static(bins) + 1, dtype=dtype))
     elif np.ndim(bins) == 0:
-        edges = traced(np.histogram_bin_edges(miniature(x), static(bins), static(range))).copy()
+        edges = traced(np.histogram_bin_edges(small_like(x), static(bins), static(range))).copy()
     else:
         edges = traced(bins)
         require(edges[:-1] <= edges[1:], ValueError, "`bins` must increase monotonically, when an array")

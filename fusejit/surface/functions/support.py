@@ -50,12 +50,12 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, index)
 
 
-def hollow(x: Traced) -> Any:
+def dummy_like(x: Traced) -> Any:
     """Zeros of the same shape and dtype that take no memory."""
     return dummy(x.shape, x.dtype)
 
 
-def miniature(x: Traced) -> Any:
+def small_like(x: Traced) -> Any:
     """Zeros with the dtype and memory order of `x`, and no axis longer than two."""
     shape = [min(extent, 2) for extent in x.shape]
     strides, step = [0] * x.ndim, x.dtype.itemsize
@@ -76,7 +76,7 @@ def reject(function: Callable[..., Any], *args: Any, **options: Any) -> NoReturn
     def emptied(x: Any) -> Any:
         if type(x) in (tuple, list):
             return type(x)(map(emptied, x))
-        return hollow(x) if isinstance(x, Tracer) else static(x)
+        return dummy_like(x) if isinstance(x, Tracer) else static(x)
 
     function(*emptied(args), **options)
     raise refuse(f"{function.__name__} cannot be compiled with these arguments.")

@@ -13,10 +13,10 @@ from fusejit.surface.functions.support import (
     Traced,
     along,
     deliver,
-    miniature,
     one_axis,
     reject,
     require,
+    small_like,
     static,
     traced,
     written,
@@ -108,7 +108,7 @@ def compress_method(a: Traced, condition: Traced, axis: Any = None) -> Traced:
 
 @implements(np.nonzero, method="nonzero")
 def nonzero(a: Traced) -> tuple[Traced, ...]:
-    np.nonzero(miniature(traced(a)))
+    np.nonzero(small_like(traced(a)))
     return indexing.nonzero(np.atleast_1d(traced(a)))
 
 
@@ -126,7 +126,7 @@ def argwhere(a: Traced) -> Traced:
 @implements(np.unravel_index)
 def unravel_index(indices: Traced, shape: Any, order: Any = "C") -> tuple[Traced, ...]:
     index, shape = traced(indices), tuple(np.atleast_1d(static(shape)).tolist())
-    np.unravel_index(miniature(index), shape, order)
+    np.unravel_index(small_like(index), shape, order)
     flat, turn = ops.cast(index.value, np.intp), 1 if order == "C" else -1
     require((flat >= 0) & (flat < np.prod(shape)), ValueError, f"an index is out of bounds for shape {shape}")
     strides = row_major_strides(shape[::turn])[::turn]
