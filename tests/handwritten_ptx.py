@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fusejit.backends.cuda.emulator import Machine, Program
+from fusejit.backends.cuda.emulator import Machine, PtxProgram
 
 
 def kernel(body, pointers="x y", scalars="", declarations="", directives=""):
@@ -13,7 +13,7 @@ def kernel(body, pointers="x y", scalars="", declarations="", directives=""):
         f"mad.wide.u32 %{name}_i, %i, 4, %{name};"
         for name in pointers.split()
     )
-    return Program(f"""
+    return PtxProgram(f"""
         .version 8.0
         .target sm_90
         .address_size 64

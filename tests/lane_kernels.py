@@ -5,7 +5,8 @@ import ctypes
 import numpy as np
 
 from fusejit.backends.cpu.target import compile_object, load_object
-from fusejit.backends.cpu.vector import Code, VectorEmitter
+from fusejit.backends.cpu.text import FunctionText
+from fusejit.backends.cpu.vector import VectorEmitter
 from fusejit.lanes.language import BOOL, Lane
 
 BYTE = np.dtype(np.uint8)
@@ -13,7 +14,7 @@ BYTE = np.dtype(np.uint8)
 
 def kernel_text(function, dtypes, target, width, fastmath=False):
     """LLVM text for `function(*lanes) -> list of lanes`, and the dtypes of its results."""
-    code = Code()
+    code = FunctionText()
     emitter = VectorEmitter(code, target, width, fastmath)
     code.line("br label %loop")
     code.begin("loop")

@@ -13,7 +13,7 @@ import scipy.linalg
 import scipy.special
 
 from fusejit.backends.cuda import compiler
-from fusejit.backends.cuda.emulator import Machine, Program
+from fusejit.backends.cuda.emulator import Machine, PtxProgram
 
 machine = Machine()
 
@@ -111,7 +111,7 @@ for _name in SPECIAL:
 
 class Module:
     def load(self, code):
-        self.program = Program(code.decode())
+        self.program = PtxProgram(code.decode())
 
     def get_function(self, name):
         assert name == compiler.ENTRY

@@ -10,7 +10,7 @@ import pytest
 from handwritten_ptx import kernel, run
 from numpy.testing import assert_array_equal, assert_array_max_ulp
 
-from fusejit.backends.cuda.emulator import Machine, Program
+from fusejit.backends.cuda.emulator import Machine, PtxProgram
 
 u32, f32, f64 = np.uint32, np.float32, np.float64
 
@@ -197,7 +197,7 @@ def compile_kernel():
         namespace = {"cuda": cuda, "libdevice": cuda.libdevice, "types": types, "real": real}
         exec(source, namespace)
         pointer = types.CPointer(real)
-        return Program(cuda.compile_ptx(namespace["kernel"], (pointer, pointer, types.int64), cc=cc)[0])
+        return PtxProgram(cuda.compile_ptx(namespace["kernel"], (pointer, pointer, types.int64), cc=cc)[0])
 
     return compile_kernel
 

@@ -240,12 +240,12 @@ class Planner:
         self.places[total] = target
 
     def add_recurrence(self, node: Node, loops: Loops) -> None:
-        op, patience = node.op, self.device.patience
+        op, poll_interval = node.op, self.device.poll_interval
         inputs = [self.operand(value) for value in node.inputs]
-        is_resumed = isinstance(op, While) and patience is not None
-        if isinstance(op, While) and patience is not None:
+        is_resumed = isinstance(op, While) and poll_interval is not None
+        if isinstance(op, While) and poll_interval is not None:
             work = len(op.body.nodes) * max(value.size for value in node.outputs)
-            loops = recurrence_loops(node, max(patience // work, 1)) or loops
+            loops = recurrence_loops(node, max(poll_interval // work, 1)) or loops
             inputs[: op.carries] = map(self.copied, node.inputs[: op.carries])
         outputs = [self.allocate(value.shape, value.dtype) for value in node.outputs]
         strides = [

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.backends.cpu.tape import Tape
+from fusejit.backends.cpu.tape import LaunchTape
 from fusejit.compiler.script import Role, Script
 from fusejit.ir import Array, Value
 from fusejit.regions.scan import Scan
@@ -52,7 +52,7 @@ def replaying(loop: Scan | While, body: Script) -> Callable[..., tuple[Array, ..
         held: dict[str, tuple[Any, int]] = {name: (value, 0) for name, value in body.constants.items()}
         for k, (name, array) in enumerate(zip(body.parameters, [*state, *given], strict=True)):
             held[name] = slices(array) if carries <= k < first_capture else (array, 0)
-        tape = Tape()
+        tape = LaunchTape()
         for line, function in zip(body.lines, functions(), strict=True):
             arguments = [held[name] for name in line.arguments]
             if line.role is Role.LAUNCH:

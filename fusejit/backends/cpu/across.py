@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fusejit.backends.cpu.control import Variable, branch, count, least
-from fusejit.backends.cpu.nest import Nest
+from fusejit.backends.cpu.control import StackVariable, branch, count, least
+from fusejit.backends.cpu.nest import TaskNest
 from fusejit.backends.cpu.schedule import (
     BATCH,
     KEPT_BYTES,
@@ -11,7 +11,7 @@ from fusejit.backends.cpu.schedule import (
     TURNED_ROWS,
     tile_length,
 )
-from fusejit.backends.cpu.scope import Scope, Scratch, VectorScope
+from fusejit.backends.cpu.scope import ScalarScope, ScratchArray, VectorScope
 from fusejit.ir import DType
 from fusejit.lanes import apply_function
 from fusejit.lanes.language import Lane
@@ -19,26 +19,28 @@ from fusejit.lowering.arithmetic import from_memory, neutral, to_memory
 from fusejit.lowering.kernel import Code
 
 
-class AcrossRows(Nest):
+class AcrossRows(TaskNest):
     """A tile of rows at a time, so that memory is read in order. Each row's running values are on the stack.
 
     This is also the whole of an elementwise kernel, which has no sweeps, and of a recurrence.
     """
 
-    def all_rows(self, uniform: Scope) -> None:
+    def all_rows(self, uniform: ScalarScope) -> None:
         if self.variant.turned:
             self.turned_rows(uniform)
             return
         with self.over(uniform, self.outer_rows, self.rows) as (scope, row):
             self.row(scope, row)
 
-    def turned_rows(self, uniform: Scope) -> None:
+    def turned_rows(self, uniform: ScalarScope) -> None:
         """An elementwise kernel whose transposed operands are turned, a square at a time, onto the stack."""
         kernel = self.kernel
         dtypes = {k: kernel.code[k].dtype for k in self.variant.turned}
         fits = TURNED_ROWS * TRANSPOSED_TILE * sum(dtype.itemsize for dtype in dtypes.values()) <= KEPT_BYTES
         height = TURNED_ROWS if fits else TURNED_ROWS // 2
-        tiles = {k: Scratch(self.scalars, dtype, height * TRANSPOSED_TILE) for k, dtype in dtypes.items()}
+        tiles = {
+            k: ScratchArray(self.scalars, dtype, height * TRANSPOSED_TILE) for k, dtype in dtypes.items()
+        }
         with self.batches(height) as batch:
             self.turn(self.placed(uniform, self.outer_rows, batch.start), batch.stop - batch.start, tiles)
             with self.over(uniform, self.outer_rows, batch) as (scope, row):
@@ -54,7 +56,7 @@ class AcrossRows(Nest):
 
                 self.vector_loop(scope, body)
 
-    def turn(self, corner: Scope, height: Lane, tiles: dict[int, Scratch]) -> None:
+    def turn(self, corner: ScalarScope, height: Lane, tiles: dict[int, ScratchArray]) -> None:
         """Down a few columns at a time, since that is how they lie in memory."""
         narrow, side, down = self.narrow, self.narrow.width, self.outer_rows[-1]
         with (
@@ -74,18 +76,18 @@ class AcrossRows(Nest):
                 for k, lane in enumerate(narrow.transpose(columns)):
                     tile.put(narrow, lane, across * side + (below * side + k) * TRANSPOSED_TILE)
 
-    def column(self, corner: Scope, load: int, offset: Lane) -> str:
+    def column(self, corner: ScalarScope, load: int, offset: Lane) -> str:
         _, dtype, _, buffer, address = self.kernel.code[load]
         assert self.kernel.vector is not None and address is not None
         scope = corner.nested()
         scope.known[self.kernel.vector] = least(self.lanes.start + offset, self.lanes.stop - 1)
         return scope.pointer(buffer, address, dtype)
 
-    def row(self, scope: Scope, row: Lane) -> None:
+    def row(self, scope: ScalarScope, row: Lane) -> None:
         kernel = self.kernel
         self.scalar_axes = kernel.row_axes & ~kernel.vector_axes
         self.first_row = row * self.extent([] if kernel.vector is None else [kernel.vector])
-        self.stacked: dict[int, Scratch] = {}
+        self.stacked: dict[int, ScratchArray] = {}
         scope.hoist(self.wanted, self.scalar_axes, 0)
         for number in range(len(kernel.sweeps)):
             self.sweep(scope, number)
@@ -104,8 +106,8 @@ class AcrossRows(Nest):
             if stores:
                 self.vector_loop(scope, body, brief=bool(kernel.swept) or self.variant.short)
 
-    def scratch(self, dtype: DType) -> Scratch:
-        return Scratch(self.scalars, dtype, tile_length(self.kernel) + self.wide.width)
+    def scratch(self, dtype: DType) -> ScratchArray:
+        return ScratchArray(self.scalars, dtype, tile_length(self.kernel) + self.wide.width)
 
     def offset(self, step: VectorScope) -> Lane:
         return step.position - self.lanes.start
@@ -134,7 +136,7 @@ class AcrossRows(Nest):
             and k not in self.stacked
         ]
 
-    def sweep(self, scope: Scope, number: int) -> None:
+    def sweep(self, scope: ScalarScope, number: int) -> None:
         kernel = self.kernel
         sweep = kernel.sweeps[number]
         wanted = kernel.sweep_reads(sweep)
@@ -145,7 +147,7 @@ class AcrossRows(Nest):
             if kernel.dependence[carry] & kernel.vector_axes
         }
         shared = {
-            c: Variable(scope.value(kernel.code[c].args[0])) for c, _ in kernel.steps if c not in carries
+            c: StackVariable(scope.value(kernel.code[c].args[0])) for c, _ in kernel.steps if c not in carries
         }
         invariants = {k: self.scratch(kernel.code[k].dtype) for k in self.row_values(wanted)}
         # Every task of a recurrence computes what all rows share. They store equal values.
@@ -203,18 +205,18 @@ class AcrossRows(Nest):
             elif instruction.code is Code.FINAL:
                 self.stacked[final] = carries[instruction.args[0]]
 
-    def fold_in(self, step: VectorScope, reduction: int, total: Scratch, term: Lane) -> None:
+    def fold_in(self, step: VectorScope, reduction: int, total: ScratchArray, term: Lane) -> None:
         terms = [total.get(step.lanes, self.offset(step)), term.convert(total.dtype)]
         total.put(step.lanes, apply_function(self.kernel.code[reduction].detail, terms), self.offset(step))
 
-    def leave_partials(self, step: VectorScope, totals: dict[int, Scratch]) -> None:
+    def leave_partials(self, step: VectorScope, totals: dict[int, ScratchArray]) -> None:
         for reduction, total in totals.items():
             pointer = self.partial(reduction, self.split, self.first_row + step.position, total.stored)
             step.lanes.store(
                 pointer, to_memory(total.get(step.lanes, self.offset(step)), total.dtype), step.active
             )
 
-    def fold_partials(self, step: VectorScope, totals: dict[int, Scratch], split: Lane) -> None:
+    def fold_partials(self, step: VectorScope, totals: dict[int, ScratchArray], split: Lane) -> None:
         for reduction, total in totals.items():
             pointer = self.partial(reduction, split, self.first_row + step.position, total.stored)
             term = from_memory(step.lanes.load(pointer, total.stored, step.active), total.dtype)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fusejit.backends.cpu.control import Variable, branch, count
+from fusejit.backends.cpu.control import StackVariable, branch, count
 from fusejit.backends.cpu.memory import Lanes
-from fusejit.backends.cpu.nest import Nest
+from fusejit.backends.cpu.nest import TaskNest
 from fusejit.backends.cpu.schedule import kept_row_length
-from fusejit.backends.cpu.scope import Scope, Scratch, VectorScope
+from fusejit.backends.cpu.scope import ScalarScope, ScratchArray, VectorScope
 from fusejit.lanes import apply_function
 from fusejit.lanes.language import Lane
 from fusejit.lowering.arithmetic import from_memory, memory_dtype, neutral, to_memory
@@ -21,10 +21,10 @@ def fold_to(width: int, kind: str, lane: Lane) -> Lane:
     return lane
 
 
-class AlongRows(Nest):
+class AlongRows(TaskNest):
     """One row at a time. Its reductions end as scalars, and dear values wait on the stack between sweeps."""
 
-    def all_rows(self, uniform: Scope) -> None:
+    def all_rows(self, uniform: ScalarScope) -> None:
         kernel = self.kernel
         self.start_task(kept_row_length(kernel, self.variant.kept) + self.wide.width)
         with self.over(uniform, self.outer_rows, self.rows) as (scope, row):
@@ -33,12 +33,14 @@ class AlongRows(Nest):
 
     def start_task(self, kept_length: int) -> None:
         kernel = self.kernel
-        self.kept = {k: Scratch(self.scalars, kernel.code[k].dtype, kept_length) for k in self.variant.kept}
+        self.kept = {
+            k: ScratchArray(self.scalars, kernel.code[k].dtype, kept_length) for k in self.variant.kept
+        }
         self.filled: set[int] = set()
         self.kept_start = self.zero
         self.frame.across_offset = self.row_block * self.extent(range(kernel.parallel, kernel.rank))
 
-    def stage(self, scope: Scope, row: Lane, number: int) -> None:
+    def stage(self, scope: ScalarScope, row: Lane, number: int) -> None:
         """One sweep of a row, or after the last sweep the stores of its own values."""
         kernel = self.kernel
         if number == len(kernel.sweeps):
@@ -49,7 +51,8 @@ class AlongRows(Nest):
         scope.hoist(self.wanted, kernel.row_axes, number)
         self.frame.across_started = self.rows.start < row
         results = {
-            r: Variable(neutral(self.scalars, *self.fold_of(r))) for r in kernel.sweeps[number].reductions
+            r: StackVariable(neutral(self.scalars, *self.fold_of(r)))
+            for r in kernel.sweeps[number].reductions
         }
         with self.in_phase(number):
             for reduction, lanes in self.sweep(scope, number).items():
@@ -63,7 +66,7 @@ class AlongRows(Nest):
                 self.fold_partials(results, row)
         scope.known |= {r: total.get().convert(kernel.code[r].dtype) for r, total in results.items()}
 
-    def fold_partials(self, results: dict[int, Variable], row: Lane) -> None:
+    def fold_partials(self, results: dict[int, StackVariable], row: Lane) -> None:
         with count(self.scalars, self.zero, self.splits) as split:
             for reduction, total in results.items():
                 kind, dtype = self.fold_of(reduction)
@@ -76,15 +79,15 @@ class AlongRows(Nest):
         if sweep == 1 and step.interior and self.outer_rows and not self.variant.split:
             step.prefetch_rows(self.outer_rows[-1], 1)
 
-    def sweep(self, scope: Scope, number: int) -> dict[int, Lane]:
+    def sweep(self, scope: ScalarScope, number: int) -> dict[int, Lane]:
         """Gives each reduction as a vector, whose lanes are yet to be folded."""
         kernel = self.kernel
         sweep = kernel.sweeps[number]
         wanted = kernel.sweep_reads(sweep)
-        totals = {r: Variable(neutral(self.narrow, *self.fold_of(r))) for r in sweep.reductions}
-        running: dict[int, Variable] = {}
+        totals = {r: StackVariable(neutral(self.narrow, *self.fold_of(r))) for r in sweep.reductions}
+        running: dict[int, StackVariable] = {}
 
-        def fold_in(totals: dict[int, Variable], reduction: int, term: Lane) -> None:
+        def fold_in(totals: dict[int, StackVariable], reduction: int, term: Lane) -> None:
             total = totals[reduction].get()
             term = Lane(total.emitter, term.dtype, term.text).convert(total.dtype)
             totals[reduction].set(apply_function(kernel.code[reduction].detail, [total, term]))
@@ -92,7 +95,10 @@ class AlongRows(Nest):
         @contextmanager
         def block() -> Iterator[None]:
             running.update(
-                {r: Variable(neutral(self.wide, kernel.code[r].detail, kernel.code[r].dtype)) for r in totals}
+                {
+                    r: StackVariable(neutral(self.wide, kernel.code[r].detail, kernel.code[r].dtype))
+                    for r in totals
+                }
             )
             yield
             for reduction, total in running.items():

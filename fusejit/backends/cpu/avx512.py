@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from fusejit.lanes.language import Lane
-
-if TYPE_CHECKING:
-    from fusejit.backends.cpu.vector import VectorEmitter
+from fusejit.backends.cpu.text import FunctionText
+from fusejit.ir import DType
+from fusejit.lanes.language import Emitter, Lane
 
 _CURRENT_ROUNDING = "i32 4"
 # Helper -> its instruction and immediate operands. 15 asks for [0.75, 1.5), and for NaN below zero.
@@ -28,10 +24,8 @@ class Registers:
     depend on the width of the loop that it falls in.
     """
 
-    def __init__(self, emitter: VectorEmitter, dtype: np.dtype[Any]) -> None:
-        self.emitter = emitter
-        self.code = emitter.code
-        self.dtype = dtype
+    def __init__(self, emitter: Emitter, code: FunctionText, width: int, dtype: DType) -> None:
+        self.emitter, self.code, self.width, self.dtype = emitter, code, width, dtype
         self.count = 64 // dtype.itemsize
         self.element, self.kind = ("float", "ps") if self.count == 16 else ("double", "pd")
         self.type = f"<{self.count} x {self.element}>"
@@ -56,7 +50,7 @@ class Registers:
         return self.code.emit(f"call {callee}({', '.join(arguments)})")
 
     def _map(self, function: Callable[..., str], operands: Sequence[Lane]) -> Lane:
-        width = self.emitter.width
+        width = self.width
         starts = range(0, width, self.count)
         pieces = [function(*(self._piece(operand, start) for operand in operands)) for start in starts]
         if width == 1:
@@ -75,7 +69,7 @@ class Registers:
         return Lane(self.emitter, self.dtype, joined)
 
     def _piece(self, lane: Lane, start: int) -> str:
-        width = self.emitter.width
+        width = self.width
         element = self.element if lane.dtype.kind == "f" else f"i{8 * lane.dtype.itemsize}"
         register = f"<{self.count} x {element}>"
         if width == 1:
@@ -84,7 +78,7 @@ class Registers:
             text = lane.text
         else:
             places = [min(start + i, width) for i in range(self.count)]
-            text = self._shuffle(self.emitter.type(lane.dtype), lane.text, "zeroinitializer", places)
+            text = self._shuffle(f"<{width} x {element}>", lane.text, "zeroinitializer", places)
         return f"{register} {text}"
 
     def _shuffle(self, type: str, first: str, second: str, places: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ from fusejit.backends.cpu.memory import Lanes
 from fusejit.lanes.language import Lane
 
 
-class Variable:
+class StackVariable:
     def __init__(self, start: Lane) -> None:
         assert isinstance(start.emitter, Lanes)
         self.lanes, self.dtype = start.emitter, start.dtype
@@ -52,7 +52,7 @@ def loop_while(scalars: Lanes, condition: Callable[[], Lane]) -> Iterator[None]:
 
 @contextmanager
 def count(scalars: Lanes, start: Lane, stop: Lane, also: Callable[[], Lane] | None = None) -> Iterator[Lane]:
-    counter = Variable(start)
+    counter = StackVariable(start)
     with loop_while(scalars, lambda: (counter.get() < stop) & also() if also else counter.get() < stop):
         current = counter.get()
         yield current

@@ -15,7 +15,7 @@ from fusejit.backends.cpu.across import AcrossRows
 from fusejit.backends.cpu.along import AlongRows
 from fusejit.backends.cpu.schedule import THREADED_WORK, Variant, schedule
 from fusejit.backends.cpu.short import ShortRows
-from fusejit.backends.cpu.target import Loaded, Target, assembly, host_target
+from fusejit.backends.cpu.target import CpuTarget, Loaded, assembly, host_target
 from fusejit.backends.device import Device, Scheduled
 from fusejit.ir import Array, DType, Shape
 from fusejit.lowering.kernel import Kernel, Launch
@@ -26,7 +26,7 @@ POOLED_BYTES = 1 << 14
 _compiled: RecentlyUsed[Loaded] = RecentlyUsed(1024)
 
 
-def generate(kernel: Kernel, variant: Variant, target: Target) -> str:
+def generate(kernel: Kernel, variant: Variant, target: CpuTarget) -> str:
     nest = AcrossRows if not kernel.lanes_in_row else ShortRows if variant.short else AlongRows
     return nest(kernel, variant, target).text()
 
@@ -108,7 +108,7 @@ class CpuLaunch(Scheduled):
 
 
 class Cpu(Device):
-    patience = 1 << 26
+    poll_interval = 1 << 26
     works_in_order = True
 
     def schedule(self, launch: Launch) -> Scheduled:

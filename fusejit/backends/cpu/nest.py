@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusejit.backends.cpu.control import Variable, branch, count, least, loop_while
+from fusejit.backends.cpu.control import StackVariable, branch, count, least, loop_while
 from fusejit.backends.cpu.memory import Lanes
 from fusejit.backends.cpu.schedule import Cuts, Variant
-from fusejit.backends.cpu.scope import Frame, Scope, VectorScope
-from fusejit.backends.cpu.target import Target
-from fusejit.backends.cpu.vector import Code as Text
+from fusejit.backends.cpu.scope import KernelFrame, ScalarScope, VectorScope
+from fusejit.backends.cpu.target import CpuTarget
+from fusejit.backends.cpu.text import FunctionText
 from fusejit.ir import DType
 from fusejit.lanes.language import Lane
 from fusejit.lowering.arithmetic import from_memory, lane_dtype, memory_dtype
@@ -49,7 +49,7 @@ def lane_work(kernel: Kernel) -> int:
     return sum(ELEMENTWISE[i.detail].cost if i.code is Code.CALL else 1 for i in lane_numbers(kernel))
 
 
-def widths(kernel: Kernel, target: Target) -> tuple[int, int]:
+def widths(kernel: Kernel, target: CpuTarget) -> tuple[int, int]:
     """Lanes in one hardware vector, and in one step of the interior loop."""
     if kernel.vector is None:
         return 1, 1
@@ -76,12 +76,12 @@ def total_dtype(kind: str, dtype: DType) -> DType:
     return np.dtype(np.float64) if kind == "add" and dtype.kind == "f" else dtype
 
 
-class Nest:
+class TaskNest:
     """Reads the arguments and finds the task's share. Subclasses lay out the sweeps."""
 
-    def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
+    def __init__(self, kernel: Kernel, variant: Variant, target: CpuTarget) -> None:
         self.kernel, self.variant = kernel, variant
-        self.scalars = scalars = Lanes(Text(), target, 1)
+        self.scalars = scalars = Lanes(FunctionText(), target, 1)
         self.narrow, self.wide = map(scalars.resized, widths(kernel, target))
         self.zero = scalars.literal(0, INDEX)
         self.phase = Lane(scalars, INDEX, "%phase")
@@ -96,7 +96,7 @@ class Nest:
             for k in range(len(kernel.buffers) + 1)
         ]
         sizes, cuts_end = numbers[: kernel.size_count], kernel.size_count + len(Cuts._fields)
-        self.frame = Frame(kernel, scalars, pointers, sizes, numbers[cuts_end:])
+        self.frame = KernelFrame(kernel, scalars, pointers, sizes, numbers[cuts_end:])
         if variant.streaming:
             read = {instruction.detail for instruction in kernel.code if instruction.code is Code.LOAD}
             self.frame.streamed = {store.buffer for store in kernel.stores} - read
@@ -139,7 +139,7 @@ class Nest:
         self.wanted = [number for store in kernel.stores for number in store.reads]
         self.wanted += [arg for i in kernel.code if i.code in (Code.REDUCE, Code.CARRY) for arg in i.args]
         self.wanted += [after for _, after in kernel.steps]
-        uniform = Scope(self.frame, self.scalars)
+        uniform = ScalarScope(self.frame, self.scalars)
         uniform.hoist(self.wanted, 0, 0)
         self.all_rows(uniform)
         if self.variant.streaming:
@@ -147,13 +147,13 @@ class Nest:
         self.scalars.code.line("ret void")
         return self.scalars.code.module(HEADER)
 
-    def all_rows(self, uniform: Scope) -> None:
+    def all_rows(self, uniform: ScalarScope) -> None:
         raise NotImplementedError
 
     @contextmanager
     def batches(self, most: int) -> Iterator[Span]:
         """The task's rows, a few at a time. Those of one batch differ only along the last outer axis."""
-        start, height = Variable(self.rows.start), self.frame.sizes[self.outer_rows[-1]]
+        start, height = StackVariable(self.rows.start), self.frame.sizes[self.outer_rows[-1]]
         with loop_while(self.scalars, lambda: start.get() < self.rows.stop):
             first = start.get()
             stop = least(first + most, self.rows.stop)
@@ -161,7 +161,7 @@ class Nest:
             yield batch
             start.set(batch.stop)
 
-    def placed(self, outer: Scope, axes: Sequence[int], flat: Lane) -> Scope:
+    def placed(self, outer: ScalarScope, axes: Sequence[int], flat: Lane) -> ScalarScope:
         """A scope that knows each of these axes, at a flat position among them."""
         scope = outer.nested()
         for axis in reversed(axes[1:]):
@@ -172,8 +172,8 @@ class Nest:
 
     @contextmanager
     def over(
-        self, outer: Scope, axes: Sequence[int], span: Span, also: Callable[[], Lane] | None = None
-    ) -> Iterator[tuple[Scope, Lane]]:
+        self, outer: ScalarScope, axes: Sequence[int], span: Span, also: Callable[[], Lane] | None = None
+    ) -> Iterator[tuple[ScalarScope, Lane]]:
         """One loop over several axes. It yields a scope that knows each of them, and the flat position."""
         if not axes:
             yield outer.nested(), self.zero
@@ -203,7 +203,7 @@ class Nest:
 
     def vector_loop(
         self,
-        outer: Scope,
+        outer: ScalarScope,
         body: Callable[[VectorScope], None],
         block: Callable[[], AbstractContextManager[None]] | None = None,
         *,
@@ -228,7 +228,7 @@ class Nest:
         )
         low, high = map(self.frame.size, self.kernel.interior) if self.kernel.interior else (start, stop)
         last_whole = least(high, stop) - wide.width
-        position = Variable(start)
+        position = StackVariable(start)
         with loop_while(scalars, lambda: position.get() < stop):
             here = position.get()
             is_inside = (low <= here) & (here <= last_whole)

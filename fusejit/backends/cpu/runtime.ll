@@ -251,8 +251,8 @@ wait:
   br i1 %all.out, label %done, label %spin
 spin:
   %spins.next = add i64 %spins, 1
-  %is.patient = icmp ult i64 %spins.next, 20000
-  br i1 %is.patient, label %wait, label %yield
+  %keeps.spinning = icmp ult i64 %spins.next, 20000
+  br i1 %keeps.spinning, label %wait, label %yield
 yield:
   %yielded = call i32 @sched_yield()
   br label %wait
@@ -328,8 +328,8 @@ leave:
 idle:
   %yielded = call i32 @sched_yield()
   %looks.next = add i64 %looks, 1
-  %is.patient = icmp ult i64 %looks.next, 400
-  br i1 %is.patient, label %look, label %doze
+  %keeps.polling = icmp ult i64 %looks.next, 400
+  br i1 %keeps.polling, label %look, label %doze
 doze:
   store atomic i64 1, ptr %asleep.at seq_cst, align 8
   %latest = load atomic i64, ptr %round.at seq_cst, align 8

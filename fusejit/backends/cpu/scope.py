@@ -19,7 +19,7 @@ from fusejit.ops.sources import INDEX
 
 
 @dataclass
-class Frame:
+class KernelFrame:
     """What all of a kernel's code shares."""
 
     kernel: Kernel
@@ -39,15 +39,15 @@ class Frame:
 
 
 @dataclass
-class Scope:
+class ScalarScope:
     """Scalar code. It holds the values that are already computed on the way here."""
 
-    frame: Frame
+    frame: KernelFrame
     lanes: Lanes
     known: dict[int, Lane] = field(default_factory=dict)
 
-    def nested(self) -> Scope:
-        return Scope(self.frame, self.lanes, dict(self.known))
+    def nested(self) -> ScalarScope:
+        return ScalarScope(self.frame, self.lanes, dict(self.known))
 
     def value(self, number: int) -> Lane:
         return self.known[number]
@@ -113,11 +113,11 @@ class Scope:
             self.lanes.store(pointer, lane, active)
 
 
-class VectorScope(Scope):
+class VectorScope(ScalarScope):
     """One step of the innermost loop. `active` is None in the interior, where every lane is in use."""
 
     def __init__(
-        self, outer: Scope, lanes: Lanes, position: Lane, active: Lane | None, interior: bool
+        self, outer: ScalarScope, lanes: Lanes, position: Lane, active: Lane | None, interior: bool
     ) -> None:
         super().__init__(outer.frame, lanes)
         self.active, self.interior, self.position = active, interior, position
@@ -224,7 +224,7 @@ class VectorScope(Scope):
             lane,
             self.lanes.literal(True, BOOL) if active is None else active,
         ]
-        spilled = [Scratch(scalars, part.dtype, width) for part in parts]
+        spilled = [ScratchArray(scalars, part.dtype, width) for part in parts]
         for scratch, part in zip(spilled, parts, strict=True):
             scratch.put(self.lanes, part)
         with count(scalars, scalars.literal(0, INDEX), scalars.literal(width, INDEX)) as turn:
@@ -263,7 +263,7 @@ class VectorScope(Scope):
         )
 
 
-class Scratch:
+class ScratchArray:
     """Stack memory with one element for each lane position of a task."""
 
     def __init__(self, scalars: Lanes, dtype: DType, length: int) -> None:

@@ -8,7 +8,7 @@ from fusejit.backends.cpu.along import AlongRows
 from fusejit.backends.cpu.control import count
 from fusejit.backends.cpu.nest import Span
 from fusejit.backends.cpu.schedule import BATCH, SHORT_ROW
-from fusejit.backends.cpu.scope import Scope, Scratch, VectorScope
+from fusejit.backends.cpu.scope import ScalarScope, ScratchArray, VectorScope
 from fusejit.ir import DType
 from fusejit.lanes import apply_function
 from fusejit.lanes.language import Lane
@@ -30,7 +30,7 @@ class ShortRows(AlongRows):
         instruction = self.kernel.code[reduction]
         return instruction.detail, lane_dtype(instruction.dtype)
 
-    def all_rows(self, uniform: Scope) -> None:
+    def all_rows(self, uniform: ScalarScope) -> None:
         kernel, down = self.kernel, self.outer_rows[-1]
         self.start_task(BATCH * SHORT_ROW)
         turned = replace(self.frame, kernel=replace(kernel, vector=down))
@@ -39,13 +39,15 @@ class ShortRows(AlongRows):
             first = corner.known.pop(down)
             corner.hoist(self.wanted, kernel.row_axes & ~(1 << down), 0)
             real = self.first_lanes(batch.stop - batch.start)
-            across = VectorScope(Scope(turned, self.scalars, corner.known), self.narrow, first, real, False)
+            across = VectorScope(
+                ScalarScope(turned, self.scalars, corner.known), self.narrow, first, real, False
+            )
             for number in range(len(kernel.sweeps)):
                 self.sweep_batch(corner, across, batch, number)
             across.compute_all(number for store in kernel.row_stores for number in store.reads)
             across.write(kernel.row_stores)
 
-    def sweep_batch(self, corner: Scope, across: VectorScope, batch: Span, number: int) -> None:
+    def sweep_batch(self, corner: ScalarScope, across: VectorScope, batch: Span, number: int) -> None:
         kernel, side = self.kernel, self.narrow.width
         sweep = kernel.sweeps[number]
         wanted = kernel.sweep_reads(sweep)
@@ -57,10 +59,10 @@ class ShortRows(AlongRows):
         ]
         across.compute_all(row_values)
         # Those that no row reads cost nothing: LLVM drops a stack slot that is only written.
-        handed = {k: Scratch(self.scalars, kernel.code[k].dtype, side) for k in row_values}
+        handed = {k: ScratchArray(self.scalars, kernel.code[k].dtype, side) for k in row_values}
         for k, scratch in handed.items():
             scratch.put(self.narrow, across.value(k))
-        totals = {r: Scratch(self.scalars, kernel.code[r].dtype, side * side) for r in sweep.reductions}
+        totals = {r: ScratchArray(self.scalars, kernel.code[r].dtype, side * side) for r in sweep.reductions}
         with count(self.scalars, self.zero, batch.stop - batch.start) as slot:
             scope = corner.nested()
             scope.known[self.outer_rows[-1]] = across.position + slot

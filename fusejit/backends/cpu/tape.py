@@ -17,7 +17,7 @@ TURN_SECONDS = 0.02
 Moving: TypeAlias = tuple[Array, int]  # a C-contiguous array, and the bytes that it moves by at each step
 
 
-class Tape:
+class LaunchTape:
     """The caller keeps the arrays and the launches alive."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     triple: str
     cpu: str
     features: str
@@ -59,10 +59,10 @@ class Target:
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2_FEATURES = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+popcnt"
 
-BASELINE = Target(_X86, "x86-64", "+sse2")
-AVX2 = Target(_X86, "x86-64-v3", _AVX2_FEATURES)
-AVX512 = Target(_X86, "x86-64-v4", _AVX2_FEATURES + ",+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl")
-NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+BASELINE = CpuTarget(_X86, "x86-64", "+sse2")
+AVX2 = CpuTarget(_X86, "x86-64-v3", _AVX2_FEATURES)
+AVX512 = CpuTarget(_X86, "x86-64-v4", _AVX2_FEATURES + ",+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl")
+NEON = CpuTarget("aarch64-unknown-linux-gnu", "generic", "+neon")
 NAMED_TARGETS = {"baseline": BASELINE, "avx2": AVX2, "avx512": AVX512, "neon": NEON}
 
 
@@ -76,13 +76,13 @@ def _llvm() -> Any:
 
 
 @functools.cache
-def host_target() -> Target:
+def host_target() -> CpuTarget:
     llvm = _llvm()
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the processor's name implies them.
         features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return CpuTarget(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def toolchain_version() -> str:
@@ -93,7 +93,7 @@ def toolchain_version() -> str:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: CpuTarget) -> Any:
     llvm = _llvm()
     if target.triple != host_target().triple:
         llvm.initialize_all_targets()
@@ -104,7 +104,7 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _generate(llvm_text: str, target: Target, output: str) -> Any:
+def _generate(llvm_text: str, target: CpuTarget, output: str) -> Any:
     llvm = _llvm()
     with _LOCK:
         machine = _machine(target)
@@ -126,11 +126,11 @@ def _generate(llvm_text: str, target: Target, output: str) -> Any:
             return getattr(machine, output)(module)
 
 
-def compile_object(llvm_text: str, target: Target) -> bytes:
+def compile_object(llvm_text: str, target: CpuTarget) -> bytes:
     return bytes(_generate(llvm_text, target, "emit_object"))
 
 
-def assembly(llvm_text: str, target: Target) -> str:
+def assembly(llvm_text: str, target: CpuTarget) -> str:
     return str(_generate(llvm_text, target, "emit_assembly"))
 
 

@@ -1,15 +1,16 @@
-"""The lane language spelled as LLVM vector IR. It is written as text: `llvmlite.ir` is too slow."""
+"""The lane language spelled as LLVM vector IR."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from fusejit.backends.cpu.avx512 import Registers
-from fusejit.backends.cpu.target import Target
+from fusejit.backends.cpu.target import CpuTarget
+from fusejit.backends.cpu.text import FunctionText
+from fusejit.ir import DType
 from fusejit.lanes.language import BOOL, HELPERS, Emitter, Lane
 
 _UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
@@ -19,62 +20,13 @@ _FLOAT_INTRINSICS = {"abs": "fabs"} | {
 _FLOAT_PREDICATES = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
 
-class Code:
-    """The text of one function under construction."""
-
-    def __init__(self) -> None:
-        self.block = "entry"
-        self._count = 0
-        self._allocas: list[str] = []
-        self._lines: list[str] = []
-        self.declarations: dict[str, None] = {}
-
-    def name(self) -> str:
-        """A fresh value name, for a value that is used before the line that defines it."""
-        self._count += 1
-        return f"%v{self._count}"
-
-    def emit(self, rhs: str) -> str:
-        name = self.name()
-        self._lines.append(f"  {name} = {rhs}")
-        return name
-
-    def line(self, text: str) -> None:
-        self._lines.append(f"  {text}")
-
-    def label(self) -> str:
-        """A fresh block name, without the `%`."""
-        self._count += 1
-        return f"b{self._count}"
-
-    def begin(self, label: str) -> None:
-        """Start a block. The one before must have ended in a branch."""
-        self._lines.append(f"{label}:")
-        self.block = label
-
-    def declare(self, text: str) -> None:
-        self.declarations[text] = None
-
-    def alloca(self, type: str, align: int) -> str:
-        name = self.name()
-        self._allocas.append(f"  {name} = alloca {type}, align {align}")
-        return name
-
-    def function(self, header: str) -> str:
-        """The definition alone, under a header such as `define void @kernel(ptr %x)`."""
-        return "\n".join([f"{header} nounwind {{", "entry:", *self._allocas, *self._lines, "}", ""])
-
-    def module(self, header: str) -> str:
-        return "\n".join([self.function(header), *self.declarations, ""])
-
-
-def scalar_type(dtype: np.dtype[Any]) -> str:
+def scalar_type(dtype: DType) -> str:
     if dtype.kind == "f":
         return {4: "float", 8: "double"}[dtype.itemsize]
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
 
-def _scalar_literal(value: float, dtype: np.dtype[Any]) -> str:
+def _scalar_literal(value: float, dtype: DType) -> str:
     if dtype.kind == "b":
         return "true" if value else "false"
     if dtype.kind == "f":
@@ -87,7 +39,7 @@ def _scalar_literal(value: float, dtype: np.dtype[Any]) -> str:
 class VectorEmitter(Emitter):
     """Lanes as `<width x T>` values, or as plain scalars at width 1. The width is a power of two."""
 
-    def __init__(self, code: Code, target: Target, width: int, fastmath: bool = False) -> None:
+    def __init__(self, code: FunctionText, target: CpuTarget, width: int, fastmath: bool = False) -> None:
         self.code = code
         self.target = target
         self.width = width
@@ -95,22 +47,22 @@ class VectorEmitter(Emitter):
         self.has_fma = target.has_fma
         self.has_lookup = target.has_avx512
 
-    def type(self, dtype: np.dtype[Any]) -> str:
+    def type(self, dtype: DType) -> str:
         return self._vector_of(scalar_type(dtype))
 
     def typed(self, lane: Lane) -> str:
         return f"{self.type(lane.dtype)} {lane.text}"
 
-    def suffix(self, dtype: np.dtype[Any]) -> str:
+    def suffix(self, dtype: DType) -> str:
         """How the name of an overloaded intrinsic spells the type, such as `v16f32`."""
         scalar = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else scalar_type(dtype)
         return scalar if self.width == 1 else f"v{self.width}{scalar}"
 
-    def literal(self, value: float, dtype: np.dtype[Any]) -> Lane:
+    def literal(self, value: float, dtype: DType) -> Lane:
         text = _scalar_literal(value, dtype)
         return Lane(self, dtype, text if self.width == 1 else f"splat ({scalar_type(dtype)} {text})")
 
-    def primitive(self, name: str, dtype: np.dtype[Any], *operands: Lane) -> Lane:
+    def primitive(self, name: str, dtype: DType, *operands: Lane) -> Lane:
         first = operands[0]
         if name == "convert":
             return self._convert(first, dtype)
@@ -209,24 +161,26 @@ class VectorEmitter(Emitter):
         if name == "copysign":
             return self._intrinsic("copysign", *operands)
         if name in HELPERS and self.target.has_avx512:
-            return Registers(self, operands[0].dtype).helper(name, *operands)
+            return Registers(self, self.code, self.width, operands[0].dtype).helper(name, *operands)
         return None
 
     def lookup(self, table: Sequence[float], index: Lane) -> Lane:
         dtype = np.dtype(f"f{index.dtype.itemsize}")
-        return Registers(self, dtype).lookup([_scalar_literal(entry, dtype) for entry in table], index)
+        return Registers(self, self.code, self.width, dtype).lookup(
+            [_scalar_literal(entry, dtype) for entry in table], index
+        )
 
     def _vector_of(self, scalar: str) -> str:
         return scalar if self.width == 1 else f"<{self.width} x {scalar}>"
 
-    def _emit(self, dtype: np.dtype[Any], rhs: str) -> Lane:
+    def _emit(self, dtype: DType, rhs: str) -> Lane:
         return Lane(self, dtype, self.code.emit(rhs))
 
-    def _instruction(self, opcode: str, dtype: np.dtype[Any], *operands: Lane) -> Lane:
+    def _instruction(self, opcode: str, dtype: DType, *operands: Lane) -> Lane:
         texts = ", ".join(operand.text for operand in operands)
         return self._emit(dtype, f"{opcode} {self.type(operands[0].dtype)} {texts}")
 
-    def _cast(self, opcode: str, lane: Lane, dtype: np.dtype[Any]) -> Lane:
+    def _cast(self, opcode: str, lane: Lane, dtype: DType) -> Lane:
         if self.type(lane.dtype) == self.type(dtype):
             return Lane(self, dtype, lane.text)
         return self._emit(dtype, f"{opcode} {self.typed(lane)} to {self.type(dtype)}")
@@ -237,7 +191,7 @@ class VectorEmitter(Emitter):
         self.code.declare(f"declare {callee}({', '.join([self.type(dtype)] * len(operands))})")
         return self._emit(dtype, f"call {callee}({', '.join(map(self.typed, operands))})")
 
-    def _integer(self, name: str, dtype: np.dtype[Any], *operands: Lane) -> Lane:
+    def _integer(self, name: str, dtype: DType, *operands: Lane) -> Lane:
         first = operands[0]
         signed = first.dtype.kind == "i"
         sign = "s" if signed else "u"
@@ -260,7 +214,7 @@ class VectorEmitter(Emitter):
         }
         return self._instruction(opcodes.get(name, name), dtype, *operands)
 
-    def _convert(self, lane: Lane, dtype: np.dtype[Any]) -> Lane:
+    def _convert(self, lane: Lane, dtype: DType) -> Lane:
         source = lane.dtype
         grows = source == BOOL or dtype.itemsize > source.itemsize
         if source.kind == "f" and dtype.kind == "f":

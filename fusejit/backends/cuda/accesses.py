@@ -7,16 +7,16 @@ from typing import Any
 
 from llvmlite import ir
 
-from fusejit.backends.cuda.intrinsics import I16, I32, I64, Call, define, scalar_of, width_of
+from fusejit.backends.cuda.intrinsics import I16, I32, I64, IntrinsicCall, define, scalar_of, width_of
 from fusejit.backends.cuda.numba_cuda import types
 
 CONSTRAINTS = {16: "h", 32: "r", 64: "l"}
 
 
-class Run:
+class WideAccess:
     """`count` adjacent elements, as the registers of one access."""
 
-    def __init__(self, call: Call, count: int) -> None:
+    def __init__(self, call: IntrinsicCall, count: int) -> None:
         self.call, self.count = call, count
         self.element = call.type(call.operands[0].dtype)
         self.bits = call.operands[0].dtype.bitwidth
@@ -59,9 +59,9 @@ def predicated(flag: int, instruction: str) -> str:
 
 def loader(opcode: str, effect: bool) -> Callable[..., list[Any]]:
     def load(
-        call: Call, pointer: Sequence[Any], at: Sequence[Any], wanted: Sequence[Any], count: int
+        call: IntrinsicCall, pointer: Sequence[Any], at: Sequence[Any], wanted: Sequence[Any], count: int
     ) -> list[Any]:
-        run, builder, lanes = Run(call, count), call.builder, []
+        run, builder, lanes = WideAccess(call, count), call.builder, []
         clear = "".join(f"mov.b{run.word.width} ${k}, 0; " for k in range(run.words))
         text = clear + predicated(run.words + 1, f"{opcode}{run.suffix} {run.registers(0)}, [${run.words}]")
         constraints = ",".join([f"=&{run.constraint}"] * run.words + ["l", "r"])
@@ -79,16 +79,16 @@ def loader(opcode: str, effect: bool) -> Callable[..., list[Any]]:
     return load
 
 
-def storer(opcode: Callable[[Run], str]) -> Callable[..., list[Any]]:
+def storer(opcode: Callable[[WideAccess], str]) -> Callable[..., list[Any]]:
     def store(
-        call: Call,
+        call: IntrinsicCall,
         pointer: Sequence[Any],
         at: Sequence[Any],
         lanes: Sequence[Any],
         wanted: Sequence[Any],
         count: int,
     ) -> list[Any]:
-        run = Run(call, count)
+        run = WideAccess(call, count)
         text = predicated(1, f"{opcode(run)} [$0], {run.registers(2)}")
         constraints = ",".join(["l", "r", *[run.constraint] * run.words])
         for k in range(max(len(at), len(wanted), len(lanes) // count)):
@@ -103,16 +103,18 @@ def storer(opcode: Callable[[Run], str]) -> Callable[..., list[Any]]:
     return store
 
 
-def atomic_add(run: Run) -> str:
+def atomic_add(run: WideAccess) -> str:
     return f"red.global.add.{'u' if isinstance(run.element, ir.IntType) else 'f'}{run.bits}"
 
 
-def shared_slots(call: Call, array: Sequence[Any], at: Sequence[Any]) -> list[Any]:
+def shared_slots(call: IntrinsicCall, array: Sequence[Any], at: Sequence[Any]) -> list[Any]:
     data = call.context.make_array(call.operands[0])(call.context, call.builder, array[0]).data
     return [call.builder.gep(data, [index], inbounds=True) for index in at]
 
 
-def store_shared(call: Call, array: Sequence[Any], at: Sequence[Any], lanes: Sequence[Any]) -> list[Any]:
+def store_shared(
+    call: IntrinsicCall, array: Sequence[Any], at: Sequence[Any], lanes: Sequence[Any]
+) -> list[Any]:
     for k, slot in enumerate(shared_slots(call, array, at)):
         call.builder.store(lanes[k % len(lanes)], slot)
     return []

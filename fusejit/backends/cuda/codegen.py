@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
-from fusejit.backends.cuda.compiler import ENTRY, Capability, Parameter, Source
+from fusejit.backends.cuda.compiler import ENTRY, Capability, CudaSource, KernelParameter
 from fusejit.backends.cuda.emitter import type_name
 from fusejit.backends.cuda.geometry import TILE_THREADS, Geometry
-from fusejit.backends.cuda.thread import Scope, Thread, both
+from fusejit.backends.cuda.thread import Thread, ThreadScope, both
 from fusejit.lanes import apply_function
 from fusejit.lanes.language import Lane
 from fusejit.lowering.arithmetic import from_memory, memory_dtype, neutral, to_memory
@@ -20,25 +20,25 @@ from fusejit.lowering.kernel import Code, Kernel, Param, Store, Sweep
 PREAMBLE = "# A value is a scalar, or a tuple with one lane for each of the thread's elements.\n"
 
 
-def generate(kernel: Kernel, geometry: Geometry, capability: Capability) -> Source:
-    block = Block(kernel, geometry, has_nan_extrema=capability >= (8, 0))
+def generate(kernel: Kernel, geometry: Geometry, capability: Capability) -> CudaSource:
+    block = ThreadBlock(kernel, geometry, has_nan_extrema=capability >= (8, 0))
     (block.recurrence if kernel.steps else block.rows if kernel.swept else block.elementwise)()
     parameters = [
-        Parameter(f"buffer{k}", memory_dtype(buffer.dtype), not buffer.host_scalar)
+        KernelParameter(f"buffer{k}", memory_dtype(buffer.dtype), not buffer.host_scalar)
         for k, buffer in enumerate(kernel.buffers)
     ]
     if geometry.split:
-        parameters.append(Parameter("workspace", np.dtype(np.uint64), True))
+        parameters.append(KernelParameter("workspace", np.dtype(np.uint64), True))
     parameters += block.arguments.values()
     names = "\n".join(textwrap.wrap(", ".join(p.name for p in parameters), 100, subsequent_indent=" " * 11))
-    return Source(
+    return CudaSource(
         "\n".join([f"{PREAMBLE}def {ENTRY}({names}):", *block.out.lines, ""]),
         tuple(parameters),
         geometry.threads,
     )
 
 
-class Block(Thread):
+class ThreadBlock(Thread):
     """How the threads of a block divide the work and combine their results."""
 
     def __init__(self, kernel: Kernel, geometry: Geometry, has_nan_extrema: bool) -> None:
@@ -50,17 +50,17 @@ class Block(Thread):
         # How many lanes hold a thread's values for one row each.
         self.row_width = 1 if kernel.lanes_in_row else geometry.run
 
-    def locate_rows(self, scope: Scope, flat: Lane) -> None:
+    def locate_rows(self, scope: ThreadScope, flat: Lane) -> None:
         axes = range(self.kernel.parallel)
         scope.in_rows = self.locate(scope, axes, flat, self.argument("row_items"), self.row_width)
 
-    def write(self, scope: Scope, stores: Sequence[Store], wanted: Lane | None) -> None:
+    def write(self, scope: ThreadScope, stores: Sequence[Store], wanted: Lane | None) -> None:
         self.compute(scope, [number for store in stores for number in store.reads])
         for store in stores:
             self.store(scope, store, wanted)
 
     def elementwise(self) -> None:
-        geometry, scope = self.geometry, Scope()
+        geometry, scope = self.geometry, ThreadScope()
         if geometry.tile_axis is None:
             first = self.offset(self.block, geometry.threads * geometry.unroll, self.thread)
             self.locate_rows(scope, self.out.fan(first, geometry.unroll, geometry.threads))
@@ -68,7 +68,7 @@ class Block(Thread):
             self.locate_tile(scope, geometry.tile_axis)
         self.write(scope, self.kernel.stores, scope.in_rows)
 
-    def locate_tile(self, scope: Scope, down: int) -> None:
+    def locate_tile(self, scope: ThreadScope, down: int) -> None:
         kernel, geometry, out = self.kernel, self.geometry, self.out
         across = kernel.parallel - 1
         others = [axis for axis in range(across) if axis != down]
@@ -106,7 +106,7 @@ class Block(Thread):
             self.out.assign([counter], [counter + step])
 
     def recurrence(self) -> None:
-        kernel, out, scope = self.kernel, self.out, Scope()
+        kernel, out, scope = self.kernel, self.out, ThreadScope()
         row = self.offset(self.block, self.geometry.threads, self.thread)
         self.locate_rows(scope, row)
         self.compute(scope, self.wanted, kernel.row_axes, 0)
@@ -115,7 +115,7 @@ class Block(Thread):
         }
         is_first = row.equals(0)
 
-        def write(scope: Scope, stores: Sequence[Store]) -> None:
+        def write(scope: ThreadScope, stores: Sequence[Store]) -> None:
             for store in stores:
                 is_own = kernel.axes_of(term for term, _ in store.address.terms) & kernel.row_axes
                 self.store(scope, store, scope.in_rows if is_own else is_first)
@@ -131,7 +131,7 @@ class Block(Thread):
         write(scope, kernel.row_stores)
 
     def rows(self) -> None:
-        kernel, geometry, out, scope = self.kernel, self.geometry, self.out, Scope()
+        kernel, geometry, out, scope = self.kernel, self.geometry, self.out, ThreadScope()
         if kernel.lanes_in_row:
             self.sweep_thread, self.row_thread = self.split_thread(geometry.sweep_threads)
         else:
@@ -176,18 +176,18 @@ class Block(Thread):
                 self.offset(self.block, geometry.row_threads, self.row_thread) * length,
             )
 
-    def locate_resident(self, scope: Scope) -> Lane | None:
+    def locate_resident(self, scope: ThreadScope) -> Lane | None:
         if not self.geometry.resident:
             return None
         in_row = self.locate_in_row(scope, self.sweep_thread, self.argument("sweep_items"))
         return None if self.geometry.snug else in_row
 
-    def locate_in_row(self, scope: Scope, first: Lane, stop: Lane) -> Lane:
+    def locate_in_row(self, scope: ThreadScope, first: Lane, stop: Lane) -> Lane:
         kernel, geometry = self.kernel, self.geometry
         flat = self.out.fan(first, geometry.unroll, geometry.sweep_threads)
         return self.locate(scope, range(kernel.parallel, kernel.rank), flat, stop, geometry.run)
 
-    def row(self, scope: Scope, row_block: Lane, in_row: Lane | None, sums: dict[Store, Lane]) -> None:
+    def row(self, scope: ThreadScope, row_block: Lane, in_row: Lane | None, sums: dict[Store, Lane]) -> None:
         kernel, geometry = self.kernel, self.geometry
         self.flat_row = self.offset(row_block, geometry.row_threads, self.row_thread)
         if kernel.parallel:
@@ -225,7 +225,7 @@ class Block(Thread):
             else nullcontext()
         )
 
-    def step(self, scope: Scope, sweep: Sweep, sums: dict[Store, Lane]) -> dict[int, Lane]:
+    def step(self, scope: ThreadScope, sweep: Sweep, sums: dict[Store, Lane]) -> dict[int, Lane]:
         """Do a sweep's work on the thread's lanes. Returns its share of each reduction."""
         kernel, real = self.kernel, scope.in_both
 
@@ -252,7 +252,7 @@ class Block(Thread):
             lanes = apply_function(kind, [self.out.pick(lanes, 0, half), self.out.pick(lanes, half, half)])
         return lanes
 
-    def sweep_in_passes(self, scope: Scope, number: int) -> dict[int, Lane]:
+    def sweep_in_passes(self, scope: ThreadScope, number: int) -> dict[int, Lane]:
         kernel, geometry, out = self.kernel, self.geometry, self.out
         sweep = kernel.sweeps[number]
         totals = {
@@ -282,7 +282,7 @@ class Block(Thread):
                 fold_in(lambda reduction: self.load_partial(scope, reduction, split))
         return totals
 
-    def partial(self, scope: Scope, reduction: int, split: Lane) -> Lane:
+    def partial(self, scope: ThreadScope, reduction: int, split: Lane) -> Lane:
         """A slot of the workspace for each reduction, split and lane of a row."""
         slot = self.offset(self.argument("splits"), self.kernel.reductions.index(reduction), split)
         return self.out.fan(
@@ -292,7 +292,7 @@ class Block(Thread):
     def as_word(self, lanes: Lane) -> Lane:
         return lanes.bitcast(f"u{lanes.dtype.itemsize}").convert(np.uint64)
 
-    def load_partial(self, scope: Scope, reduction: int, split: Lane) -> Lane:
+    def load_partial(self, scope: ThreadScope, reduction: int, split: Lane) -> Lane:
         dtype = self.kernel.code[reduction].dtype
         wanted = "True" if scope.in_rows is None else scope.in_rows.text
         at = self.partial(scope, reduction, split)

@@ -25,15 +25,15 @@ TOOLS = (
 Capability = tuple[int, int]
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     name: str
     dtype: DType
     is_pointer: bool = False
 
 
-class Source(NamedTuple):
+class CudaSource(NamedTuple):
     text: str
-    parameters: Sequence[Parameter]
+    parameters: Sequence[KernelParameter]
     threads: int
 
 
@@ -51,24 +51,24 @@ def toolchain() -> str:
     return "\0".join(parts)
 
 
-def key(kind: str, source: Source, capability: Capability) -> list[str]:
+def key(kind: str, source: CudaSource, capability: Capability) -> list[str]:
     return [kind, repr(source), repr(capability), toolchain()]
 
 
-def ptx(source: Source, capability: Capability, cause: str | None = None) -> str:
+def ptx(source: CudaSource, capability: Capability, cause: str | None = None) -> str:
     return cache.fetch(
         key("ptx", source, capability), lambda: compile_ptx(source, capability).encode(), cause
     ).decode()
 
 
-def cubin(source: Source, capability: Capability, cause: str | None = None) -> bytes:
+def cubin(source: CudaSource, capability: Capability, cause: str | None = None) -> bytes:
     """A driver rejects PTX that is newer than itself, but loads machine code."""
     return cache.fetch(
         key("cubin", source, capability), lambda: link(ptx(source, capability, cause), capability)[0], None
     )
 
 
-def compile_ptx(source: Source, capability: Capability) -> str:
+def compile_ptx(source: CudaSource, capability: Capability) -> str:
     import fusejit.backends.cuda.accesses  # noqa: F401  (adds to the namespace)
     from fusejit.backends.cuda.intrinsics import NAMESPACE
     from fusejit.backends.cuda.numba_cuda import cuda, types

@@ -9,8 +9,8 @@ from operator import attrgetter
 from typing import Any
 
 from fusejit.backends.cuda import compiler
-from fusejit.backends.cuda.compiler import Source
-from fusejit.backends.cuda.emulator import Machine, Program
+from fusejit.backends.cuda.compiler import CudaSource
+from fusejit.backends.cuda.emulator import Machine, PtxProgram
 from fusejit.backends.cuda.launches import CudaDevice, Start
 from fusejit.backends.device import Function
 from fusejit.ir import Array, DType, Shape
@@ -22,10 +22,12 @@ class EmulatedGpu(CudaDevice):
         self.machine = Machine()
         self.address = attrgetter("ctypes.data")
         self.lock = threading.RLock()
-        self.programs: RecentlyUsed[Program] = RecentlyUsed(256)
+        self.programs: RecentlyUsed[PtxProgram] = RecentlyUsed(256)
 
-    def starter(self, source: Source, cause: str) -> Start:
-        program = self.programs.get(source, lambda: Program(compiler.ptx(source, self.capability(), cause)))
+    def starter(self, source: CudaSource, cause: str) -> Start:
+        program = self.programs.get(
+            source, lambda: PtxProgram(compiler.ptx(source, self.capability(), cause))
+        )
         return functools.partial(self.machine.launch, program)
 
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:

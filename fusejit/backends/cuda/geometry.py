@@ -35,7 +35,7 @@ LOOP_UNROLL = 2  # more spends registers, and so threads, on a sweep that is not
 HEAVY = 150  # the cost beyond which a kernel waits for arithmetic, not memory
 
 
-class Access(NamedTuple):
+class BufferAccess(NamedTuple):
     buffer: int
     address: Linear
 
@@ -51,7 +51,7 @@ class Geometry:
     unroll: int
     row_threads: int
     sweep_threads: int = 1
-    aligned: frozenset[Access] = frozenset()  # one instruction moves a whole run of these
+    aligned: frozenset[BufferAccess] = frozenset()  # one instruction moves a whole run of these
     ragged: bool = False  # the last run may be partial
     resident: bool = False  # a row fits its threads' registers, so it is read once and nothing loops
     snug: bool = False  # and fills them exactly, so no lane needs a mask
@@ -64,7 +64,7 @@ class Geometry:
         return self.row_threads * self.sweep_threads
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     geometry: Geometry
     numbers: dict[str, int]  # launch arguments by name
     phases: list[tuple[int, dict[str, int]]]  # each launch's blocks, and the arguments that are its own
@@ -83,14 +83,14 @@ def power_below(n: int) -> int:
     return 1 << max(n, 1).bit_length() - 1
 
 
-def accesses(kernel: Kernel) -> list[Access]:
+def accesses(kernel: Kernel) -> list[BufferAccess]:
     """Those that vary along the vector axis."""
-    loads = [Access(i.detail, i.linear) for i in kernel.code if i.code is Code.LOAD and i.linear]
-    every = dict.fromkeys(loads + [Access(store.buffer, store.address) for store in kernel.stores])
+    loads = [BufferAccess(i.detail, i.linear) for i in kernel.code if i.code is Code.LOAD and i.linear]
+    every = dict.fromkeys(loads + [BufferAccess(store.buffer, store.address) for store in kernel.stores])
     return [a for a in every if kernel.axes_of(term for term, _ in a.address.terms) & kernel.vector_axes]
 
 
-def is_aligned(launch: Launch, access: Access, axis: int | None, run: int) -> bool:
+def is_aligned(launch: Launch, access: BufferAccess, axis: int | None, run: int) -> bool:
     kernel, address = launch.kernel, access.address
     others = [(term, size) for term, size in address.terms if term != axis]
     # Each block's copy of a sum across rows starts a whole row after the last.
@@ -104,7 +104,7 @@ def is_aligned(launch: Launch, access: Access, axis: int | None, run: int) -> bo
     )
 
 
-def choose_run(launch: Launch, may_vectorise: bool) -> tuple[int, frozenset[Access]]:
+def choose_run(launch: Launch, may_vectorise: bool) -> tuple[int, frozenset[BufferAccess]]:
     kernel = launch.kernel
     varying = accesses(kernel)
     if not varying or not may_vectorise or kernel.steps or kernel.scatters:
@@ -116,7 +116,7 @@ def choose_run(launch: Launch, may_vectorise: bool) -> tuple[int, frozenset[Acce
     return (run, aligned) if is_worth_it else (1, frozenset())
 
 
-def plan(launch: Launch, may_vectorise: bool = True, partial_rows: int | None = None) -> Plan:
+def plan(launch: Launch, may_vectorise: bool = True, partial_rows: int | None = None) -> LaunchPlan:
     """`may_vectorise`: the pointers are aligned. `partial_rows`: the copies that a sum across rows writes."""
     kernel = launch.kernel
     length = 1 if kernel.vector is None else launch.sizes[kernel.vector]
@@ -131,7 +131,7 @@ def plan(launch: Launch, may_vectorise: bool = True, partial_rows: int | None = 
     numbers["sweep_items"] = launch.row_length // length * runs if kernel.lanes_in_row else launch.row_length
     if kernel.steps:
         geometry = replace(geometry, row_threads=WARP * 2)
-        return Plan(geometry, numbers, [(ceil_div(launch.rows, geometry.threads), {})])
+        return LaunchPlan(geometry, numbers, [(ceil_div(launch.rows, geometry.threads), {})])
     if not kernel.swept:
         return plan_tiles(launch, geometry, numbers, may_vectorise) or plan_map(
             launch, geometry, numbers, is_small
@@ -145,23 +145,25 @@ def plan(launch: Launch, may_vectorise: bool = True, partial_rows: int | None = 
             partial_rows or ceil_div(max(launch.rows // ROWS_PER_PARTIAL, min(launch.rows, 512)), WARP) * WARP
         )
         numbers["partial_rows"] = wanted
-        return Plan(geometry, numbers, [(wanted // geometry.row_threads, {})])
+        return LaunchPlan(geometry, numbers, [(wanted // geometry.row_threads, {})])
     return plan_splits(launch, geometry, numbers, blocks)
 
 
-def plan_map(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_small: bool) -> Plan:
+def plan_map(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_small: bool) -> LaunchPlan:
     kernel = launch.kernel
     read = [kernel.buffers[a.buffer] for a in accesses(kernel) if not kernel.buffers[a.buffer].written]
     in_flight = geometry.run * max(sum(buffer.dtype.itemsize for buffer in read), 4)
     geometry = replace(geometry, row_threads=MAP_THREADS)
     if not is_small and launch.cost <= HEAVY:
         geometry = replace(geometry, unroll=min(power_below(MAP_BYTES // in_flight), MOST_UNROLL))
-    return Plan(geometry, numbers, [(ceil_div(numbers["row_items"], MAP_THREADS * geometry.unroll), {})])
+    return LaunchPlan(
+        geometry, numbers, [(ceil_div(numbers["row_items"], MAP_THREADS * geometry.unroll), {})]
+    )
 
 
 def plan_tiles(
     launch: Launch, geometry: Geometry, numbers: dict[str, int], may_vectorise: bool
-) -> Plan | None:
+) -> LaunchPlan | None:
     """A thread takes a small square, so that an operand is read in runs whichever way it lies."""
     kernel = launch.kernel
     crosswise = [a for a in accesses(kernel) if isinstance(a.address.stride(kernel.vector), Param)]
@@ -193,7 +195,7 @@ def plan_tiles(
     numbers["tiles_across"] = ceil_div(width, TILE_THREADS * run)
     numbers["tiles_down"] = ceil_div(height, THREADS // TILE_THREADS * geometry.unroll)
     blocks = launch.rows // (height * width) * numbers["tiles_across"] * numbers["tiles_down"]
-    return Plan(geometry, numbers, [(blocks, {})])
+    return LaunchPlan(geometry, numbers, [(blocks, {})])
 
 
 def registers_an_element(kernel: Kernel, own_data_only: bool = False) -> int:
@@ -254,18 +256,18 @@ def across_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_
     )
 
 
-def plan_splits(launch: Launch, geometry: Geometry, numbers: dict[str, int], blocks: int) -> Plan:
+def plan_splits(launch: Launch, geometry: Geometry, numbers: dict[str, int], blocks: int) -> LaunchPlan:
     kernel, step = launch.kernel, geometry.sweep_threads * geometry.unroll
     passes = ceil_div(numbers["sweep_items"], step)
     splits = max(min(ENOUGH_BLOCKS // blocks, passes // 4), ceil_div(passes, MOST_PASSES * 2))
     if geometry.resident or splits <= 1 or launch.rows * launch.row_length < SMALL:
-        return Plan(geometry, numbers, [(blocks, {})])
+        return LaunchPlan(geometry, numbers, [(blocks, {})])
     numbers["share"] = ceil_div(passes, splits) * step
     splits = numbers["splits"] = ceil_div(numbers["sweep_items"], numbers["share"])
     phases = [(blocks * splits, {"phase": k, "parts": splits}) for k in range(len(kernel.sweeps))]
     if kernel.row_stores:
         phases.append((blocks, {"phase": len(kernel.sweeps), "parts": 1}))
-    return Plan(
+    return LaunchPlan(
         replace(geometry, split=True),
         numbers,
         phases,

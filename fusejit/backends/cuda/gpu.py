@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 from fusejit.backends.cuda import availability, compiler
-from fusejit.backends.cuda.compiler import Capability, Source
+from fusejit.backends.cuda.compiler import Capability, CudaSource
 from fusejit.backends.cuda.launches import REFERENCE_CAPABILITY, CudaDevice, Start
 from fusejit.backends.device import Function
 from fusejit.ir import Array, DType, Shape
@@ -36,7 +36,7 @@ class Gpu(CudaDevice):
             return REFERENCE_CAPABILITY
         return availability.compute_capability(self.number)
 
-    def starter(self, source: Source, cause: str) -> Start:
+    def starter(self, source: CudaSource, cause: str) -> Start:
         def load() -> Any:
             module = self.xp.cuda.Module()
             try:

@@ -27,7 +27,7 @@ NAMESPACE |= {
 NAMESPACE |= {"f32": types.float32, "f64": types.float64}
 
 
-class Call:
+class IntrinsicCall:
     """One call of an intrinsic, while its LLVM code is built."""
 
     def __init__(self, context: Any, builder: Any, operands: Sequence[Any]) -> None:
@@ -91,7 +91,7 @@ def define(
                     unpack(inner, operand, value)
                     for operand, value in zip(operands, function.args, strict=True)
                 ]
-                made = build(Call(context, inner, operands), *lanes)
+                made = build(IntrinsicCall(context, inner, operands), *lanes)
                 inner.ret(
                     context.make_tuple(inner, returned, made)
                     if width > 1
@@ -134,7 +134,7 @@ def lanewise(name: str, parameters: str, build: Callable[..., Any], result: Any 
         scalar = last.instance_type if isinstance(last, types.NumberClass) else scalar_of(last)
         return result or scalar, max(map(width_of, operands))
 
-    def build_all(call: Call, *operands: Sequence[Any]) -> list[Any]:
+    def build_all(call: IntrinsicCall, *operands: Sequence[Any]) -> list[Any]:
         return [
             build(call, *[lanes[k % len(lanes)] for lanes in operands])
             for k in range(max(map(len, operands)))
@@ -143,16 +143,16 @@ def lanewise(name: str, parameters: str, build: Callable[..., Any], result: Any 
     define(name, parameters, result_type, build_all)
 
 
-def is_real(call: Call) -> bool:
+def is_real(call: IntrinsicCall) -> bool:
     return isinstance(scalar_of(call.operands[0]), types.Float)
 
 
-def is_signed(call: Call) -> bool:
+def is_signed(call: IntrinsicCall) -> bool:
     return bool(getattr(scalar_of(call.operands[0]), "signed", False))
 
 
 def arithmetic(name: str) -> Callable[..., Any]:
-    def build(call: Call, a: Any, b: Any) -> Any:
+    def build(call: IntrinsicCall, a: Any, b: Any) -> Any:
         if not is_real(call):
             return getattr(call.builder, name if name != "div" else "sdiv" if is_signed(call) else "udiv")(
                 a, b
@@ -167,7 +167,7 @@ def arithmetic(name: str) -> Callable[..., Any]:
 
 
 def comparison(symbol: str) -> Callable[..., Any]:
-    def build(call: Call, a: Any, b: Any) -> Any:
+    def build(call: IntrinsicCall, a: Any, b: Any) -> Any:
         builder = call.builder
         if is_real(call):
             return (builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered)(symbol, a, b)
@@ -176,7 +176,7 @@ def comparison(symbol: str) -> Callable[..., Any]:
     return build
 
 
-def convert(call: Call, x: Any, _: Any) -> Any:
+def convert(call: IntrinsicCall, x: Any, _: Any) -> Any:
     source, target = scalar_of(call.operands[0]), call.operands[1].instance_type
     if isinstance(source, types.Float) and isinstance(target, types.Integer):
         # Unlike LLVM's, PTX's conversion is defined for every float.
@@ -190,16 +190,16 @@ def convert(call: Call, x: Any, _: Any) -> Any:
     return call.context.cast(call.builder, x, source, target)
 
 
-def high_product(call: Call, a: Any, b: Any) -> Any:
+def high_product(call: IntrinsicCall, a: Any, b: Any) -> Any:
     builder = call.builder
     return builder.trunc(builder.lshr(builder.mul(builder.zext(a, I64), builder.zext(b, I64)), I64(32)), I32)
 
 
-def divide_by_magic(call: Call, x: Any, magic: Any, shift: Any) -> Any:
+def divide_by_magic(call: IntrinsicCall, x: Any, magic: Any, shift: Any) -> Any:
     return call.builder.lshr(call.builder.add(high_product(call, x, magic), x), shift)
 
 
-def shuffle_xor(call: Call, offset: Any, x: Any) -> Any:
+def shuffle_xor(call: IntrinsicCall, offset: Any, x: Any) -> Any:
     builder = call.builder
     bits = 1 if x.type == I1 else scalar_of(call.operands[1]).bitwidth
     raw = builder.zext(builder.bitcast(x, ir.IntType(bits)), I64)
@@ -213,14 +213,14 @@ def shuffle_xor(call: Call, offset: Any, x: Any) -> Any:
     return builder.bitcast(builder.trunc(result, ir.IntType(bits)), x.type)
 
 
-def any_lane(call: Call, lanes: Sequence[Any]) -> list[Any]:
+def any_lane(call: IntrinsicCall, lanes: Sequence[Any]) -> list[Any]:
     found = lanes[0]
     for lane in lanes[1:]:
         found = call.builder.or_(found, lane)
     return [found]
 
 
-def fan(call: Call, lanes: Sequence[Any], count: int, step: int) -> list[Any]:
+def fan(call: IntrinsicCall, lanes: Sequence[Any], count: int, step: int) -> list[Any]:
     """Each lane becomes `count` of them, `step` apart."""
     add = call.builder.add
     return [add(x, x.type(k * step), flags=["nsw"]) if k * step else x for x in lanes for k in range(count)]

@@ -11,8 +11,8 @@ import numpy as np
 
 from fusejit.backends.cuda import compiler
 from fusejit.backends.cuda.codegen import generate
-from fusejit.backends.cuda.compiler import Capability, Source
-from fusejit.backends.cuda.geometry import ACCESS_BYTES, MOST_BLOCKS, Geometry, Plan, plan
+from fusejit.backends.cuda.compiler import Capability, CudaSource
+from fusejit.backends.cuda.geometry import ACCESS_BYTES, MOST_BLOCKS, Geometry, LaunchPlan, plan
 from fusejit.backends.device import Device, Scheduled
 from fusejit.errors import TraceError
 from fusejit.ir import Array
@@ -30,7 +30,7 @@ class CudaDevice(Device):
     address: Callable[[Array], int]  # of an array's first element
 
     @abstractmethod
-    def starter(self, source: Source, cause: str) -> Start: ...
+    def starter(self, source: CudaSource, cause: str) -> Start: ...
 
     def capability(self) -> Capability:
         return REFERENCE_CAPABILITY
@@ -40,7 +40,7 @@ class CudaDevice(Device):
 
 
 @functools.lru_cache(maxsize=1024)
-def source_of(kernel: Kernel, geometry: Geometry, capability: Capability) -> Source:
+def source_of(kernel: Kernel, geometry: Geometry, capability: Capability) -> CudaSource:
     source = generate(kernel, geometry, capability)
     if sum(8 if p.is_pointer else max(p.dtype.itemsize, 4) for p in source.parameters) + 4 > PARAMETER_BYTES:
         raise TraceError("a kernel needs more arguments than CUDA allows. Split it with fusejit.barrier.")
@@ -70,10 +70,10 @@ class CudaLaunch(Scheduled):
             self.unaligned_plan = plan(launch, may_vectorise=False, partial_rows=self.row_blocks)
         self.workspace_bytes = max(self.plan.workspace_bytes, self.unaligned_plan.workspace_bytes)
 
-    def source_for(self, chosen: Plan, capability: Capability | None = None) -> Source:
+    def source_for(self, chosen: LaunchPlan, capability: Capability | None = None) -> CudaSource:
         return source_of(self.launch.kernel, chosen.geometry, capability or self.device.capability())
 
-    def runner(self, chosen: Plan, cause: str) -> Callable[[tuple[Any, ...]], None]:
+    def runner(self, chosen: LaunchPlan, cause: str) -> Callable[[tuple[Any, ...]], None]:
         source = self.source_for(chosen)
         start, block = self.device.starter(source, cause), (chosen.geometry.threads,)
         count = len(self.launch.kernel.buffers) + chosen.geometry.split

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fusejit.backends.cuda.compiler import Parameter
+from fusejit.backends.cuda.compiler import KernelParameter
 from fusejit.backends.cuda.emitter import SourceEmitter, type_name
-from fusejit.backends.cuda.geometry import Access, Geometry
+from fusejit.backends.cuda.geometry import BufferAccess, Geometry
 from fusejit.lanes.language import BOOL, Lane
 from fusejit.lowering.arithmetic import COMPUTED, compute, from_memory, memory_dtype, to_memory
 from fusejit.lowering.kernel import Code, Kernel, Linear, Param, Size, Store
@@ -17,7 +17,7 @@ from fusejit.ops.sources import INDEX
 
 
 @dataclass
-class Scope:
+class ThreadScope:
     """The values known at one place, and which lanes are at a real row and a real position in it."""
 
     known: dict[int, Lane] = field(default_factory=dict)
@@ -25,8 +25,8 @@ class Scope:
     in_row: Lane | None = None
     in_both: Lane | None = None
 
-    def nested(self) -> Scope:
-        return Scope(dict(self.known), self.in_rows)
+    def nested(self) -> ThreadScope:
+        return ThreadScope(dict(self.known), self.in_rows)
 
 
 def both(first: Lane | None, second: Lane | None) -> Lane | None:
@@ -38,12 +38,12 @@ class Thread:
         self.kernel, self.geometry = kernel, geometry
         self.out = SourceEmitter(has_nan_extrema)
         self.index_dtype = INDEX if geometry.wide_index else np.dtype(np.int32)
-        self.arguments: dict[str, Parameter] = {}
+        self.arguments: dict[str, KernelParameter] = {}
 
     def argument(self, name: str, dtype: np.dtype[np.generic] | None = None) -> Lane:
         """A number of the launch, which from now on is passed to the kernel."""
         parameter = self.arguments.setdefault(
-            name, Parameter(name, self.index_dtype if dtype is None else dtype)
+            name, KernelParameter(name, self.index_dtype if dtype is None else dtype)
         )
         return Lane(self.out, parameter.dtype, name)
 
@@ -80,7 +80,7 @@ class Thread:
             flat = above
         return [flat, *reversed(found)]
 
-    def locate(self, scope: Scope, axes: range, flat: Lane, limit: Lane, run: int) -> Lane:
+    def locate(self, scope: ThreadScope, axes: range, flat: Lane, limit: Lane, run: int) -> Lane:
         """Give the axes their values at these flat positions, `run` lanes each. Returns the real lanes."""
         kernel, out = self.kernel, self.out
         real = out.fan(flat < limit, run)
@@ -94,13 +94,15 @@ class Thread:
                 real &= scope.known[axis] < self.size(Param(axis))
         return real
 
-    def real_lanes(self, scope: Scope, axes: int) -> Lane | None:
+    def real_lanes(self, scope: ThreadScope, axes: int) -> Lane | None:
         # Without any axis one thread does the work, and may write what it reads.
         in_rows = scope.in_rows if axes & self.kernel.row_axes or not self.kernel.rank else None
         in_row = scope.in_row if axes & self.kernel.swept_axes else None
         return in_rows if in_row is None else in_row if in_rows is None else scope.in_both
 
-    def compute(self, scope: Scope, wanted: Iterable[int], axes: int = -1, stage: int | None = None) -> None:
+    def compute(
+        self, scope: ThreadScope, wanted: Iterable[int], axes: int = -1, stage: int | None = None
+    ) -> None:
         """Compute what `wanted` need, as far as it varies only along `axes` and is ready at `stage`."""
         kernel = self.kernel
         numbers = [
@@ -115,7 +117,7 @@ class Thread:
         for number in dict.fromkeys(loads + numbers):
             scope.known[number] = self.evaluate(scope, number)
 
-    def evaluate(self, scope: Scope, number: int) -> Lane:
+    def evaluate(self, scope: ThreadScope, number: int) -> Lane:
         code, dtype, args, detail, linear = self.kernel.code[number]
         operands = [scope.known[arg] for arg in args]
         if code in COMPUTED:
@@ -125,7 +127,7 @@ class Thread:
             return from_memory(self.argument(f"constant{detail}", memory_dtype(dtype)), dtype)
         assert linear is not None
         if code is Code.LOAD:
-            return from_memory(self.load(scope, number, Access(detail, linear)), dtype)
+            return from_memory(self.load(scope, number, BufferAccess(detail, linear)), dtype)
         position = self.position(scope, linear)
         if code is Code.WITHIN:
             unsigned = np.dtype(f"u{self.index_dtype.itemsize}")
@@ -134,7 +136,7 @@ class Thread:
             position.convert(INDEX) if code is Code.INDEX else self.divide(position, f"size{detail.position}")
         )
 
-    def position(self, scope: Scope, linear: Linear) -> Lane:
+    def position(self, scope: ThreadScope, linear: Linear) -> Lane:
         total = self.size(linear.shift) if linear.base is None else self.size(linear.base)
         if linear.base is not None and linear.shift:
             total += linear.shift
@@ -147,10 +149,10 @@ class Thread:
         run = self.geometry.run
         return lane if self.out.width(lane) == 1 else self.out.pick(lane, (run - 1) * last, width // run, run)
 
-    def is_crosswise(self, access: Access) -> bool:
+    def is_crosswise(self, access: BufferAccess) -> bool:
         return self.geometry.tile_axis is not None and access.address.stride(self.kernel.vector) != 1
 
-    def turned(self, lane: Lane, access: Access) -> Lane:
+    def turned(self, lane: Lane, access: BufferAccess) -> Lane:
         """A tile's lanes in the order in which a transposed operand holds them, or back."""
         if not self.is_crosswise(access) or self.out.width(lane) == 1:
             return lane
@@ -159,7 +161,7 @@ class Thread:
             lane.dtype, f"transposed({self.out.tiled(lane, run * run).text}, {run})", run * run
         )
 
-    def load(self, scope: Scope, number: int, access: Access) -> Lane:
+    def load(self, scope: ThreadScope, number: int, access: BufferAccess) -> Lane:
         kernel, out, run = self.kernel, self.out, self.geometry.run
         buffer, name = kernel.buffers[access.buffer], f"buffer{access.buffer}"
         dtype = memory_dtype(buffer.dtype)
@@ -193,14 +195,14 @@ class Thread:
 
     def store(
         self,
-        scope: Scope,
+        scope: ThreadScope,
         store: Store,
         wanted: Lane | None,
         lanes: Lane | None = None,
         shift: Lane | None = None,
     ) -> None:
         kernel, out, run = self.kernel, self.out, self.geometry.run
-        access = Access(store.buffer, store.address)
+        access = BufferAccess(store.buffer, store.address)
         values = to_memory(
             scope.known[store.value] if lanes is None else lanes, kernel.code[store.value].dtype
         )

@@ -2,7 +2,7 @@
 
     machine = Machine()
     out = machine.empty(n, np.float32)
-    traffic = machine.launch(Program(ptx), grid, block, [x, out, np.int64(n)])
+    traffic = machine.launch(PtxProgram(ptx), grid, block, [x, out, np.int64(n)])
 
 Threads are the lanes of NumPy arrays, so one NumPy call runs an instruction for thousands of them.
 In reading order:
@@ -18,7 +18,7 @@ Blocks run in batches, one batch after another, so a kernel must not spin while 
 
 from .grid import Fault
 from .machine import Machine
-from .program import Program
+from .program import PtxProgram
 from .traffic import Traffic
 
-__all__ = ["Fault", "Machine", "Program", "Traffic"]
+__all__ = ["Fault", "Machine", "PtxProgram", "Traffic"]

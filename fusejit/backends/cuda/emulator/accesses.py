@@ -6,9 +6,9 @@ from .decoding import Decoder, Function, Reader, Rules, Step, parts
 from .floats import flush
 from .grid import Array
 from .memory import Request, word_type
-from .races import Access
+from .races import AccessKind
 from .selection import interleave
-from .syntax import TYPES, UNSIGNED, Address, Operand, Parameter, Register
+from .syntax import TYPES, UNSIGNED, Address, Operand, PtxParameter, Register
 from .threads import Threads
 
 RULES = Rules()
@@ -47,17 +47,17 @@ def _address(decoder: Decoder, operand: Operand) -> Reader:
     return lambda threads: threads.spread(read(threads) + offset if offset else read(threads))
 
 
-def _transfer(decoder: Decoder, elements: int, access: Access) -> Request:
+def _transfer(decoder: Decoder, elements: int, access: AccessKind) -> Request:
     """Consume the modifiers of a load or store."""
     while decoder.take(*_CACHE_HINTS, *_SCOPES):
         pass
     # These forms are how a kernel says that it means to share a word with other threads.
     strong = decoder.take("volatile", "relaxed", "acquire")
-    reads = access is Access.LOAD
+    reads = access is AccessKind.LOAD
     return Request(
         _space(decoder),
         elements * decoder.dtype.itemsize,
-        Access.ATOMIC if strong else access,
+        AccessKind.ATOMIC if strong else access,
         reads=reads,
         writes=not reads,
         non_coherent=reads and bool(decoder.take("nc")),
@@ -75,7 +75,10 @@ def _load(decoder: Decoder) -> Step:
     targets, dtype = _elements(decoder, decoder.operands[0]), decoder.dtype
     if decoder.take("param", "param::entry", "param::func"):
         return _load_parameter(decoder, targets)
-    request, address = _transfer(decoder, len(targets), Access.LOAD), _address(decoder, decoder.operands[1])
+    request, address = (
+        _transfer(decoder, len(targets), AccessKind.LOAD),
+        _address(decoder, decoder.operands[1]),
+    )
     writers, word = [decoder.writer(target) for target in targets], word_type(request.size)
 
     def load(threads: Threads) -> None:
@@ -94,7 +97,10 @@ def _store(decoder: Decoder) -> Step:
     sources = _elements(decoder, decoder.operands[1])
     if decoder.take("param", "param::func"):
         return _store_parameter(decoder, sources)
-    request, address = _transfer(decoder, len(sources), Access.STORE), _address(decoder, decoder.operands[0])
+    request, address = (
+        _transfer(decoder, len(sources), AccessKind.STORE),
+        _address(decoder, decoder.operands[0]),
+    )
     readers, word = [decoder.reader(source, decoder.dtype) for source in sources], word_type(request.size)
 
     def store(threads: Threads) -> None:
@@ -107,7 +113,7 @@ def _store(decoder: Decoder) -> Step:
 
 def _parameter_fields(decoder: Decoder, address: Operand, count: int) -> list[tuple[Register, int]]:
     """Find the register, and the bit within it, of each element at `address`."""
-    if not isinstance(address, Address) or not isinstance(address.base, Parameter):
+    if not isinstance(address, Address) or not isinstance(address.base, PtxParameter):
         raise decoder.unsupported("address")
     offsets = [address.offset + position * decoder.dtype.itemsize for position in range(count)]
     return [(address.base.words[offset // 8], offset % 8 * 8) for offset in offsets]
@@ -157,7 +163,7 @@ def _atomic(decoder: Decoder) -> Step:
     decoder.take("noftz")
     decoder.take(*_SCOPES)
     releases = decoder.take("relaxed", "acquire", "release", "acq_rel") in ("release", "acq_rel")
-    request = Request(_space(decoder), dtype.itemsize, Access.ATOMIC, reads=True, writes=True)
+    request = Request(_space(decoder), dtype.itemsize, AccessKind.ATOMIC, reads=True, writes=True)
     target, place, *sources = decoder.operands if decoder.opcode == "atom" else [None, *decoder.operands]
     write, address = decoder.writer(target), _address(decoder, place)
     readers = [decoder.reader(source, dtype) for source in sources]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .grid import Array
-from .syntax import TYPES, UNSIGNED, DType, Instruction, Negated, Operand, Register, Variable
+from .syntax import TYPES, UNSIGNED, DType, Negated, Operand, PtxInstruction, PtxVariable, Register
 from .threads import Threads
 
 Step = Callable[[Threads], None]
@@ -24,7 +24,7 @@ class Decoder:
     A modifier that nobody asks for would be silently ignored, so `finish` refuses it.
     """
 
-    def __init__(self, instruction: Instruction) -> None:
+    def __init__(self, instruction: PtxInstruction) -> None:
         self.instruction = instruction
         self.opcode, self.operands = instruction.opcode, instruction.operands
         self.types = [modifier for modifier in instruction.modifiers if modifier in TYPES]
@@ -114,7 +114,7 @@ class Decoder:
         return lambda threads: write(threads, function(*[read(threads) for read in readers]))
 
     def _constant(self, operand: Operand, dtype: DType) -> Array:
-        if isinstance(operand, Variable):
+        if isinstance(operand, PtxVariable):
             operand = operand.address
         if isinstance(operand, np.floating):
             value = np.array([operand])

@@ -10,11 +10,11 @@ from numpy.typing import DTypeLike
 
 from .allocations import Allocations, address_of
 from .grid import WARP, Array, Extents, Fault, Grid, round_up
-from .memory import ALIGNMENT, WIDEST_ACCESS, Memory, Region, Window, argument_origin
-from .program import Program
+from .memory import ALIGNMENT, WIDEST_ACCESS, AddressWindow, Memory, MemoryRegion, argument_origin
+from .program import PtxProgram
 from .races import Clock, RaceDetector
 from .scheduler import Scheduler
-from .syntax import Kernel, Register, Variable
+from .syntax import PtxKernel, PtxVariable, Register
 from .threads import Threads
 from .traffic import Traffic
 
@@ -72,7 +72,12 @@ class Machine:
             )
 
     def launch(
-        self, program: Program, grid: Extents, block: Extents, args: Sequence[Argument], shared_bytes: int = 0
+        self,
+        program: PtxProgram,
+        grid: Extents,
+        block: Extents,
+        args: Sequence[Argument],
+        shared_bytes: int = 0,
     ) -> Traffic:
         """Run a kernel. A NumPy scalar is passed by value, and an array as a pointer to its first element."""
         kernel, shape = program.kernel, Grid(grid, block, shared_bytes)
@@ -105,7 +110,7 @@ class Machine:
 
     def _map_arguments(
         self, args: Sequence[Argument], clock: Clock
-    ) -> tuple[list[Window], dict[int, np.uint64]]:
+    ) -> tuple[list[AddressWindow], dict[int, np.uint64]]:
         """Give each array a window, and return these with each array's pointer by position."""
         arrays = {index: arg for index, arg in enumerate(args) if isinstance(arg, np.ndarray)}
         bounds = {
@@ -119,13 +124,13 @@ class Machine:
             flags = self._allocations.flags_from(base)
             writable = any(arrays[index].flags.writeable for index in members)
             races = RaceDetector("global", size, clock) if writable else None
-            region = Region(data, None if flags is None else flags[:size], races)
+            region = MemoryRegion(data, None if flags is None else flags[:size], races)
             for index in members:
                 origin, array = argument_origin(index), arrays[index]
                 start, end = (origin + bound - base for bound in bounds[index])
                 name = f"argument {index} in global memory"
                 windows.append(
-                    Window(
+                    AddressWindow(
                         name, "global", region, origin, start, end, array.flags.writeable, is_argument=True
                     )
                 )
@@ -145,41 +150,44 @@ def _overlapping(bounds: dict[int, tuple[int, int]]) -> list[tuple[int, int, lis
     return merged
 
 
-def _map_table(variable: Variable) -> Window:
+def _map_table(variable: PtxVariable) -> AddressWindow:
     """Map a module's variable, read-only: compilers make them for tables of constants."""
     offset = variable.address % ALIGNMENT
     data = np.zeros(_pitch(variable, 0), np.uint8)
     data[offset : offset + len(variable.contents)] = np.frombuffer(variable.contents, np.uint8)
-    return _window(variable, 0, Region(data, None, None), writable=False)
+    return _window(variable, 0, MemoryRegion(data, None, None), writable=False)
 
 
-def _map_private(variable: Variable, blocks: int, clock: Clock) -> Window:
+def _map_private(variable: PtxVariable, blocks: int, clock: Clock) -> AddressWindow:
     shared_bytes = clock.grid.shared_bytes
     pitch = _pitch(variable, shared_bytes)
     size = pitch * blocks * _copies(variable, clock.grid)
     races = RaceDetector("shared", size, clock) if variable.space == "shared" else None
     return _window(
-        variable, shared_bytes, Region(np.zeros(size, np.uint8), np.zeros(size, bool), races), pitch=pitch
+        variable,
+        shared_bytes,
+        MemoryRegion(np.zeros(size, np.uint8), np.zeros(size, bool), races),
+        pitch=pitch,
     )
 
 
-def _window(variable: Variable, shared_bytes: int, region: Region, **options: Any) -> Window:
+def _window(variable: PtxVariable, shared_bytes: int, region: MemoryRegion, **options: Any) -> AddressWindow:
     start, name = variable.address, f"{variable.name} in {variable.space} memory"
     end = start + (shared_bytes if variable.size is None else variable.size)
-    return Window(name, variable.space, region, start - start % ALIGNMENT, start, end, **options)
+    return AddressWindow(name, variable.space, region, start - start % ALIGNMENT, start, end, **options)
 
 
-def _pitch(variable: Variable, shared_bytes: int) -> int:
+def _pitch(variable: PtxVariable, shared_bytes: int) -> int:
     size = shared_bytes if variable.size is None else variable.size
     return round_up(variable.address % ALIGNMENT + size, WIDEST_ACCESS)
 
 
-def _copies(variable: Variable, grid: Grid) -> int:
+def _copies(variable: PtxVariable, grid: Grid) -> int:
     """How many copies of a shared or local variable a block has."""
     return grid.stride if variable.space == "local" else 1
 
 
-def _parameter_registers(kernel: Kernel, values: Sequence[Argument]) -> dict[Register, Array]:
+def _parameter_registers(kernel: PtxKernel, values: Sequence[Argument]) -> dict[Register, Array]:
     registers: dict[Register, Array] = {}
     for parameter, value in zip(kernel.parameters, values, strict=True):
         words = np.frombuffer(value.tobytes().ljust(8 * len(parameter.words), b"\0"), np.uint64)
@@ -187,7 +195,7 @@ def _parameter_registers(kernel: Kernel, values: Sequence[Argument]) -> dict[Reg
     return registers
 
 
-def _check_arguments(kernel: Kernel, args: Sequence[object]) -> None:
+def _check_arguments(kernel: PtxKernel, args: Sequence[object]) -> None:
     if len(args) != len(kernel.parameters):
         raise Fault(f"wrong argument count: the kernel takes {len(kernel.parameters)}, not {len(args)}")
     for index, (parameter, arg) in enumerate(zip(kernel.parameters, args, strict=True)):
@@ -202,7 +210,7 @@ def _check_arguments(kernel: Kernel, args: Sequence[object]) -> None:
             )
 
 
-def _check_limits(kernel: Kernel, grid: Grid) -> None:
+def _check_limits(kernel: PtxKernel, grid: Grid) -> None:
     if kernel.max_threads is not None and grid.block_size > kernel.max_threads:
         raise Fault(
             f"a block of {grid.block_size} threads exceeds the kernel's .maxntid {kernel.max_threads}"

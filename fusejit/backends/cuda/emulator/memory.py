@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .grid import Array, Fault, Grid
-from .races import Access, Clock, RaceDetector
-from .syntax import UNSIGNED, DType, Variable
+from .races import AccessKind, Clock, RaceDetector
+from .syntax import UNSIGNED, DType, PtxVariable
 from .traffic import Traffic, count_distinct, count_requests
 
 ALIGNMENT = 256
@@ -25,7 +25,7 @@ _SHARED_SPACING = 1 << 22  # Shared addresses must fit 32 bits.
 _MAX_VARIABLES = 1023
 
 
-def variable_address(variable: Variable, ordinal: int) -> int:
+def variable_address(variable: PtxVariable, ordinal: int) -> int:
     if variable.size is None:
         return _MAX_VARIABLES * _SHARED_SPACING  # All names for dynamic shared memory are aliases.
     spacing = _SHARED_SPACING if variable.space == "shared" else _SPACING
@@ -47,7 +47,7 @@ def _all_set(size: int) -> Array:
     return np.ones(size, bool).view(word_type(size))
 
 
-class Region:
+class MemoryRegion:
     """A run of bytes, padded at both ends so that it can be viewed as aligned words of any size."""
 
     def __init__(self, data: Array, initialised: Array | None, races: RaceDetector | None) -> None:
@@ -67,10 +67,10 @@ class Region:
 
 
 @dataclass
-class Window:
+class AddressWindow:
     name: str
     space: str
-    region: Region
+    region: MemoryRegion
     origin: int  # the address of the region's first byte
     start: int
     end: int
@@ -86,7 +86,7 @@ class Request:
 
     space: str | None  # None for a generic address
     size: int
-    access: Access
+    access: AccessKind
     reads: bool = False
     writes: bool = False
     non_coherent: bool = False
@@ -96,11 +96,11 @@ class Memory:
     def __init__(self, grid: Grid, clock: Clock) -> None:
         self.grid, self.clock = grid, clock
         self._traffic = Traffic()
-        self._windows: list[Window] = []
+        self._windows: list[AddressWindow] = []
         self._borders: list[int] = []
         self._first_thread = 0
 
-    def map(self, windows: list[Window], first_thread: int) -> None:
+    def map(self, windows: list[AddressWindow], first_thread: int) -> None:
         """Set the windows for the batch of blocks that starts at `first_thread`."""
         self._windows = sorted(windows, key=lambda window: window.origin)
         origins = [window.origin for window in self._windows]
@@ -138,7 +138,7 @@ class Memory:
             total += Traffic(0, 0, 0, 0, loaded[0], stored[0], loaded[1], stored[1])
         return total
 
-    def _access(self, request: Request, window: Window, addresses: Array, threads: Array) -> Array:
+    def _access(self, request: Request, window: AddressWindow, addresses: Array, threads: Array) -> Array:
         region, size = window.region, request.size
 
         def refuse(cause: str, guilty: ArrayLike = True) -> Fault:
@@ -175,7 +175,7 @@ class Memory:
             self._count(request, region, words, count_requests(offsets, size, threads))
         return words
 
-    def _count(self, request: Request, region: Region, words: Array, counts: tuple[int, int]) -> None:
+    def _count(self, request: Request, region: MemoryRegion, words: Array, counts: tuple[int, int]) -> None:
         if request.reads:
             region.mark("loaded", words, request.size)
             self._traffic.bytes_loaded += counts[0]

@@ -12,14 +12,14 @@ from .syntax import (
     UNSIGNED,
     Address,
     DType,
-    Instruction,
-    Kernel,
     Label,
     Negated,
     Operand,
-    Parameter,
+    PtxInstruction,
+    PtxKernel,
+    PtxParameter,
+    PtxVariable,
     Register,
-    Variable,
 )
 from .threads import SPECIAL_REGISTERS
 
@@ -39,7 +39,7 @@ _CALL = re.compile(r"(?:\(([^)]*)\)\s*,\s*)?([\w$%]+)\s*(?:,\s*\(([^)]*)\))?")
 COLLECTIVES = frozenset({"bar", "barrier", "shfl", "vote", "redux"})
 
 
-def parse(ptx: str) -> Kernel:
+def parse(ptx: str) -> PtxKernel:
     return _Parser(_IGNORED.sub("", ptx)).parse_entry()
 
 
@@ -49,10 +49,10 @@ class _Function:
     body: str
 
 
-class _Scope:
+class _Declarations:
     """The names of one pair of braces. Inline assembly reuses names, so scopes matter."""
 
-    def __init__(self, parent: "_Scope | None") -> None:
+    def __init__(self, parent: "_Declarations | None") -> None:
         self.parent = parent
         self.names: dict[str, Operand] = {}
         self.families: dict[str, DType] = {}  # `.reg .b32 %r<9>` declares the family "%r"
@@ -71,14 +71,14 @@ class _Parser:
         target = re.search(r"\.target\s+sm_(\d+)", source)
         if target is None:
             raise ValueError("not PTX: there is no .target directive")
-        self.kernel = Kernel(int(target[1]))
-        self.module = _Scope(None)
+        self.kernel = PtxKernel(int(target[1]))
+        self.module = _Declarations(None)
         self.module.names.update(SPECIAL_REGISTERS, WARP_SZ=32)
         self.functions: dict[str, _Function] = {}
         self.call_stack: list[str] = []
-        self.variables: dict[str, Variable] = {}
+        self.variables: dict[str, PtxVariable] = {}
         # Labels may be used before they are defined, so branches get their targets last.
-        self.branches: list[tuple[Instruction, _Scope, str]] = []
+        self.branches: list[tuple[PtxInstruction, _Declarations, str]] = []
         self.branch_tables: dict[Operand, list[str]] = {}
 
         outside, position = [], 0
@@ -91,7 +91,7 @@ class _Parser:
             found[1]: found[0][:-1] for found in _MODULE_VARIABLE.finditer(";".join(outside))
         }
 
-    def parse_entry(self) -> Kernel:
+    def parse_entry(self) -> PtxKernel:
         entries = [function for function in self.functions.values() if function.header["kind"] == "entry"]
         if len(entries) != 1:
             raise ValueError(f"expected PTX with one .entry, found {len(entries)}")
@@ -114,14 +114,14 @@ class _Parser:
         if header["name"] in self.call_stack:
             raise NotImplementedError(f"recursive call to {header['name']}")
         self.call_stack.append(header["name"])
-        scope, end = _Scope(self.module), Label()
+        scope, end = _Declarations(self.module), Label()
         formals = _split(header["results"]) + _split(header["parameters"])
         scope.names.update(zip((_parameter(text).name for text in formals), arguments, strict=True))
 
         label = None
         for brace, name, statement in _STATEMENT.findall(function.body):
             if brace:
-                scope = _Scope(scope) if brace == "{" else scope.parent or scope
+                scope = _Declarations(scope) if brace == "{" else scope.parent or scope
             elif name:
                 label = scope.names[name] = Label(len(self.kernel.instructions))
             elif statement.startswith(".branchtargets"):
@@ -133,7 +133,7 @@ class _Parser:
         end.position = len(self.kernel.instructions)
         self.call_stack.pop()
 
-    def _declare(self, text: str, scope: _Scope) -> None:
+    def _declare(self, text: str, scope: _Declarations) -> None:
         if found := re.fullmatch(r"\.reg\s*\.(\w+)\s+([^.]*)", text):
             dtype = _type(found[1])
             storage = dtype if dtype.kind == "b" else UNSIGNED[dtype.itemsize]
@@ -151,7 +151,7 @@ class _Parser:
         elif not text.startswith(".pragma"):
             raise NotImplementedError(f"PTX directive `{text}`")
 
-    def _variable(self, text: str) -> Variable:
+    def _variable(self, text: str) -> PtxVariable:
         """Give the variable its address, once however often its function is inlined."""
         variable = _declaration(text)
         if variable.name not in self.variables:
@@ -159,7 +159,7 @@ class _Parser:
             self.variables[variable.name] = variable
         return self.variables[variable.name]
 
-    def _instruction(self, text: str, scope: _Scope, function_end: Label) -> None:
+    def _instruction(self, text: str, scope: _Declarations, function_end: Label) -> None:
         found = _INSTRUCTION.fullmatch(text)
         if found is None:
             raise NotImplementedError(f"PTX statement `{text}`")
@@ -169,7 +169,7 @@ class _Parser:
         code, skip = self.kernel.instructions, Label()
         if guard and (opcode in COLLECTIVES or opcode in ("call", "brx")):
             opposite = guard.predicate if isinstance(guard, Negated) else Negated(guard)
-            code.append(Instruction("bra", [], [skip], opposite, text))
+            code.append(PtxInstruction("bra", [], [skip], opposite, text))
             guard = None
 
         if opcode == "call":
@@ -180,29 +180,31 @@ class _Parser:
             index, table = (self._operand(part, scope) for part in _split(found[3]))
             chosen = Register("chosen", TYPES["pred"])
             for case, target in enumerate(self.branch_tables[table]):
-                code.append(Instruction("setp", ["eq", "u32"], [chosen, index, case], None, text))
+                code.append(PtxInstruction("setp", ["eq", "u32"], [chosen, index, case], None, text))
                 self._branch(target, chosen, scope, text)
-            code.append(Instruction("trap", [], [], None, text))
+            code.append(PtxInstruction("trap", [], [], None, text))
         elif opcode in ("ret", "exit"):
-            code.append(Instruction("bra", [], [function_end if opcode == "ret" else Label()], guard, text))
+            code.append(
+                PtxInstruction("bra", [], [function_end if opcode == "ret" else Label()], guard, text)
+            )
         else:
             operands = [self._operand(part.strip(), scope) for part in _OPERAND.findall(found[3])]
-            code.append(Instruction(opcode, modifiers, operands, guard, text))
+            code.append(PtxInstruction(opcode, modifiers, operands, guard, text))
         skip.position = len(code)
 
-    def _branch(self, target: str, guard: Register | Negated | None, scope: _Scope, text: str) -> None:
-        branch = Instruction("bra", [], [], guard, text)
+    def _branch(self, target: str, guard: Register | Negated | None, scope: _Declarations, text: str) -> None:
+        branch = PtxInstruction("bra", [], [], guard, text)
         self.kernel.instructions.append(branch)
         self.branches.append((branch, scope, target))
 
-    def _call(self, text: str, scope: _Scope) -> None:
+    def _call(self, text: str, scope: _Declarations) -> None:
         found = _CALL.fullmatch(text)
         if found is None or found[2] not in self.functions:
             raise NotImplementedError(f"call to a function that the PTX does not define: `{text}`")
         names = _split(found[1]) + _split(found[3])
         self._inline(self.functions[found[2]], [self._operand(name, scope) for name in names])
 
-    def _operand(self, text: str, scope: _Scope) -> Operand:
+    def _operand(self, text: str, scope: _Declarations) -> Operand:
         if text[0] in "-0123456789":
             return _literal(text)
         if text[0] == "[":
@@ -252,7 +254,7 @@ def _literal(text: str) -> int | np.float32 | np.float64:
     return np.float64(text) if "." in text else int(text.rstrip("U"), 0)
 
 
-def _declaration(text: str) -> Variable:
+def _declaration(text: str) -> PtxVariable:
     """Read a declaration such as `.global .align 8 .b8 table[4] = {1, 2}`."""
     found = _DECLARATION.fullmatch(text)
     words = found[1].replace(".", " ").split() if found else []
@@ -270,9 +272,9 @@ def _declaration(text: str) -> Variable:
         (value % 256**element).to_bytes(element, "little") if isinstance(value, int) else value.tobytes()
         for value in values
     )
-    return Variable(found[2], words[0], size, alignment, contents)
+    return PtxVariable(found[2], words[0], size, alignment, contents)
 
 
-def _parameter(text: str) -> Parameter:
+def _parameter(text: str) -> PtxParameter:
     declared = _declaration(text)
-    return Parameter(declared.name, declared.size or 0, declared.alignment)
+    return PtxParameter(declared.name, declared.size or 0, declared.alignment)

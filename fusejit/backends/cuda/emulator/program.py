@@ -10,7 +10,7 @@ from . import accesses, collectives, conversions, floats, integers, selection
 from .decoding import PREDICATE, Decoder, Reader, Step
 from .grid import Array
 from .parser import COLLECTIVES, parse
-from .syntax import Instruction, Label, Register
+from .syntax import Label, PtxInstruction, Register
 from .threads import Subset, Threads
 
 _RULES = {**integers.RULES, **conversions.RULES, **selection.RULES, **accesses.RULES, **collectives.RULES}
@@ -27,25 +27,25 @@ class Operation:
 
 
 @dataclass(eq=False)
-class Block:
+class BasicBlock:
     """A basic block. Its threads go on to `taken` where `condition` holds, and otherwise to `following`."""
 
     operations: list[Operation] = field(default_factory=list)
     ready: Callable[[Threads, Array], Array] | None = None  # set if the first operation waits for others
     condition: Reader | None = None
     condition_reads: set[Register] = field(default_factory=set)
-    taken: "Block | None" = None
-    following: "Block | None" = None  # None only for the exit
+    taken: "BasicBlock | None" = None
+    following: "BasicBlock | None" = None  # None only for the exit
     rank: int = 0  # Running the lowest rank first lets threads that diverged meet again.
     live: set[Register] = field(default_factory=set)  # on entry
     dead: set[Register] = field(default_factory=set)  # left over on entry, for the sake of another path
 
     @property
-    def successors(self) -> list["Block"]:
+    def successors(self) -> list["BasicBlock"]:
         return [block for block in (self.taken, self.following) if block]
 
 
-class Program:
+class PtxProgram:
     """The PTX of one kernel, parsed and decoded."""
 
     def __init__(self, ptx: str) -> None:
@@ -55,10 +55,10 @@ class Program:
         _find_lifetimes(_rank(blocks))
 
 
-def _basic_blocks(instructions: list[Instruction]) -> list[Block]:
+def _basic_blocks(instructions: list[PtxInstruction]) -> list[BasicBlock]:
     end = len(instructions)
 
-    def target(branch: Instruction) -> int:
+    def target(branch: PtxInstruction) -> int:
         (label,) = branch.operands
         assert isinstance(label, Label)
         return label.position if label.position >= 0 else end
@@ -69,7 +69,7 @@ def _basic_blocks(instructions: list[Instruction]) -> list[Block]:
             starts |= {position + 1, target(instruction)}
         elif instruction.opcode in COLLECTIVES:
             starts.add(position)
-    blocks = {start: Block() for start in sorted(starts)}
+    blocks = {start: BasicBlock() for start in sorted(starts)}
     for start, stop in pairwise(blocks):
         block = blocks[start]
         block.following = blocks[stop]
@@ -113,7 +113,7 @@ def _guarded(step: Step, guard: Reader, writes: set[Register]) -> Step:
     return run
 
 
-def _rank(blocks: list[Block]) -> list[Block]:
+def _rank(blocks: list[BasicBlock]) -> list[BasicBlock]:
     """Rank the reachable blocks in reverse postorder, and return them in postorder.
 
     That puts a join after both of its arms, wherever the compiler has laid them out. Visiting the
@@ -133,7 +133,7 @@ def _rank(blocks: list[Block]) -> list[Block]:
     return postorder
 
 
-def _find_lifetimes(postorder: list[Block]) -> None:
+def _find_lifetimes(postorder: list[BasicBlock]) -> None:
     changed = True
     while changed:
         changed = False

@@ -15,16 +15,16 @@ _TIME_SHIFT = 32
 _THREAD_MASK = (1 << _TIME_SHIFT) - 1
 
 
-class Access(Enum):
+class AccessKind(Enum):
     LOAD = "load"
     STORE = "store"
     ATOMIC = "atomic access"
 
 
 _CONFLICTS = {
-    Access.LOAD: (Access.STORE, Access.ATOMIC),
-    Access.STORE: (Access.STORE, Access.LOAD, Access.ATOMIC),
-    Access.ATOMIC: (Access.STORE, Access.LOAD),
+    AccessKind.LOAD: (AccessKind.STORE, AccessKind.ATOMIC),
+    AccessKind.STORE: (AccessKind.STORE, AccessKind.LOAD, AccessKind.ATOMIC),
+    AccessKind.ATOMIC: (AccessKind.STORE, AccessKind.LOAD),
 }
 
 
@@ -88,12 +88,12 @@ class RaceDetector:
     def __init__(self, space: str, size: int, clock: Clock) -> None:
         self._space, self._size, self._clock = space, size, clock
         self._cell = 0  # bytes per stamp: the narrowest access so far
-        self._latest: dict[Access, Array] = {}
+        self._latest: dict[AccessKind, Array] = {}
         # Many threads may load one cell. A later store can be ordered after the latest of them and
         # not after the rest, so one of the rest is kept too, from another block if there is one.
-        self._witness: dict[Access, Array] = {}
+        self._witness: dict[AccessKind, Array] = {}
 
-    def record(self, access: Access, words: Array, size: int, threads: Array) -> None:
+    def record(self, access: AccessKind, words: Array, size: int, threads: Array) -> None:
         """Fault if accessing these `size`-byte words races with anything so far."""
         cells, threads = self._cells(words, size, threads)
         for earlier in _CONFLICTS[access]:
@@ -105,14 +105,14 @@ class RaceDetector:
         previous = latest.take(cells)
         latest[cells] = stamps
         kept = latest.take(cells)
-        if access is not Access.STORE and previous.any():
+        if access is not AccessKind.STORE and previous.any():
             self._keep_witness(access, cells, previous, kept)
         if (kept != stamps).any():  # Threads of this very instruction share a cell.
-            if access is Access.STORE:
+            if access is AccessKind.STORE:
                 self._check(access, threads, access, kept)
             self._keep_witness(access, cells, stamps, kept)
 
-    def _check(self, access: Access, threads: Array, earlier: Access, stamps: Array) -> None:
+    def _check(self, access: AccessKind, threads: Array, earlier: AccessKind, stamps: Array) -> None:
         racing = self._clock.concurrent(stamps, threads)
         if racing.any():
             grid = self._clock.grid
@@ -122,7 +122,7 @@ class RaceDetector:
             )
             raise grid.fault(f"{cause} by {other}", threads, racing)
 
-    def _keep_witness(self, access: Access, cells: Array, displaced: Array, kept: Array) -> None:
+    def _keep_witness(self, access: AccessKind, cells: Array, displaced: Array, kept: Array) -> None:
         threads, stride = kept & _THREAD_MASK, self._clock.grid.stride
         wanted = self._clock.concurrent(displaced, threads)
         if wanted.any():
@@ -132,7 +132,7 @@ class RaceDetector:
             # Reversed, the lowest thread wins: the farthest from the highest, which is the latest.
             witness[cells[wanted][::-1].copy()] = displaced[wanted][::-1].copy()
 
-    def _stamps(self, table: dict[Access, Array], access: Access) -> Array:
+    def _stamps(self, table: dict[AccessKind, Array], access: AccessKind) -> Array:
         if access not in table:
             table[access] = np.zeros(self._size // self._cell, np.int64)
         return table[access]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .grid import WARP, Array, Fault
-from .program import Block
+from .program import BasicBlock
 from .threads import Subset, Threads
 
 
@@ -17,15 +17,15 @@ class Scheduler:
     def __init__(self, everyone: Threads, alive: Array) -> None:
         self._everyone = everyone
         self._alive = alive  # for each warp of the grid, the mask of lanes that have not exited
-        self._waiting: dict[Block, Array] = {}  # positions in `everyone`, ascending
+        self._waiting: dict[BasicBlock, Array] = {}  # positions in `everyone`, ascending
 
-    def run(self, entry: Block) -> None:
+    def run(self, entry: BasicBlock) -> None:
         ids, grid = self._everyone.ids, self._everyone.memory.grid
         self._waiting[entry] = np.flatnonzero(ids % grid.stride < grid.block_size)
         while self._waiting:
             self._advance(*self._next_group())
 
-    def _next_group(self) -> tuple[Block, Threads, Array]:
+    def _next_group(self) -> tuple[BasicBlock, Threads, Array]:
         blocks = sorted(self._waiting, key=lambda block: block.rank)
         for block in blocks:
             positions = self._waiting[block]
@@ -48,7 +48,7 @@ class Scheduler:
             self._everyone if positions.size == self._everyone.ids.size else Subset(self._everyone, positions)
         )
 
-    def _advance(self, block: Block, threads: Threads, positions: Array) -> None:
+    def _advance(self, block: BasicBlock, threads: Threads, positions: Array) -> None:
         """Run a group for as long as it stays together and no other threads are behind it."""
         while block.following:
             _execute(block, threads)
@@ -69,7 +69,7 @@ class Scheduler:
             block = successor
         self._exit(positions)
 
-    def _park(self, threads: Threads, destinations: list[tuple[Block, Array]]) -> None:
+    def _park(self, threads: Threads, destinations: list[tuple[BasicBlock, Array]]) -> None:
         if isinstance(threads, Subset):
             threads.write_back(
                 {register for block, _ in destinations for register in block.live & threads.keys()}
@@ -91,7 +91,7 @@ class Scheduler:
         np.subtract.at(self._alive, ids // WARP, 1 << (ids & (WARP - 1)))
 
 
-def _execute(block: Block, threads: Threads) -> None:
+def _execute(block: BasicBlock, threads: Threads) -> None:
     forget = threads.pop
     for register in block.dead:
         forget(register, None)

@@ -30,7 +30,7 @@ class Register:
 
 
 @dataclass(eq=False)
-class Parameter:
+class PtxParameter:
     """A `.param`. It has no address, so it is kept in registers, eight bytes to each."""
 
     name: str
@@ -42,7 +42,7 @@ class Parameter:
 
 
 @dataclass(eq=False)
-class Variable:
+class PtxVariable:
     """A named piece of global, constant, shared or local memory."""
 
     name: str
@@ -72,8 +72,8 @@ class Address:
 # An int or a NumPy float is a literal, a tuple is `{a, b}` or `a|b`, and None is the sink `_`.
 Operand = (
     Register
-    | Parameter
-    | Variable
+    | PtxParameter
+    | PtxVariable
     | Label
     | Negated
     | Address
@@ -85,7 +85,7 @@ Operand = (
 
 
 @dataclass
-class Instruction:
+class PtxInstruction:
     opcode: str
     modifiers: list[str]
     operands: list[Operand]
@@ -94,12 +94,12 @@ class Instruction:
 
 
 @dataclass
-class Kernel:
+class PtxKernel:
     """An entry point with its calls inlined. Branching to the end of `instructions` exits."""
 
     architecture: int
-    parameters: list[Parameter] = field(default_factory=list)
-    instructions: list[Instruction] = field(default_factory=list)
-    variables: list[Variable] = field(default_factory=list)
+    parameters: list[PtxParameter] = field(default_factory=list)
+    instructions: list[PtxInstruction] = field(default_factory=list)
+    variables: list[PtxVariable] = field(default_factory=list)
     max_threads: int | None = None
     required_block: tuple[int, ...] | None = None

@@ -1,0 +1,52 @@
+"""An LLVM function, written as text: `llvmlite.ir` is too slow."""
+
+from __future__ import annotations
+
+
+class FunctionText:
+    """The text of one function under construction."""
+
+    def __init__(self) -> None:
+        self.block = "entry"
+        self._count = 0
+        self._allocas: list[str] = []
+        self._lines: list[str] = []
+        self.declarations: dict[str, None] = {}
+
+    def name(self) -> str:
+        """A fresh value name, for a value that is used before the line that defines it."""
+        self._count += 1
+        return f"%v{self._count}"
+
+    def emit(self, rhs: str) -> str:
+        name = self.name()
+        self._lines.append(f"  {name} = {rhs}")
+        return name
+
+    def line(self, text: str) -> None:
+        self._lines.append(f"  {text}")
+
+    def label(self) -> str:
+        """A fresh block name, without the `%`."""
+        self._count += 1
+        return f"b{self._count}"
+
+    def begin(self, label: str) -> None:
+        """Start a block. The one before must have ended in a branch."""
+        self._lines.append(f"{label}:")
+        self.block = label
+
+    def declare(self, text: str) -> None:
+        self.declarations[text] = None
+
+    def alloca(self, type: str, align: int) -> str:
+        name = self.name()
+        self._allocas.append(f"  {name} = alloca {type}, align {align}")
+        return name
+
+    def function(self, header: str) -> str:
+        """The definition alone, under a header such as `define void @kernel(ptr %x)`."""
+        return "\n".join([f"{header} nounwind {{", "entry:", *self._allocas, *self._lines, "}", ""])
+
+    def module(self, header: str) -> str:
+        return "\n".join([self.function(header), *self.declarations, ""])
