@@ -10,12 +10,12 @@ from fusejit.plans.signature import Identical
 from fusejit.tracing.trace import current_trace
 from fusejit.transforms.differentiation import Gradient
 from fusejit.transforms.dispatch import Compiled, check_backend
-from fusejit.transforms.pullbacks import Forward, Pullback
+from fusejit.transforms.pullbacks import ForwardPass, Pullback
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # `vjp` takes the function anew in every call, so its plans are kept here.
-_forward_passes: RecentlyUsed[Forward] = RecentlyUsed(32)
+_forward_passes: RecentlyUsed[ForwardPass] = RecentlyUsed(32)
 
 
 @overload
@@ -75,9 +75,9 @@ def vjp(
     """`f(*args)`, and a function from a cotangent of that result to a gradient for each argument."""
     backend = _backend_for(f, backend)
     if current_trace() is None:
-        forward = _forward_passes.get((Identical(f), backend), lambda: Forward(f, backend))
+        forward = _forward_passes.get((Identical(f), backend), lambda: ForwardPass(f, backend))
     else:
-        forward = Forward(f, backend)
+        forward = ForwardPass(f, backend)
     out, backward, saved = forward(*args)
     return out, Pullback(backward, saved)
 

@@ -17,7 +17,7 @@ from fusejit.report.markup import bars, page, table, tag
 from fusejit.report.measuring import Subject, as_numbers, copy_bandwidth, largest_errors
 from fusejit.transforms.differentiation import Gradient
 from fusejit.transforms.dispatch import Compiled
-from fusejit.transforms.pullbacks import Backward, Pullback
+from fusejit.transforms.pullbacks import BackwardPass, Pullback
 
 BAR_WIDTH = 30
 
@@ -124,7 +124,9 @@ def both_forms(f: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     if isinstance(f, Pullback):
         b = f.backward
         parts = b.graph, b.outputs, b.output_shapes, b.arguments, b.layouts
-        return Pullback(Backward(*parts, b.backend), f.saved), Pullback(Backward(*parts, "numpy"), f.saved)
+        return Pullback(BackwardPass(*parts, b.backend), f.saved), Pullback(
+            BackwardPass(*parts, "numpy"), f.saved
+        )
     if not isinstance(f, Compiled):
         return Compiled(f), f
     fresh, inner = type(f)(f.function, *f.settings()), f

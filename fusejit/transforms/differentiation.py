@@ -38,7 +38,7 @@ class GradientLayout(NamedTuple):
         return wrap(ops.transpose(in_memory_order, inverse(self.order)), self.kind, self.order)
 
 
-class Target:
+class DifferentiatedLeaf:
     """One leaf that a gradient is taken with respect to, and its stand-in inside the function."""
 
     def __init__(self, leaf: Any, name: str, region: Region) -> None:
@@ -85,13 +85,13 @@ class Linearisation:
         self, function: Any, positions: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         trace, inner_args = active_trace(), list(args)
-        self.targets: list[Target] = []
+        self.targets: list[DifferentiatedLeaf] = []
         self.structures: dict[int, Structure] = {}
         with trace.region("a differentiated function", differentiated=True) as self.region:
             for position in dict.fromkeys(positions):
                 leaves, structure = flatten(args[position])
                 names = structure.paths(_argument_name(function, position))
-                targets = [Target(*pair, self.region) for pair in zip(leaves, names, strict=True)]
+                targets = [DifferentiatedLeaf(*pair, self.region) for pair in zip(leaves, names, strict=True)]
                 inner_args[position] = structure.unflatten([target.inner for target in targets])
                 self.targets += targets
                 self.structures[position] = structure

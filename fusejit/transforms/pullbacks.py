@@ -17,7 +17,7 @@ from fusejit.transforms.dispatch import Compiled
 from fusejit.tree import Structure, flatten
 
 
-class Backward(Compiled):
+class BackwardPass(Compiled):
     """Maps the saved values and the cotangents, all flat, to the gradients' leaves."""
 
     __slots__ = ("arguments", "graph", "layouts", "output_shapes", "outputs")
@@ -45,7 +45,7 @@ class Backward(Compiled):
 
     def __eq__(self, other: object) -> bool:
         """Two traces of one forward pass are the same only if their backward passes are."""
-        if not isinstance(other, Backward) or self._trees() != other._trees():
+        if not isinstance(other, BackwardPass) or self._trees() != other._trees():
             return False
         return self.graph == other.graph or simplify(self.graph) == simplify(other.graph)
 
@@ -73,7 +73,7 @@ class Backward(Compiled):
 class Pullback:
     """`pullback(cotangent)` gives a tuple with a gradient for each argument. It owns its saved arrays."""
 
-    def __init__(self, backward: Backward, saved: Sequence[Any]) -> None:
+    def __init__(self, backward: BackwardPass, saved: Sequence[Any]) -> None:
         self.backward = backward
         self.saved = tuple(saved)
 
@@ -111,7 +111,7 @@ def _matched(tree: Any, structure: Structure, name: str) -> list[Any]:
     return [leaf for part, child in pairs for leaf in _matched(part, child, name)]
 
 
-class Forward(Compiled):
+class ForwardPass(Compiled):
     """Returns `(out, backward, saved)`. Like any result, the saved arrays share memory with nothing."""
 
     __slots__ = ()
@@ -127,7 +127,9 @@ class Forward(Compiled):
     def transform(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self._evaluate, function)
 
-    def _evaluate(self, function: Callable[..., Any], /, *args: Any) -> tuple[Any, Backward, list[Tracer]]:
+    def _evaluate(
+        self, function: Callable[..., Any], /, *args: Any
+    ) -> tuple[Any, BackwardPass, list[Tracer]]:
         traced = Linearisation(function, range(len(args)), args, {})
         leaves, structure = flatten(traced.result)
         values = {k: value_of(leaf) for k, leaf in enumerate(leaves) if is_numeric(leaf)}
@@ -139,7 +141,7 @@ class Forward(Compiled):
         for k, value in zip(values, results, strict=False):
             if isinstance(leaves[k], Tracer):
                 leaves[k] = wrap(value, leaves[k].kind)
-        backward = Backward(
+        backward = BackwardPass(
             backward_graph,
             structure,
             [values[k].shape if k in values else None for k in range(len(leaves))],
