@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from fusejit import ops
-from fusejit.ir import Cotangent, Graph, Value, sourced
-from fusejit.ir.graph import GradientSource
+from fusejit.autodiff.totals import Total
+from fusejit.ir import Cotangent, GradientSource, Graph, Terms, Value, sourced
 
 
 def active_values(graph: Graph, wanted: Sequence[bool]) -> set[Value]:
@@ -22,27 +22,25 @@ def backpropagate(
     graph: Graph, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
 ) -> list[Cotangent | None]:
     """Cotangents of the inputs, built on the graph's own values. None where the outputs do not reach."""
-    active = active_values(graph, wanted)
-    totals: dict[Value, Cotangent] = {}
-    latest: dict[Value, tuple[Cotangent | None, Cotangent]] = {}  # each total's last term, and the rest
+    return [total.sum for total in backward_pass(graph, cotangents, wanted)]
 
-    def contribute(values: Iterable[Value], contributions: Iterable[Cotangent | None]) -> None:
-        for value, more in zip(values, contributions, strict=True):
-            if more is None or value not in active:
-                continue
-            rest = totals.get(value)
-            if rest is not None and (whole := ops.joined(latest[value][1], more)) is not None:
-                rest, more = latest[value][0], whole
-            latest[value] = rest, more
-            totals[value] = more if rest is None else ops.accumulate(rest, more)
+
+def backward_pass(
+    graph: Graph, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
+) -> list[Total]:
+    active = active_values(graph, wanted)
+    totals = {value: Total(value.shape) for value in (*graph.inputs, *active)}
+
+    def contribute(values: Iterable[Value], contributions: Terms) -> None:
+        for value, terms in zip(values, contributions, strict=True):
+            if terms is not None and value in active:
+                for term in terms if isinstance(terms, list) else [terms]:
+                    totals[value].add(term)
 
     contribute(graph.outputs, cotangents)
     for node in reversed(graph.nodes):
-        incoming = [totals.pop(value, None) for value in node.outputs]
-        if any(cotangent is not None for cotangent in incoming):
-            incoming += [totals.pop(node.inputs[k], None) for k in node.op.read_in_parts]
+        incoming = [totals.pop(value).sum if value in totals else None for value in node.outputs]
+        if any(incoming):
             with sourced(node.source and GradientSource(*node.source)):
-                contribute(
-                    node.inputs, node.op.vjp(node, incoming, [value in active for value in node.inputs])
-                )
-    return [totals.get(value) for value in graph.inputs]
+                contribute(node.inputs, node.op.vjp(node, incoming, [x in active for x in node.inputs]))
+    return [totals.get(value) or Total(value.shape) for value in graph.inputs]

@@ -10,7 +10,7 @@ from fusejit.fusion.assemble import viewed_array, without_reshapes
 from fusejit.ir import Graph, Node, Shape, Value
 from fusejit.ir.affine import row_major_strides
 from fusejit.lowering.draft import written_links
-from fusejit.regions.fused import Fused, Write
+from fusejit.regions.fused import Fused, WriteKind
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def base_of(node: Node, output: int) -> int | None:
     if (
         not isinstance(op, Fused)
         or not op.domain
-        or op.domain.roots[output].write not in (Write.UPDATE, Write.SCATTER)
+        or op.domain.roots[output].write not in (WriteKind.UPDATE, WriteKind.SCATTER)
     ):
         return None
     base = written_links(op.graph.outputs[output])[-1].operands[0]

@@ -28,7 +28,7 @@ from fusejit.lowering.recurrence import (
     recurrence_loops,
 )
 from fusejit.lowering.shaping import Addresses, shape_loops
-from fusejit.regions.fused import Fused, Write
+from fusejit.regions.fused import Fused, WriteKind
 from fusejit.regions.while_loop import RUNNING, While
 
 UNBOUNDED = 1 << 62
@@ -145,7 +145,7 @@ class Planner:
 
         outputs: list[Place | None] = []
         for number, (value, root) in enumerate(zip(node.outputs, domain.roots, strict=True)):
-            if root.write is Write.ACROSS:
+            if root.write is WriteKind.ACROSS:
                 outputs.append(None)
                 strides.append((1,))
                 continue

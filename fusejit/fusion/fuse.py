@@ -29,7 +29,7 @@ from fusejit.ir import Graph, Node, Value, apply_many
 from fusejit.ir.affine import Affine, Index
 from fusejit.ops import boxes
 from fusejit.ops.cumulative import Cumulative
-from fusejit.regions.fused import Root, Write
+from fusejit.regions.fused import Root, WriteKind
 from fusejit.regions.loop import Loop
 
 # How many of the latest kernels a root may join without being read by them.
@@ -42,7 +42,7 @@ def fuse(graph: Graph, *, eager: bool = False) -> Graph:
     With `eager`, work of one shape shares a kernel even if it shares no data.
     """
     graph = with_own_outputs(graph)
-    return assemble(graph, Planner(graph, eager).groups)
+    return assemble(graph, Partitioner(graph, eager).groups)
 
 
 def with_own_outputs(graph: Graph) -> Graph:
@@ -56,7 +56,7 @@ def with_own_outputs(graph: Graph) -> Graph:
     return Graph(graph.inputs, outputs)
 
 
-class Planner:
+class Partitioner:
     def __init__(self, graph: Graph, eager: bool) -> None:
         self.eager = eager
         self.profit = Profit(graph)
@@ -120,7 +120,7 @@ class Planner:
         value, writer = node.output, self.writes[node.inputs[0]].group
         hosts = (pair for pair in self.neighbours(node, value.shape) if pair[0].number > writer.number)
         host, index = next(hosts, None) or self.new_group(node, value.shape)
-        self.add_root(node, host, Root(Write.STORE, index), Refusal.OVERWRITTEN)
+        self.add_root(node, host, Root(WriteKind.STORE, index), Refusal.OVERWRITTEN)
         self.compute(node, host, [index])
 
     def anticipate_sweep(self, value: Value) -> None:
@@ -170,7 +170,7 @@ class Planner:
         value = node.output
         return (
             group not in self.holders.get(value, ())
-            and not any(root.write is Write.SCATTER for root in group.roots.values())
+            and not any(root.write is WriteKind.SCATTER for root in group.roots.values())
             and group.accepts(node)
             and group.can_precede(self.readers(value))
         )
@@ -198,7 +198,7 @@ class Planner:
                 break
         else:
             host, index = next(self.neighbours(node, value.shape), None) or self.new_group(node, value.shape)
-        self.add_root(node, host, Root(Write.STORE, index), reason)
+        self.add_root(node, host, Root(WriteKind.STORE, index), reason)
         self.compute(node, host, [index])
 
     def place_reduction(self, node: Node) -> None:
@@ -228,14 +228,14 @@ class Planner:
                 continue
             host.adopt_sweep(swept, reduces_last_axis(node))
             if is_shared:
-                self.add_root(node, host, Root(Write.STORE, index), Refusal.NEEDED_WHOLE)
+                self.add_root(node, host, Root(WriteKind.STORE, index), Refusal.NEEDED_WHOLE)
             self.compute(node, host, [index])
             return
         host, index = neighbour or self.new_group(node, operand.shape)
         reason = (
             Refusal.FULL if any(group.closed for group in self.demands.get(value, ())) else Refusal.OTHER_AXIS
         )
-        self.add_root(node, host, Root(Write.ACROSS, index), reason)
+        self.add_root(node, host, Root(WriteKind.ACROSS, index), reason)
         self.demand(operand, host, index)
 
     def continues_chain(self, value: Value) -> bool:
@@ -260,7 +260,7 @@ class Planner:
             joined = next(self.neighbours(node, piece.shape), None) if written else None
             host, index = joined or self.new_group(node, piece.shape)
             self.add_root(
-                node, host, Root(Write.UPDATE if written else Write.SCATTER, index), Refusal.IN_PLACE
+                node, host, Root(WriteKind.UPDATE if written else WriteKind.SCATTER, index), Refusal.IN_PLACE
             )
         host.op_count += 1
         host.origins |= self.profit.cones[value].origins

@@ -10,7 +10,7 @@ from fusejit import ops
 from fusejit.fusion.accesses import TINY, long_extents
 from fusejit.ir import Node, Shape, Value
 from fusejit.ir.affine import ZERO, Axis, Index, axes_of
-from fusejit.regions.fused import Domain, Root, Write
+from fusejit.regions.fused import Domain, Root, WriteKind
 
 # Past the soft cap a kernel ends where it began in the user's loop, so that iterations share machine code.
 SOFT_OP_CAP, OP_CAP = 160, 400
@@ -91,7 +91,7 @@ class Group:
         """The axes that a reduction of `extents` to `size` elements, read at `index`, would sweep here."""
         used = axes_of(index)
         unused = [axis for axis in self.axes if axis not in used]
-        if any(root.write is Write.SCATTER for root in self.roots.values()):
+        if any(root.write is WriteKind.SCATTER for root in self.roots.values()):
             return None
         if self.swept:
             swept = self.swept
@@ -112,7 +112,7 @@ class Group:
 
     def open_reductions(self) -> list[Value]:
         """Reductions that nothing here reads. They leave the choice of swept axes to those that are read."""
-        return [value for value, root in self.roots.items() if root.write is Write.ACROSS]
+        return [value for value, root in self.roots.items() if root.write is WriteKind.ACROSS]
 
     def axes_reduced(self, value: Value) -> list[Axis]:
         assert value.node is not None
@@ -142,11 +142,11 @@ class Group:
         self.swept = self.sweep_serving(self.open_reductions()) or []
         roots = []
         for value, root in self.roots.items():
-            if root.write is Write.ACROSS and self.axes_reduced(value) == self.swept:
+            if root.write is WriteKind.ACROSS and self.axes_reduced(value) == self.swept:
                 row = tuple(
                     ZERO if n == 1 else part for part, n in zip(root.position, value.shape, strict=True)
                 )
-                root = Root(Write.STORE, row)
+                root = Root(WriteKind.STORE, row)
             roots.append(root)
         return Domain(tuple(self.parallel), tuple(self.swept), tuple(roots))
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fusejit import ops
 from fusejit.fusion.accesses import FREE, FUSIBLE
 from fusejit.ir import Graph, Node, Value, apply_many, rewrite
-from fusejit.ops.indexing import contenders
+from fusejit.ops.indexing import last_writes
+from fusejit.passes.loops import optimise_loops
+from fusejit.passes.simplify import simplify
+from fusejit.regions.loop import Loop
 
 SMALLEST_GRID = 1024  # elements
 MOST_EARLY_READS = 16  # each may take a kernel; beyond this, one copy of the array costs less
@@ -16,18 +20,24 @@ MOST_EARLY_READS = 16  # each may take a kernel; beyond this, one copy of the ar
 
 def arrange_updates(graph: Graph, in_order: bool) -> Graph:
     """`in_order`: the device makes a scatter's writes one after another."""
-    return read_before_writing(read_pieces_in_place(assign_in_order(graph) if in_order else graph))
+    if not in_order and assigns(graph):
+        # A gradient asks which writes last too, and in a loop the answer may be the same at every step.
+        graph = optimise_loops(simplify(rewrite(graph, assign_in_any_order)))
+    return read_before_writing(read_pieces_in_place(graph))
 
 
-def assign_in_order(graph: Graph) -> Graph:
-    """Writes that are made in order need no passes to find which of them is last."""
+def assigns(graph: Graph) -> bool:
+    return any(node.op == ops.Scatter("last") or any(map(assigns, node.op.graphs)) for node in graph.nodes)
 
-    def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        if node.op == ops.Scatter("set") and (active := contenders(inputs[2])) is not None:
-            return apply_many(ops.Scatter("last"), *inputs[:2], active, *inputs[3:])
-        return node.on(inputs)
 
-    return rewrite(graph, copy) if any(node.op == ops.Scatter("maximum") for node in graph.nodes) else graph
+def assign_in_any_order(node: Node, inputs: list[Value]) -> Sequence[Value]:
+    """Find the last write to each position first, and make only those."""
+    if node.op == ops.Scatter("last"):
+        base, values, active, *indices = inputs
+        return [ops.scatter("set", base, indices, values, last_writes(base.shape, indices, active))]
+    if isinstance(node.op, Loop):
+        return apply_many(replace(node.op, body=rewrite(node.op.body, assign_in_any_order)), *inputs)
+    return node.on(inputs)
 
 
 def read_before_writing(graph: Graph) -> Graph:

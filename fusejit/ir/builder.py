@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fusejit.ir.graph import Graph, Node, Value, current_source, nodes_behind, serials
-from fusejit.ir.op import Op
+from fusejit.ir.graph import Graph, Node, Op, Value, nodes_behind, serials
+from fusejit.ir.source import current_source
 
 
 def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:

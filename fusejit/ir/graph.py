@@ -1,52 +1,24 @@
-"""Values, the nodes that make them, and graphs."""
+"""Values, the nodes that make them, the ops that nodes apply, and graphs: each is defined by the others."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property, partial
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from fusejit.ir.op import Op, Type
+from fusejit.errors import TraceError
+from fusejit.ir.source import Source
 
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
+Type: TypeAlias = tuple[Shape, DType]
 Array: TypeAlias = Any  # a NumPy or CuPy array
 
 serials = itertools.count()
-
-
-class Source(NamedTuple):
-    """The user's line that an op came from."""
-
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
-class GradientSource(Source):
-    """The line whose gradient an op computes. It equals that line, so only reports tell the two apart."""
-
-
-current_source: ContextVar[Source | None] = ContextVar("current_source", default=None)
-
-
-@contextmanager
-def sourced(source: Source | None) -> Iterator[None]:
-    """Attribute the nodes made inside to `source`."""
-    token = current_source.set(source)
-    try:
-        yield
-    finally:
-        current_source.reset(token)
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:
@@ -182,3 +154,119 @@ def nodes_behind(values: Iterable[Value], is_boundary: Callable[[Value], bool]) 
             seen.add(node)
             pending.extend(node.inputs)
     return tuple(sorted(seen, key=lambda node: node.serial))
+
+
+class Cotangent(NamedTuple):
+    """A gradient on its way back.
+
+    Where `selected` is false the loss does not depend on the element at all. Its gradient is then
+    zero, whatever `value` holds there, NaN included. `zeroed` says that `value` does hold zero there.
+    """
+
+    value: Value
+    selected: Value | None = None
+    zeroed: bool = True
+
+    @property
+    def parts(self) -> list[Value]:
+        return [self.value] if self.selected is None else [self.value, self.selected]
+
+    def moved(self, move: Callable[[Value], Value]) -> Cotangent:
+        """Rearrange or sum the gradient and its mask alike. A sum of masks is their union."""
+        return Cotangent(
+            move(self.value), None if self.selected is None else move(self.selected), self.zeroed
+        )
+
+    def restricted(self, keep: Value) -> Cotangent:
+        return Cotangent(self.value, keep if self.selected is None else self.selected & keep, False)
+
+    def derived(self, result: Value | Cotangent) -> Cotangent:
+        """Hand the mask on to what an element-by-element rule made of the value."""
+        if isinstance(result, Value):
+            return Cotangent(result, self.selected, self.zeroed and result is self.value)
+        return result if self.selected is None else result.restricted(self.selected)
+
+
+class SparseCotangent(NamedTuple):
+    """The gradient of an array that was read only in `box`, or else at `indices`, where repeats add up.
+
+    Adding it to a total costs the size of `piece`, not of the array.
+    """
+
+    piece: Cotangent
+    box: tuple[range, ...] | None = None
+    indices: tuple[Value, ...] = ()
+
+    @property
+    def parts(self) -> list[Value]:
+        return [*self.piece.parts, *self.indices]
+
+    def moved(self, move: Callable[[Value], Value]) -> SparseCotangent:
+        return SparseCotangent(self.piece.moved(move), self.box, tuple(map(move, self.indices)))
+
+
+Term: TypeAlias = Cotangent | SparseCotangent
+# For each input of a node: a term of its gradient, a list of them, or None for no contribution.
+Terms: TypeAlias = Sequence[Term | list[Term] | None]
+
+
+class Host(Protocol):
+    """What an op that runs between kernels may ask of the back end."""
+
+    @property
+    def xp(self) -> Any:
+        """`numpy` or `cupy`."""
+
+    @property
+    def oracle(self) -> Any:
+        """The library whose answers the caller expects: `numpy` if its arrays were only copied to a GPU."""
+
+    def compile(self, graph: Graph) -> Callable[..., Sequence[Array]]:
+        """A function from C-contiguous arrays to new C-contiguous arrays."""
+
+
+class Op:
+    """A primitive with its parameters. Ops are immutable, and equal ops compute the same thing.
+
+    An op of none of the fusible families is a library call: it runs between kernels, through `bind`.
+    """
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def graphs(self) -> Sequence[Graph]:
+        """The graphs nested in this op."""
+        return ()
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        raise NotImplementedError
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+        """The result, or a tuple of them. It may be a view of an input, and writes to none."""
+        raise NotImplementedError
+
+    def bind(self, host: Host) -> Callable[..., Any]:
+        """`evaluate` for one back end. An op with nested graphs compiles them here."""
+        return partial(self.evaluate, host.xp)
+
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
+        """What the cotangents of the outputs, of which at least one is given, add to each wanted input's."""
+        return self.pullback(node, next(filter(None, cotangents)), wanted)
+
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        """`vjp`, for an op with one output."""
+        place = f"{node.source}: " if node.source else ""
+        raise TraceError(
+            f"{place}{self.name} has no gradient rule.\n"
+            "Wrap its result in fusejit.stop_gradient, or give it a rule with fusejit.custom_vjp."
+        )
+
+    def simplified(self, *inputs: Value) -> Value | None:
+        """A cheaper value with the same bits and the same gradient, if there is one."""
+        return None
+
+    def expanded(self, *inputs: Value) -> Sequence[Value] | None:
+        """The plain ops to run instead, for an op that matters only to differentiation."""
+        return None

@@ -6,8 +6,7 @@ import dataclasses
 import os
 import textwrap
 
-from fusejit.ir.graph import Graph, Value
-from fusejit.ir.op import Op
+from fusejit.ir.graph import Graph, Op, Value
 
 
 def format_graph(graph: Graph, name: str = "graph") -> str:

@@ -17,19 +17,19 @@ from fusejit.lowering.kernel import Code
 from fusejit.ops.pointwise import BOOL
 from fusejit.ops.sources import INDEX
 from fusejit.ops.views import updates_behind
-from fusejit.regions.fused import Domain, Write
+from fusejit.regions.fused import Domain, WriteKind
 
 # Their second operand is compiled in when it is a constant integer: a known divisor or shift is far cheaper.
 SPECIALISED = ("floor_divide", "remainder", "fmod", "left_shift", "right_shift", "power")
 
 
 @dataclass(eq=False)
-class Step:
+class Scalar:
     """An `Instruction` in the making. A load's `detail` is an `Element`; an index's is in `form`."""
 
     code: Code
     dtype: DType
-    args: tuple[Step, ...] = ()
+    args: tuple[Scalar, ...] = ()
     detail: Any = None
     form: Affine | None = None
     cost: int = 1
@@ -45,13 +45,13 @@ class Element(NamedTuple):
 
 class Result(NamedTuple):
     element: Element
-    step: Step
+    step: Scalar
     mode: str = "set"
-    mask: Step | None = None
+    mask: Scalar | None = None
 
 
 Request: TypeAlias = tuple[Value, Index, int | None]
-Pulling: TypeAlias = Generator[Request, Step, Step]
+Pulling: TypeAlias = Generator[Request, Scalar, Scalar]
 
 
 @dataclass
@@ -85,14 +85,14 @@ class Draft:
     def __init__(self, inputs: Sequence[Value], loops: Loops) -> None:
         self.inputs = {value: number for number, value in enumerate(inputs)}
         self.loops = loops
-        self.steps: dict[Hashable, Step] = {}
-        self.pulled: dict[Request, Step] = {}
+        self.steps: dict[Hashable, Scalar] = {}
+        self.pulled: dict[Request, Scalar] = {}
         self.results: list[Result] = []
         self.sweep_index: Index = ()
-        self.recurrence: list[tuple[Step, Step]] = []
-        self.running: Step | None = None
+        self.recurrence: list[tuple[Scalar, Scalar]] = []
+        self.running: Scalar | None = None
         # Outside its box a piece is still computed, at positions that may lie anywhere.
-        self.strays = False
+        self.speculative = False
         self.scatters = False
         self.is_ordered = False  # its elements must be visited in row-major order
         self.wants_lanes = True
@@ -101,32 +101,32 @@ class Draft:
         self,
         code: Code,
         dtype: DType,
-        *args: Step,
+        *args: Scalar,
         detail: Any = None,
         form: Affine | None = None,
         cost: int = 1,
-    ) -> Step:
+    ) -> Scalar:
         return self.steps.setdefault(
-            (code, dtype, args, detail, form), Step(code, dtype, args, detail, form, cost)
+            (code, dtype, args, detail, form), Scalar(code, dtype, args, detail, form, cost)
         )
 
-    def literal(self, value: Any, dtype: DType) -> Step:
+    def literal(self, value: Any, dtype: DType) -> Scalar:
         return self.step(Code.LITERAL, dtype, detail=np.asarray(value, dtype).tobytes(), cost=0)
 
-    def call(self, name: str, dtype: DType, *args: Step, cost: int = 1) -> Step:
+    def call(self, name: str, dtype: DType, *args: Scalar, cost: int = 1) -> Scalar:
         return self.step(Code.CALL, dtype, *args, detail=name, cost=cost)
 
-    def within(self, form: Affine, extent: int) -> list[Step] | None:
+    def within(self, form: Affine, extent: int) -> list[Scalar] | None:
         """Conditions for `0 <= form < extent`; None if it never holds."""
         low, high = form.bounds()
         if high < 0 or low >= extent:
             return None
-        trusted = not (self.strays and any(lookups(form)))
+        trusted = not (self.speculative and any(lookups(form)))
         if trusted and low >= 0 and high < extent:
             return []
         return [self.step(Code.WITHIN, BOOL, detail=extent, form=form)]
 
-    def pull(self, value: Value, index: Index, part: int | None = None) -> Step:
+    def pull(self, value: Value, index: Index, part: int | None = None) -> Scalar:
         """The step that gives one element. `compute` yields what it needs, so nothing recurses."""
         request: Request = (value, index, part)
         stack: list[tuple[Request, Pulling]] = []
@@ -144,7 +144,7 @@ class Draft:
                 assert answer is not None
                 return answer
 
-    def resolve(self, index: Index) -> Generator[Request, Step, None]:
+    def resolve(self, index: Index) -> Generator[Request, Scalar, None]:
         for form in index:
             for lookup in lookups(form):
                 yield lookup.array, lookup.index, None
@@ -175,20 +175,20 @@ class Draft:
             args.append((yield operand, index, None))
         return self.pointwise(node, args)
 
-    def number(self, value: Any, dtype: DType) -> Step:
+    def number(self, value: Any, dtype: DType) -> Scalar:
         if dtype == BOOL or value == 0 or not np.isfinite(value):
             return self.literal(value, dtype)
         return self.step(Code.CONSTANT, dtype, detail=np.asarray(value, dtype).tobytes(), cost=0)
 
-    def load(self, value: Value, index: Index, part: int | None) -> Step:
+    def load(self, value: Value, index: Index, part: int | None) -> Scalar:
         dtype, guards = real_dtype(value.dtype), []
-        for form, extent in zip(index, value.shape, strict=True) if self.strays else ():
+        for form, extent in zip(index, value.shape, strict=True) if self.speculative else ():
             if (conditions := self.within(form, extent)) is None:
                 return self.literal(0, dtype)
             guards += conditions
         return self.step(Code.LOAD, dtype, *guards, detail=Element(self.inputs[value], index, part))
 
-    def pointwise(self, node: Node, args: list[Step]) -> Step:
+    def pointwise(self, node: Node, args: list[Scalar]) -> Scalar:
         op, dtype = node.op, node.output.dtype
         assert isinstance(op, ops.Pointwise)
         if isinstance(op, ops.Cast | ops.Bitcast):
@@ -202,7 +202,7 @@ class Draft:
     def choose(self, node: Node, index: Index, part: int | None) -> Pulling:
         assert isinstance(node.op, ops.Update)
         (base, piece), inside = node.inputs, node.op.piece_index(index)
-        conditions: list[Step] = []
+        conditions: list[Scalar] = []
         for outer, inner, span in zip(index, inside, node.op.box, strict=True):
             tests = [self.within(inner, len(span))]
             if len(span) == 1 or abs(span.step) > 1:
@@ -258,8 +258,10 @@ def draft_fused(graph: Graph, domain: Domain, loops: Loops) -> Draft:
     draft = Draft(graph.inputs, loops)
     draft.sweep_index = tuple(map(Affine.of, domain.swept))
     roots = list(zip(graph.outputs, domain.roots, strict=True))
-    in_place = {link for value, root in roots if root.write is Write.UPDATE for link in written_links(value)}
-    draft.strays = any(isinstance(n.op, ops.Update) and n.output not in in_place for n in graph.nodes)
+    in_place = {
+        link for value, root in roots if root.write is WriteKind.UPDATE for link in written_links(value)
+    }
+    draft.speculative = any(isinstance(n.op, ops.Update) and n.output not in in_place for n in graph.nodes)
     for number, (value, root) in enumerate(roots, len(graph.inputs)):
         unrolled = loops.unrolled_parallel + loops.unrolled_swept
         for index in dict.fromkeys(loops.copies(root.position, unrolled)):
@@ -301,9 +303,9 @@ def across(draft: Draft, number: int, value: Value, index: Index) -> list[Result
     return [Result(Element(number, (column,), None), draft.pull(value.operands[0], index), "across")]
 
 
-WRITERS: Mapping[Write, Any] = {
-    Write.STORE: store,
-    Write.UPDATE: update,
-    Write.SCATTER: scatter,
-    Write.ACROSS: across,
+WRITERS: Mapping[WriteKind, Any] = {
+    WriteKind.STORE: store,
+    WriteKind.UPDATE: update,
+    WriteKind.SCATTER: scatter,
+    WriteKind.ACROSS: across,
 }

@@ -11,7 +11,7 @@ import numpy as np
 from fusejit.fusion.accesses import TINY
 from fusejit.ir import DType
 from fusejit.ir.affine import Affine, Atom, Axis, Lookup
-from fusejit.lowering.draft import Step, real_dtype
+from fusejit.lowering.draft import Scalar, real_dtype
 from fusejit.lowering.kernel import Buffer, Code, Instruction, Kernel, Launch, Linear, Param, Size, Store
 from fusejit.lowering.shaping import Addresses
 from fusejit.ops.sources import INDEX
@@ -42,7 +42,7 @@ class Lowering:
         self.params: dict[Hashable, Param] = {}
         self.constants: list[Any] = []
         self.code = [Instruction(Code.AXIS, INDEX) for _ in axes]
-        self.numbers: dict[Step | Atom, int] = {axis: number for number, axis in enumerate(axes)}
+        self.numbers: dict[Scalar | Atom, int] = {axis: number for number, axis in enumerate(axes)}
         self.bases: dict[Hashable, list[int]] = {}
         self.interior = range(self.nest.extents[self.nest.vector] if self.nest.vector else 0)
         self.has_interior = False
@@ -54,12 +54,12 @@ class Lowering:
             self.sizes.append(value)
         return self.params[role, value]
 
-    def add(self, key: Step | Atom, instruction: Instruction) -> int:
+    def add(self, key: Scalar | Atom, instruction: Instruction) -> int:
         self.numbers[key] = len(self.code)
         self.code.append(instruction)
         return self.numbers[key]
 
-    def number_of(self, key: Step | Atom | None) -> int | None:
+    def number_of(self, key: Scalar | Atom | None) -> int | None:
         return None if key is None else self.numbers[key]
 
     def atom(self, atom: Atom) -> int | None:
@@ -99,7 +99,7 @@ class Lowering:
         self.interior, self.has_interior = max(holds, fails, key=len), True
         return len(holds) >= len(fails)
 
-    def instruction(self, step: Step) -> Instruction:
+    def instruction(self, step: Scalar) -> Instruction:
         args, detail, linear = tuple(self.numbers[arg] for arg in step.args), step.detail, None
         if step.code is Code.LOAD:
             detail = self.binding.buffer_of[step.detail.array]

@@ -52,7 +52,7 @@ class RecurrenceDraft(Draft):
         self.outer = [value.placeholder() for value in node.inputs]
         super().__init__(self.outer, loops)
         self.op = op
-        self.strays = any(isinstance(inner.op, ops.Update) for inner in op.body.nodes)
+        self.speculative = any(isinstance(inner.op, ops.Update) for inner in op.body.nodes)
         self.parameters = {value: number for number, value in enumerate(op.body.inputs)}
         (time,) = loops.swept
         # Not `Affine.of`, which would drop an axis of one step: stores have to stay inside the loop.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fusejit.fusion.accesses import LONG, TINY
 from fusejit.ir.affine import Affine, Axis, Quotient, dot
-from fusejit.lowering.draft import Draft, Element, Loops, Step, lookups
+from fusejit.lowering.draft import Draft, Element, Loops, Scalar, lookups
 from fusejit.lowering.kernel import Code
 
 MOST_UNROLLED_COPIES = 16
@@ -47,10 +47,10 @@ class Addresses:
         address = dot(element.position, self.strides[element.array])
         return address if element.part is None else address * 2 + element.part
 
-    def looked_up(self, form: Affine) -> Iterator[Step]:
+    def looked_up(self, form: Affine) -> Iterator[Scalar]:
         return (self.draft.pulled[lookup.array, lookup.index, None] for lookup in lookups(form))
 
-    def live_steps(self) -> list[Step]:
+    def live_steps(self) -> list[Scalar]:
         draft = self.draft
         pending = [
             step
@@ -59,7 +59,7 @@ class Addresses:
             if step
         ]
         pending += [step for pair in draft.recurrence for step in pair]
-        live: set[Step] = set()
+        live: set[Scalar] = set()
         while pending:
             if (step := pending.pop()) not in live:
                 live.add(step)

@@ -1,6 +1,6 @@
 """The primitives, and the functions on values that gradient rules and the front end are written in."""
 
-from fusejit.ops.cotangents import accumulate, dense, derived, joined, masked, moved, restricted, zeroed
+from fusejit.ops.cotangents import dense, zeroed
 from fusejit.ops.indexing import Gather, Scatter, assign, clamp_index, gather, scatter, scatter_add
 from fusejit.ops.pointwise import (
     ELEMENTWISE,
@@ -18,9 +18,22 @@ from fusejit.ops.pointwise import (
     parts,
     partwise,
 )
-from fusejit.ops.promotion import call, where
+from fusejit.ops.promotion import where
 from fusejit.ops.reductions import Reduce, first_position, neutral_element, reduce
-from fusejit.ops.sources import Const, Iota, Table, const, constant_of, full_like, is_unset, table, unset
+from fusejit.ops.resolution import call
+from fusejit.ops.sources import (
+    Const,
+    Iota,
+    Table,
+    const,
+    constant_of,
+    full_like,
+    is_unset,
+    mask_of,
+    masked,
+    table,
+    unset,
+)
 from fusejit.ops.views import (
     Broadcast,
     Reshape,
@@ -60,7 +73,6 @@ __all__ = [
     "Transpose",
     "Update",
     "View",
-    "accumulate",
     "assign",
     "broadcast",
     "call",
@@ -70,17 +82,15 @@ __all__ = [
     "const",
     "constant_of",
     "dense",
-    "derived",
     "first_position",
     "full_like",
     "gather",
     "is_differentiable",
     "is_float",
     "is_unset",
-    "joined",
     "make_complex",
+    "mask_of",
     "masked",
-    "moved",
     "neutral_element",
     "pad",
     "parts",
@@ -88,7 +98,6 @@ __all__ = [
     "positions",
     "reduce",
     "reshape",
-    "restricted",
     "scatter",
     "scatter_add",
     "table",

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from fusejit import ops
 from fusejit.ir import Value
 from fusejit.ops import ufunc_calls, ufuncs
 from fusejit.ops.elementwise import WHERE
 from fusejit.ops.pointwise import BOOL, cast, make_complex, parts, partwise
+from fusejit.ops.promotion import where
 from fusejit.ops.sources import constant_of, full_like
 
 # NumPy multiplies out whole exponents below this.
@@ -102,7 +102,7 @@ def precedes(by_imaginary_part: Callable[..., Value], z: Value, w: Value) -> Val
 
 
 def on_truth(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda *operands: ops.call(ufunc, *[cast(z, BOOL) for z in operands])
+    return lambda *operands: ufunc(*[cast(z, BOOL) for z in operands])
 
 
 FORMS: dict[str, Callable[..., Any]] = {
@@ -128,8 +128,8 @@ FORMS: dict[str, Callable[..., Any]] = {
     "less_equal": partial(precedes, ufuncs.less_equal),
     "greater": lambda z, w: w < z,
     "greater_equal": lambda z, w: w <= z,
-    "maximum": lambda z, w: ops.where(ufuncs.isnan(z) | (z >= w), z, w),
-    "minimum": lambda z, w: ops.where(ufuncs.isnan(z) | (z <= w), z, w),
-    "fmax": lambda z, w: ops.where(ufuncs.isnan(w) | (z >= w), z, w),
-    "fmin": lambda z, w: ops.where(ufuncs.isnan(w) | (z <= w), z, w),
+    "maximum": lambda z, w: where(ufuncs.isnan(z) | (z >= w), z, w),
+    "minimum": lambda z, w: where(ufuncs.isnan(z) | (z <= w), z, w),
+    "fmax": lambda z, w: where(ufuncs.isnan(w) | (z >= w), z, w),
+    "fmin": lambda z, w: where(ufuncs.isnan(w) | (z <= w), z, w),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Node, Op, Terms, Type, Value, apply
 from fusejit.ops import boxes
 from fusejit.ops.cotangents import dense
 from fusejit.ops.library import conjugate
@@ -45,22 +45,18 @@ class Cumulative(Op):
             accumulate_by_doubling(getattr(xp, self.kind), out.swapaxes(0, self.axis))
         return result
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,), (x,), y = cotangents, node.inputs, node.output
-        assert incoming is not None
-        g, used = dense(incoming), incoming.selected
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        (x,), y, gradient, used = node.inputs, node.output, dense(g), g.selected
         if used is not None:
             used = apply(Cumulative("maximum", self.axis, not self.reverse), used)
         if self.kind == "add":
-            return [Cotangent(apply(Cumulative("add", self.axis, not self.reverse), g), used)]
+            return [Cotangent(apply(Cumulative("add", self.axis, not self.reverse), gradient), used)]
 
         # y[i] = kind(y[i - 1], x[i]), so the gradient of y obeys a linear recurrence that divides by nothing.
         assert not self.reverse, "only sums and masks run backwards"
         by_previous, by_x = self._partials(y, shifted(y, self.axis, 1, fill=1), x)
         carried = by_previous if used is None else where(used, by_previous, 0)
-        total = solve_recurrence(g, shifted(carried, self.axis, -1), self.axis)
+        total = solve_recurrence(gradient, shifted(carried, self.axis, -1), self.axis)
         return [Cotangent(where(positions(x.shape, self.axis) > 0, total * by_x, total), used, used is None)]
 
     def _partials(self, y: Value, previous: Value, x: Value) -> list[Value]:

@@ -6,21 +6,21 @@ costs nothing in a kernel. Indices are in range: kernels do not check them, `cla
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Node, Op, Shape, SparseCotangent, Terms, Type, Value, apply
 from fusejit.ir.affine import row_major_strides
 from fusejit.ir.verifier import require
 from fusejit.ops import ufuncs
-from fusejit.ops.cotangents import masked, moved, restricted, zeroed
-from fusejit.ops.pointwise import ELEMENTWISE, cast, partwise
+from fusejit.ops.pointwise import cast, partwise
 from fusejit.ops.promotion import where
 from fusejit.ops.reductions import accumulator
-from fusejit.ops.sources import INDEX, Const, Iota, const, full_like, unset
+from fusejit.ops.sources import INDEX, Const, Iota, const, masked, unset
 from fusejit.ops.views import broadcast, reshape
 
 
@@ -47,24 +47,17 @@ class Gather(Op):
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return arrays[0][tuple(arrays[1:])]
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,), (x, *indices) = cotangents, node.inputs
-        assert incoming is not None
-        read = masked(incoming).selected
-        assert read is not None
-        gradient = scatter_add(full_like(x, 0), indices, zeroed(incoming).value)
-        selected = scatter("set", const(False, bool, x.shape), indices, full_like(read, True), read)
-        return [Cotangent(gradient, selected), *[None] * len(indices)]
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        indices = node.inputs[1:]
+        return [SparseCotangent(g, indices=indices), *[None] * len(indices)]
 
 
 @dataclass(frozen=True)
 class Scatter(Op):
     """`(base, values, active, *indices)`: the base with each active value set, added or maximised in.
 
-    With "set", active values that meet at one position must be equal; `assign` sees to that. With "last",
-    which only a back end that writes in order is given, the last of them in row-major order stays.
+    With "set", active values that meet at one position must be equal. With "last" they may differ, and the
+    last in row-major order stays.
     """
 
     mode: str
@@ -79,9 +72,14 @@ class Scatter(Op):
         return [(base.shape, base.dtype)]
 
     def simplified(self, *inputs: Value) -> Value | None:
-        return inputs[0] if inputs[1].size == 0 else None
+        if inputs[1].size == 0:
+            return inputs[0]
+        is_uniform = isinstance(inputs[1].op, Const)
+        return apply(Scatter("set"), *inputs) if self.mode == "last" and is_uniform else None
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        if self.mode == "last" and xp is not np:  # CuPy writes in no order
+            return xp.asarray(self.evaluate(np, *[array.get() for array in arrays]))
         base, values, active, *indices = arrays
         result, at = xp.array(base, order="C"), tuple(index[active] for index in indices)
         if self.mode in ("set", "last"):
@@ -90,18 +88,16 @@ class Scatter(Op):
             getattr(xp, self.mode).at(result, at, values[active])
         return result
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,), (_, _, active, *indices) = cotangents, node.inputs
-        assert incoming is not None
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        base, _, active, *indices = node.inputs
 
         def without_written(part: Value) -> Value:
             return scatter("set", part, indices, const(0, part.dtype, active.shape), active)
 
+        lasting = last_writes(base.shape, indices, active) if self.mode == "last" else active
         # The read comes first, so that the write can be in place.
-        written = restricted(moved(incoming, lambda part: gather(part, indices)), active)
-        kept = moved(masked(incoming), without_written) if self.mode == "set" else incoming
+        written = g.moved(lambda part: gather(part, indices)).restricted(lasting)
+        kept = g if self.mode == "add" else masked(g).moved(without_written)
         return [kept, written, None, *[None] * len(indices)]
 
 
@@ -133,22 +129,13 @@ def scatter_add(base: Value, indices: Sequence[Value], values: Value, active: Va
 
 def assign(base: Value, indices: Sequence[Value], values: Value, active: Value | None = None) -> Value:
     """As `base[indices] = values`: where a position repeats, the last active write wins."""
-    if isinstance(values.op, Const):
-        return scatter("set", base, indices, values, active)
-    shape = indices[0].shape
-    flat = [
-        sum((i * k for i, k in zip(indices, row_major_strides(base.shape), strict=True)), const(0, INDEX))
-    ]
-    order = reshape(apply(Iota(indices[0].size)), shape)
-    # Only the positions written to are ever read, so the cost is that of the write, not of the base.
-    cleared = scatter("set", unset((base.size,), INDEX), flat, const(-1, INDEX, shape))
-    last = gather(scatter("maximum", cleared, flat, order, active), flat)
-    return scatter("set", base, indices, values, ufuncs.equal(last, order))
+    return scatter("last", base, indices, values, active)
 
 
-def contenders(active: Value) -> Value | None:
-    """If `active` marks the winners that `assign` picked, the writes that it picked them from."""
-    if active.op == ELEMENTWISE["equal"] and isinstance((last := active.operands[0]).op, Gather):
-        latest = last.operands[0]
-        return latest.operands[2] if latest.op == Scatter("maximum") else None
-    return None
+def last_writes(shape: Shape, indices: Sequence[Value], active: Value) -> Value:
+    """Which active writes into an array of `shape` no later one covers, found in any order."""
+    flat = [sum((i * k for i, k in zip(indices, row_major_strides(shape), strict=True)), const(0, INDEX))]
+    order = reshape(apply(Iota(active.size)), active.shape)
+    # Only the positions written to are ever read, so the cost is that of the write, not of the array.
+    cleared = scatter("set", unset((math.prod(shape),), INDEX), flat, const(-1, INDEX, active.shape))
+    return ufuncs.equal(gather(scatter("maximum", cleared, flat, order, active), flat), order)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusejit.ir import Cotangent, Node, Op, Value
+from fusejit.ir import Cotangent, Node, Op, Terms, Value
 from fusejit.ops import ufuncs
 from fusejit.ops.cotangents import dense
 from fusejit.ops.reductions import reduce
@@ -24,9 +24,7 @@ class Stacked(Op):
         """A gradient for each input, from those of the outputs."""
         raise NotImplementedError
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         gradients = self.gradients(node, *[None if c is None else dense(c) for c in cotangents])
         used: Value | None = None
         for cotangent in filter(None, cotangents):

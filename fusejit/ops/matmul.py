@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Node, Op, Terms, Type, Value, apply
 from fusejit.ir.verifier import require
 from fusejit.ops.cotangents import dense
 from fusejit.ops.library import conjugate
@@ -78,31 +78,23 @@ class Matmul(Op):
         """The two matrices whose plain product this is."""
         factors = [swapped(x) if turn else x for x, turn in zip(inputs, self.turned, strict=False)]
         if self.masked is not None:
-            factors[1 - self.masked] = _selected_terms(factors[1 - self.masked], inputs[2], self.masked)
+            mask, other = inputs[2], 1 - self.masked
+            used = reduce(np.maximum, mask, [mask.ndim - 2 + self.masked], keepdims=True)
+            factors[other] = where(swapped(used), factors[other], 0)
         return factors
 
     def written_out(self, *inputs: Value) -> Value:
         """As ops that fuse."""
         return _multiplied_and_summed(*self.factors(*inputs))
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,) = cotangents
-        assert incoming is not None
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         factors = self.factors(*node.inputs)
         gradients: list[Cotangent | None] = [None] * len(node.inputs)
         for k in (0, 1):
             if wanted[k]:
-                value, selected, _ = _factor_gradient(k, incoming, adjoint(factors[1 - k]), factors[k].shape)
-                if self.turned[k]:
-                    value, selected = swapped(value), None if selected is None else swapped(selected)
-                gradients[k] = Cotangent(value, selected)
+                gradient = _factor_gradient(k, g, adjoint(factors[1 - k]), factors[k].shape)
+                gradients[k] = gradient.moved(swapped) if self.turned[k] else gradient
         return gradients
-
-
-def _selected_terms(other: Value, mask: Value, masked: int) -> Value:
-    return where(swapped(reduce(np.maximum, mask, [mask.ndim - 2 + masked], keepdims=True)), other, 0)
 
 
 def _factor_gradient(k: int, incoming: Cotangent, other: Value, shape: tuple[int, ...]) -> Cotangent:
@@ -111,11 +103,10 @@ def _factor_gradient(k: int, incoming: Cotangent, other: Value, shape: tuple[int
     stretched = [axis for axis in range(g.ndim - 2) if shape[axis] != g.shape[axis]]
     if mask is None:
         return Cotangent(reduce(np.add, matmul(*operands), stretched, keepdims=True))
-    if _product_fuses(*operands):
-        other = _selected_terms(other, mask, k)
-        product = matmul(other, g) if k else matmul(g, other)
-    else:
-        product = apply(Matmul(masked=k), *operands, mask)
+    op = Matmul(masked=k)
+    product = (
+        matmul(*op.factors(*operands, mask)) if _product_fuses(*operands) else apply(op, *operands, mask)
+    )
     value = reduce(np.add, product, stretched, keepdims=True)
     return Cotangent(
         value, broadcast(reduce(np.maximum, mask, [*stretched, g.ndim - 1 - k], keepdims=True), shape)

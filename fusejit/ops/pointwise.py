@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from fusejit import ops
-from fusejit.ir import Array, Cotangent, DType, Node, Op, Type, Value, apply
+from fusejit.ir import Array, Cotangent, DType, Node, Op, Terms, Type, Value, apply
 from fusejit.ir.verifier import require
-from fusejit.ops.sources import Const, const, constant_of
+from fusejit.ops.sources import Const, const, constant_of, full_like
 from fusejit.ops.views import Broadcast, broadcast
 
 BOOL = np.dtype(np.bool_)
@@ -68,19 +67,15 @@ class Pointwise(Op):
                 return broadcast(apply(self, *shrunk), shape)
         return self.identity(*inputs)
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,) = cotangents
-        assert incoming is not None
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         gradients: list[Cotangent | None] = [None] * len(node.inputs)
         for position, x in enumerate(node.inputs):
             if wanted[position]:
                 rule = self.derivative(position)
                 if rule is None:
-                    return super().vjp(node, cotangents, wanted)
-                if (result := rule(incoming.value, node.output, *node.inputs)) is not None:
-                    gradient = ops.derived(incoming, result)
+                    return super().pullback(node, g, wanted)
+                if (result := rule(g.value, node.output, *node.inputs)) is not None:
+                    gradient = g.derived(result)
                     gradients[position] = gradient._replace(value=cast(gradient.value, x.dtype))
         return gradients
 
@@ -200,7 +195,7 @@ class ConstantPower(Pointwise):
 
     def identity(self, *inputs: Value) -> Value | None:
         (x,) = inputs
-        return x if self.exponent == 1 else ops.full_like(x, 1) if self.exponent == 0 else None
+        return x if self.exponent == 1 else full_like(x, 1) if self.exponent == 0 else None
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         (x,) = arrays
@@ -246,7 +241,7 @@ class Part(Pointwise):
         return np.finfo(dtypes[0]).dtype
 
     def derivative(self, position: int) -> Rule:
-        return lambda g, y, z: make_complex(*[g, ops.full_like(g, 0)][:: -1 if self.which else 1])
+        return lambda g, y, z: make_complex(*[g, full_like(g, 0)][:: -1 if self.which else 1])
 
     def identity(self, *inputs: Value) -> Value | None:
         (z,) = inputs
@@ -262,7 +257,7 @@ def make_complex(re: Value, im: Value) -> Value:
 
 def parts(z: Value) -> tuple[Value, Value]:
     if z.dtype.kind != "c":
-        return z, ops.full_like(z, 0)
+        return z, full_like(z, 0)
     return apply(Part(0), z), apply(Part(1), z)
 
 

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, DType, Node, Op, Type, Value, apply
+from fusejit.ir import Array, Cotangent, DType, Node, Op, Terms, Type, Value, apply
 from fusejit.ir.verifier import require
 from fusejit.ops import ufuncs
-from fusejit.ops.cotangents import derived, moved
 from fusejit.ops.elementwise import only
 from fusejit.ops.pointwise import cast, is_float, partwise
 from fusejit.ops.promotion import where
@@ -56,19 +55,16 @@ class Reduce(Op):
             return xp.asarray(self.evaluate(np, x.get()))
         return getattr(np, self.kind).reduce(x, axis=self.axes, dtype=x.dtype, keepdims=True)
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,), (x,), y = cotangents, node.inputs, node.output
-        assert incoming is not None
-        spread = moved(incoming, lambda part: broadcast(part, x.shape))
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        (x,), y = node.inputs, node.output
+        spread = g.moved(lambda part: broadcast(part, x.shape))
         if self.kind == "add":
             return [spread]
         if self.kind == "multiply":
-            return [derived(spread, spread.value * product_of_the_others(x, self.axes))]
+            return [spread.derived(spread.value * product_of_the_others(x, self.axes))]
         winners = ufuncs.equal(x, y) | (ufuncs.isnan(x) & ufuncs.isnan(y))
         ties = reduce(np.add, cast(winners, accumulator(x.dtype)), self.axes, keepdims=True)
-        return [derived(spread, only(winners, broadcast(cast(incoming.value / ties, x.dtype), x.shape)))]
+        return [spread.derived(only(winners, broadcast(cast(g.value / ties, x.dtype), x.shape)))]
 
 
 def accumulator(dtype: DType) -> DType:

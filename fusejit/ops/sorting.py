@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Node, Op, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Node, Op, Terms, Type, Value, apply
 from fusejit.ops import ufuncs
-from fusejit.ops.cotangents import moved
 from fusejit.ops.indexing import gather, scatter
 from fusejit.ops.pointwise import is_float
 from fusejit.ops.promotion import where
@@ -55,13 +54,9 @@ class Sort(Op):
             return np.partition(arrays[0], self.ranks, self.axis)
         return xp.sort(arrays[0], self.axis, kind=self.kind if xp is np else None)
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,) = cotangents
-        assert incoming is not None
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         origins = _by_rank(node.inputs[0], self.axis)
-        return [moved(incoming, lambda part: _put_back(part, origins))]
+        return [g.moved(lambda part: _put_back(part, origins))]
 
 
 @dataclass(frozen=True)
@@ -78,14 +73,10 @@ class Partition(Op):
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return (xp.partition if self.values else xp.argpartition)(arrays[0], list(self.kth), self.axis)
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,) = cotangents
-        assert incoming is not None
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         # Elements of equal rank in the input and in the result are the same element.
         origins, places = (_by_rank(x, self.axis) for x in (node.inputs[0], node.output))
-        return [moved(incoming, lambda part: _put_back(gather(part, places), origins))]
+        return [g.moved(lambda part: _put_back(gather(part, places), origins))]
 
 
 def _by_rank(x: Value, axis: int) -> list[Value]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, DType, Op, Shape, Type, Value, apply
+from fusejit.ir import Array, Cotangent, DType, Op, Shape, Type, Value, apply
 
 INDEX = np.dtype(np.int64)
 
@@ -95,3 +95,12 @@ def table(array: Array) -> Value:
 def constant_of(value: Value) -> Any:
     """The number that fills `value`, or None if it is not a constant."""
     return value.op.value if isinstance(value.op, Const) else None
+
+
+def mask_of(g: Cotangent) -> Value:
+    return const(True, bool, g.value.shape) if g.selected is None else g.selected
+
+
+def masked(g: Cotangent) -> Cotangent:
+    """With its mask spelled out, for a rule that is about to drop elements."""
+    return Cotangent(g.value, mask_of(g), g.zeroed or g.selected is None)

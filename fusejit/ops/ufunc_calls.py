@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fusejit import ops
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Cotangent, Host, Node, Op, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Host, Node, Op, Terms, Type, Value, apply
+from fusejit.ops import ufuncs
 from fusejit.ops.elementwise import LN2, LN10, PSI, normal_density
-from fusejit.ops.pointwise import Rule, special
+from fusejit.ops.pointwise import ELEMENTWISE, Rule, special
+from fusejit.ops.promotion import where
 
 HALF_ROOT_PI = math.sqrt(math.pi) / 2
 
@@ -43,20 +44,15 @@ class UfuncCall(Op):
         # CuPy lacks some of these, and differs from NumPy at infinities and on branch cuts.
         return lambda *arrays: host.xp.asarray(self.evaluate(host.oracle, *[array.get() for array in arrays]))
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,) = cotangents
-        assert incoming is not None
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         gradients: list[Cotangent | None] = []
         for rule, is_wanted in zip((COMPLEX_SLOPES | SPECIAL_SLOPES)[self.function], wanted, strict=True):
             if not is_wanted:
                 gradients.append(None)
             elif rule is None:
-                return super().vjp(node, cotangents, wanted)
+                return super().pullback(node, g, wanted)
             else:
-                slope = rule(node.output, *node.inputs)
-                gradients.append(ops.derived(incoming, incoming.value * np.conjugate(slope)))
+                gradients.append(g.derived(g.value * np.conjugate(rule(node.output, *node.inputs))))
         return gradients
 
 
@@ -65,19 +61,19 @@ def call(function: str, *operands: Value) -> Value:
 
 
 def _nonzero(x: Any) -> Value:
-    return ops.where(np.equal(x, 0), 1, x)
+    return where(np.equal(x, 0), 1, x)
 
 
 def _over_x(y: Any, x: Any) -> Value:
     """For the Bessel functions of order one, where the quotient tends to a half."""
-    return ops.where(np.equal(x, 0), 0.5, y / _nonzero(x))
+    return where(np.equal(x, 0), 0.5, y / _nonzero(x))
 
 
 # A slope takes the result `y` and the inputs. None: there is no gradient rule for that input.
 COMPLEX_SLOPES: dict[str, Sequence[Rule | None]] = {
     "sqrt": [lambda y, z: 0.5 / y],
     "power": [
-        lambda y, a, b: b * a ** ops.where(np.equal(a, 0) & np.equal(b, 0), 1, b - 1),
+        lambda y, a, b: b * a ** where(np.equal(a, 0) & np.equal(b, 0), 1, b - 1),
         lambda y, a, b: y * call("log", _nonzero(a)),
     ],
     "exp2": [lambda y, z: y * LN2],
@@ -138,4 +134,4 @@ SPECIAL_SLOPES: dict[str, Sequence[Rule | None]] = {
 
 
 def _gamma_density(a: Value, x: Value) -> Value:
-    return ops.ufuncs.exp(ops.ELEMENTWISE["xlogy"](a - 1, x) - x - ops.ELEMENTWISE["gammaln"](a))
+    return ufuncs.exp(ELEMENTWISE["xlogy"](a - 1, x) - x - ELEMENTWISE["gammaln"](a))

@@ -8,15 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from fusejit import ops
-from fusejit.ir import Array, Cotangent, Node, Op, Shape, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Node, Op, Shape, SparseCotangent, Term, Terms, Type, Value, apply
 from fusejit.ir.affine import ZERO, Index, dot, row_major_strides, unravel
 from fusejit.ir.verifier import require
 from fusejit.ops import boxes
 from fusejit.ops.boxes import Box
-from fusejit.ops.sources import Const, Iota, const, unset
+from fusejit.ops.sources import Const, Iota, const, masked, unset
 
 # How many updates back a slice looks for the piece that it reads; a bound keeps tracing linear.
 LOOKBACK = 16
@@ -33,7 +30,7 @@ class View(Op):
         """Where the result's element at `index` lies in an input of `shape`."""
         raise NotImplementedError
 
-    def adjoint(self, gradient: Value, shape: Shape) -> Value:
+    def adjoint(self, g: Cotangent, shape: Shape) -> Term:
         raise NotImplementedError
 
     def is_identity(self, shape: Shape) -> bool:
@@ -56,12 +53,8 @@ class View(Op):
             return const(0, x.dtype, shape)
         return x.op.over(shape) if isinstance(x.op, Const) else self.merged(x)
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,) = cotangents
-        assert incoming is not None
-        return [ops.moved(incoming, lambda part: self.adjoint(part, node.inputs[0].shape))]
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        return [self.adjoint(g, node.inputs[0].shape)]
 
 
 @dataclass(frozen=True)
@@ -80,16 +73,11 @@ class Broadcast(View):
     def source_index(self, index: Index, shape: Shape) -> Index:
         return tuple(ZERO if extent == 1 else part for part, extent in zip(index, shape, strict=True))
 
+    def adjoint(self, g: Cotangent, shape: Shape) -> Term:
+        return g  # a total sums each of its terms over the stretched axes
+
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return xp.broadcast_to(arrays[0], self.shape)
-
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,) = cotangents
-        assert incoming is not None
-        axes = [axis for axis, extent in enumerate(node.inputs[0].shape) if extent != self.shape[axis]]
-        return [ops.moved(ops.zeroed(incoming), lambda part: ops.reduce(np.add, part, axes, keepdims=True))]
 
 
 @dataclass(frozen=True)
@@ -121,8 +109,8 @@ class Reshape(View):
                 run_old, run_new = [], []
         return tuple(result)
 
-    def adjoint(self, gradient: Value, shape: Shape) -> Value:
-        return reshape(gradient, shape)
+    def adjoint(self, g: Cotangent, shape: Shape) -> Term:
+        return g.moved(lambda part: reshape(part, shape))
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return arrays[0].reshape(self.shape)
@@ -147,8 +135,8 @@ class Transpose(View):
     def source_index(self, index: Index, shape: Shape) -> Index:
         return tuple(index[axis] for axis in inverse(self.axes))
 
-    def adjoint(self, gradient: Value, shape: Shape) -> Value:
-        return transpose(gradient, inverse(self.axes))
+    def adjoint(self, g: Cotangent, shape: Shape) -> Term:
+        return g.moved(lambda part: transpose(part, inverse(self.axes)))
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return arrays[0].transpose(self.axes)
@@ -190,16 +178,11 @@ class Slice(View):
     def source_index(self, index: Index, shape: Shape) -> Index:
         return tuple(part * span.step + span.start for part, span in zip(index, self.box, strict=True))
 
+    def adjoint(self, g: Cotangent, shape: Shape) -> Term:
+        return SparseCotangent(g, self.box)
+
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return arrays[0][boxes.as_slices(self.box)]
-
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,) = cotangents
-        assert incoming is not None
-        incoming = ops.masked(ops.zeroed(incoming))
-        return [ops.moved(incoming, lambda part: pad(part, self.box, node.inputs[0].shape))]
 
 
 @dataclass(frozen=True)
@@ -237,18 +220,13 @@ class Update(Op):
             return update(base.operands[0], piece, self.box)
         return None
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        (incoming,) = cotangents
-        assert incoming is not None
-
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         def without_box(part: Value) -> Value:
             return update(part, const(0, part.dtype, node.inputs[1].shape), self.box)
 
         # The read comes first, so that the write can be in place.
-        of_piece = ops.moved(incoming, lambda part: take_box(part, self.box)) if wanted[1] else None
-        return [ops.moved(ops.masked(incoming), without_box) if wanted[0] else None, of_piece]
+        of_piece = g.moved(lambda part: take_box(part, self.box)) if wanted[1] else None
+        return [masked(g).moved(without_box) if wanted[0] else None, of_piece]
 
 
 def is_cheap_to_copy(array: Value, slice_size: int) -> bool:

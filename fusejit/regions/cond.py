@@ -8,7 +8,7 @@ from typing import Any
 
 from fusejit import ops
 from fusejit.autodiff.reverse import backpropagate
-from fusejit.ir import Array, Cotangent, Graph, Host, Node, Type, Value, apply_many, inline, rewrite
+from fusejit.ir import Array, Cotangent, Graph, Host, Node, Terms, Type, Value, apply_many, inline, rewrite
 from fusejit.ir.verifier import require
 from fusejit.regions.fused import values_of, with_values
 from fusejit.regions.region import Pruned, Region, contiguous, spelled_out, values_read
@@ -54,9 +54,7 @@ class Cond(Region):
 
         return run
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         seeds = [value.placeholder() for value in values_of(cotangents)]
         found = [backpropagate(branch, with_values(cotangents, seeds), wanted[1:]) for branch in self.graphs]
         reached = [k for k, pair in enumerate(zip(*found, strict=True)) if pair != (None, None)]

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from fusejit import ops
 from fusejit.autodiff import journal
-from fusejit.autodiff.reverse import backpropagate
+from fusejit.autodiff.reverse import backward_pass
 from fusejit.autodiff.saving import values_to_save
-from fusejit.ir import Cotangent, Graph, Host, Node, Op, Type, Value, apply_many, inline
+from fusejit.ir import Cotangent, Graph, Host, Node, Op, Term, Terms, Type, Value, apply_many, inline
 from fusejit.ir.affine import Axis, Index
 
 
-class Write(Enum):
+class WriteKind(Enum):
     """How a kernel produces an output, and what the root's index runs over."""
 
     STORE = auto()  # the output itself
@@ -25,7 +24,7 @@ class Write(Enum):
 
 
 class Root(NamedTuple):
-    write: Write
+    write: WriteKind
     position: Index
 
 
@@ -49,17 +48,6 @@ class Fused(Op):
     def graphs(self) -> Sequence[Graph]:
         return (self.graph,)
 
-    @property
-    def read_in_parts(self) -> Sequence[int]:
-        """Each kernel of a long loop would otherwise make a gradient of the whole array."""
-        whole = {
-            value
-            for node in self.graph.nodes
-            for value in node.inputs
-            if not isinstance(node.op, ops.Slice | ops.Gather) or 2 * node.output.size > value.size
-        }
-        return [k for k, value in enumerate(self.graph.inputs) if value not in whole]
-
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(value.shape, value.dtype) for value in self.graph.outputs]
 
@@ -69,13 +57,9 @@ class Fused(Op):
     def expanded(self, *inputs: Value) -> Sequence[Value]:
         return inline(self.graph, inputs)
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         """Derive the gradient on the inner graph, and expand it into the outer one as ordinary ops."""
-        inputs = self.graph.inputs
-        forward = Graph(inputs, [*self.graph.outputs, *[inputs[k] for k in self.read_in_parts]])
-        gradient = inner_gradient(forward, cotangents, wanted)
+        gradient = inner_gradient(self.graph, cotangents, wanted)
         journal.note("inner gradient", gradient.graph)
         outer = dict(
             zip((*self.graph.outputs, *self.graph.inputs), (*node.outputs, *node.inputs), strict=True)
@@ -86,30 +70,33 @@ class Fused(Op):
                 zip(hidden, apply_many(Fused(Graph(self.graph.inputs, hidden)), *node.inputs), strict=True)
             )
         results = inline(gradient.graph, [outer[value] for value in gradient.saved] + values_of(cotangents))
-        return with_values(gradient.pattern, results)
+        copies = dict(zip(gradient.graph.outputs, results, strict=True))
+        return [[term.moved(copies.__getitem__) for term in terms] for terms in gradient.terms]
 
 
 @dataclass(frozen=True)
 class InnerGradient:
-    """`graph` maps the `saved` forward values and the incoming cotangents to the parts of `pattern`."""
+    """`graph` maps the `saved` forward values and the incoming cotangents to the parts of `terms`."""
 
     graph: Graph
     saved: list[Value]
-    pattern: Sequence[Cotangent | None]
+    terms: list[list[Term]]  # for each input
 
 
 def inner_gradient(
     forward: Graph, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
 ) -> InnerGradient:
     placeholders = [value.placeholder() for value in values_of(cotangents)]
-    gradients = backpropagate(forward, with_values(cotangents, placeholders), wanted)
-    saved = values_to_save(forward, values_of(gradients))
-    return InnerGradient(Graph([*saved, *placeholders], values_of(gradients)), saved, gradients)
+    totals = backward_pass(forward, with_values(cotangents, placeholders), wanted)
+    terms = [total.for_outer_total() for total in totals]
+    parts = [part for own in terms for term in own for part in term.parts]
+    saved = values_to_save(forward, parts)
+    return InnerGradient(Graph([*saved, *placeholders], parts), saved, terms)
 
 
 def values_of(cotangents: Sequence[Cotangent | None]) -> list[Value]:
     """Gradients and masks in one flat list, to pass through a graph's inputs or outputs."""
-    return [part for c in cotangents if c is not None for part in (c.value, c.selected) if part is not None]
+    return [part for c in cotangents if c is not None for part in c.parts]
 
 
 def with_values(pattern: Sequence[Cotangent | None], values: Sequence[Value]) -> list[Cotangent | None]:

@@ -44,9 +44,7 @@ def spelled_out(cotangent: Cotangent | None, like: Value) -> tuple[Value, Value]
     """A gradient and its mask, for a place that needs both whichever way the control flow goes."""
     if cotangent is None:
         return ops.full_like(like, 0), ops.const(False, bool, like.shape)
-    mask = ops.masked(cotangent).selected
-    assert mask is not None
-    return ops.dense(cotangent), mask
+    return ops.dense(cotangent), ops.mask_of(cotangent)
 
 
 def contiguous(host: Host, arrays: Sequence[Array]) -> list[Array]:

@@ -9,7 +9,7 @@ from typing import Any
 from fusejit import ops
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Cotangent, Graph, Host, Node, Op, Type, Value, apply_many, inline
+from fusejit.ir import Array, Cotangent, Graph, Host, Node, Op, Terms, Type, Value, apply_many, inline
 from fusejit.regions.fused import values_of, with_values
 from fusejit.regions.region import contiguous, values_read
 
@@ -33,9 +33,7 @@ class StopGradient(Identity):
     def expanded(self, *inputs: Value) -> Sequence[Value]:
         return inputs
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         return [None] * len(node.inputs)
 
 
@@ -43,9 +41,7 @@ class StopGradient(Identity):
 class Barrier(Identity):
     """Runs between kernels, so nothing fuses across it and nothing is merged across it."""
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         return [c and c._replace(value=apply_many(self, c.value)[0]) for c in cotangents]
 
 
@@ -69,9 +65,7 @@ class Checkpoint(Op):
         run = host.compile(self.graph)
         return lambda *arrays: run(*contiguous(host, arrays))
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         seeds = [value.placeholder() for value in values_of(cotangents)]
         gradients = backpropagate(self.graph, with_values(cotangents, seeds), wanted)
         outer = dict(zip([*self.graph.inputs, *seeds], [*node.inputs, *values_of(cotangents)], strict=True))
@@ -119,9 +113,7 @@ class CustomVjp(Op):
     def expanded(self, *inputs: Value) -> Sequence[Value]:
         return inputs[: self.results]
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         first_closed = self.results + self.arguments
         first_saved = first_closed + self.closed_over
         gradients: list[Cotangent | None] = [None] * len(node.inputs)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fusejit import ops
 from fusejit.autodiff.reverse import active_values, backpropagate
 from fusejit.autodiff.saving import values_to_save
-from fusejit.ir import Array, Cotangent, Graph, Host, Node, Op, Type, Value, apply_many, rewrite
+from fusejit.ir import Array, Cotangent, Graph, Host, Node, Op, Terms, Type, Value, apply_many, rewrite
 from fusejit.ir.verifier import require
 from fusejit.ops.reductions import accumulator
 from fusejit.regions.fused import values_of
@@ -65,11 +65,9 @@ class Scan(Loop):
 
         return run
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         seeds, gradients = self.step_gradient(cotangents, self.varying_inputs(wanted))
-        backward = Backward()
+        backward = BackwardLoop()
         for k, seed in enumerate(seeds[: self.carries]):
             if seed is not None:
                 backward.pass_on(k, seed, cotangents[k], gradients[k])
@@ -130,7 +128,7 @@ class Scan(Loop):
             for k in unsettled:
                 seeds[k] = seed(k, has_mask=True)
 
-    def supply_forward_values(self, node: Node, backward: Backward) -> None:
+    def supply_forward_values(self, node: Node, backward: BackwardLoop) -> None:
         """Have the forward loop stack what the backward steps read, and no more."""
         body = self.body
         read = values_to_save(body, backward.results())
@@ -158,7 +156,7 @@ class Carry(NamedTuple):
     following: Value
 
 
-class Backward:
+class BackwardLoop:
     """The backward loop of a scan, put together on the values of the forward body."""
 
     def __init__(self) -> None:

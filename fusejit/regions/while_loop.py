@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from fusejit import ops
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.saving import RECOMPUTED
-from fusejit.ir import Array, Cotangent, Graph, Host, Node, Type, Value, apply_many, inline
+from fusejit.ir import Array, Cotangent, Graph, Host, Node, Terms, Type, Value, apply_many, inline
 from fusejit.ir.verifier import require
 from fusejit.lru import RecentlyUsed
 from fusejit.regions.fused import values_of
@@ -52,9 +52,7 @@ class While(Loop):
 
         return run
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         return pull_back(self, [node.outputs[STEPS], *node.inputs], cotangents, [False, *wanted])[1:]
 
     @property
@@ -89,7 +87,7 @@ class Seed(NamedTuple):
     has_mask: bool
 
 
-class Result(NamedTuple):
+class GradientPart(NamedTuple):
     """The gradient of an input of the forward op, or that gradient's mask."""
 
     input: int
@@ -105,7 +103,7 @@ class WhileGradient(Region):
 
     forward: While | WhileGradient
     seeds: tuple[Seed, ...]
-    results: tuple[Result, ...]
+    results: tuple[GradientPart, ...]
 
     @property
     def name(self) -> str:
@@ -151,9 +149,7 @@ class WhileGradient(Region):
 
         return run
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         return pull_back(self, node.inputs, cotangents, wanted)
 
 
@@ -183,7 +179,9 @@ def pull_back(
     reached = [k for k in sorted(asked) if any(trial[k] is not None for trial in trials)]
     gradients: list[Cotangent | None] = [None] * len(inputs)
     if reached:
-        op = WhileGradient(forward, seeds, tuple(Result(k, mask) for k in reached for mask in (False, True)))
+        op = WhileGradient(
+            forward, seeds, tuple(GradientPart(k, mask) for k in reached for mask in (False, True))
+        )
         parts = iter(apply_many(op, *inputs, *values_of([c and ops.zeroed(c) for c in cotangents])))
         for k in reached:
             gradients[k] = Cotangent(next(parts), next(parts))

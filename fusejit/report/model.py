@@ -10,8 +10,7 @@ from typing import NamedTuple
 from fusejit import ops
 from fusejit.compiler.info import KernelInfo
 from fusejit.fusion.accesses import FREE, Copy
-from fusejit.ir import DType, Graph, Node, Shape, Source, Value
-from fusejit.ir.graph import GradientSource
+from fusejit.ir import DType, GradientSource, Graph, Node, Shape, Source, Value
 from fusejit.passes.simplify import simplify
 from fusejit.report.stages import Stage
 from fusejit.report.traffic import unfused_bytes
