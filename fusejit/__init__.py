@@ -9,8 +9,7 @@ from fusejit.api import grad, jit, value_and_grad, vjp
 from fusejit.counters import stats
 from fusejit.errors import FallbackWarning, TraceError
 from fusejit.gradient_check import check_grad
-from fusejit.interop import hooks as _hooks  # noqa: F401
-from fusejit.interop import torch_hooks as _torch_hooks  # noqa: F401
+from fusejit.interop import known as _known  # noqa: F401
 from fusejit.transforms.control import barrier, checkpoint, cond, custom_vjp, scan, stop_gradient, while_loop
 
 if TYPE_CHECKING:

@@ -40,12 +40,11 @@ from fusejit.capture.origins import (
 from fusejit.capture.results import Deliver, Exporter
 from fusejit.capture.writes import Tracked, Write
 from fusejit.plans.signature import is_device_array
+from fusejit.tracing.inputs import MisplacedArray
 from fusejit.tracing.layout import is_supported
+from fusejit.tracing.libraries import library_of
 from fusejit.tracing.trace import Trace, refuse
 from fusejit.tree import Structure, flatten
-
-# Like a NumPy array, an outside object that one of these accepts becomes an input of the plan.
-CAPTURED_KINDS: list[Callable[[Any], bool]] = [is_device_array]
 
 STATELESS = (
     operator.attrgetter,
@@ -123,12 +122,17 @@ class Environment:
         if type(real) is np.ndarray:
             # Beside CuPy arrays it is no input, but `cupy.asarray` may still be given it.
             return is_supported(real.dtype) and not self.trace.on_device
-        return any(accepts(real) for accepts in CAPTURED_KINDS)
+        library = library_of(real)
+        return is_device_array(real) or (library is not None and library.is_captured)
 
     def _capture(self, real: Any, source: Source) -> Any:
         self.conditions.require("{}({}) is {}", type, source, type(real))
         known = len(self.trace.inputs.arrays)
-        tracer = self.trace.capture(real, source.fetch)
+        slot = self.trace.recording.fetch(real, source.fetch)
+        try:
+            tracer = self.trace.inputs.admit(slot, "an array from outside the function")
+        except MisplacedArray as error:
+            raise refuse(str(error)) from None  # the plain function may well move it itself
         self.library.captured.update(new.initial for new in self.trace.inputs.arrays[known:])
         return tracer
 

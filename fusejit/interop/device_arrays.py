@@ -6,6 +6,8 @@ import importlib.util
 from typing import Any
 
 from fusejit.plans.recording import Slot
+from fusejit.plans.signature import is_foreign_array
+from fusejit.tracing.libraries import ArrayLibrary
 from fusejit.tracing.trace import Trace, refuse
 
 DLPACK_ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -13,14 +15,17 @@ DLPACK_ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
 OWN_RULES = ("__array_ufunc__", "__array_function__", "__torch_function__")
 
 
-def admit(trace: Trace, slot: Slot, name: str) -> Any:
-    if any(getattr(type(slot.content), hook, None) for hook in OWN_RULES):
-        return None
-    if not trace.recording.guard(is_on_gpu, slot):
-        return None
-    if importlib.util.find_spec("cupy") is None:
-        raise refuse(f"{name} is on a GPU, and CuPy is not installed.", 'pip install "fusejit[cuda13]"')
-    return trace.inputs.admit(trace.recording.call(as_cupy, slot), name)
+class DeviceArrays(ArrayLibrary):
+    def owns(self, item: object) -> bool:
+        return is_foreign_array(item) and not any(getattr(type(item), hook, None) for hook in OWN_RULES)
+
+    def admit(self, trace: Trace, slot: Slot, name: str) -> object | None:
+        if not trace.recording.guard(is_on_gpu, slot):
+            return None
+        if importlib.util.find_spec("cupy") is None:
+            raise refuse(f"{name} is on a GPU, and CuPy is not installed.", 'pip install "fusejit[cuda13]"')
+        tracer: object = trace.inputs.admit(trace.recording.call(as_cupy, slot), name)
+        return tracer
 
 
 def is_on_gpu(array: Any) -> bool:

@@ -24,7 +24,7 @@ from fusejit.tracing.scalars import Number
 from fusejit.tracing.scopes import Region
 from fusejit.tracing.trace import Trace, active_trace, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
-from fusejit.transforms.dispatch import Compiled, History
+from fusejit.transforms.dispatch import Compiled, History, Reroute
 
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 # Custom rules are traced this deep, since how often PyTorch will differentiate is not known yet.
@@ -88,10 +88,14 @@ def captured_array(tensor: Tensor) -> Any:
     return as_array(tensor)
 
 
-def capture(trace: Trace, slot: Slot) -> Tracer:
+def admit(trace: Trace, slot: Slot, name: str) -> object:
     """A global, a closure cell or an attribute that holds a tensor."""
     recording = trace.recording
-    recording.guard(type, slot)
+    if trace.is_rehearsal:
+        return trace.inputs.admit(recording.call(as_array, slot), CAPTURED)
+    if current_call.get() is None:
+        trace.failure = Reroute("the function reads a PyTorch tensor from outside.", call_on_tensors)
+        raise trace.failure
     wanted = recording.guard(is_recorded, slot)
     tracer: Tracer = trace.inputs.admit(recording.call(captured_array, slot), CAPTURED)
     active_call().adopt(slot, tracer, wanted)

@@ -11,7 +11,7 @@ from fusejit.autodiff import journal
 from fusejit.capture.calls import Arguments
 from fusejit.compiler.info import KernelInfo, op_name
 from fusejit.compiler.program import Program, prepare
-from fusejit.interop.torch_hooks import is_tensor
+from fusejit.interop.known import is_tensor
 from fusejit.ir import Node, Source
 from fusejit.plans.steps import Call, Fetch, Run, Segment
 from fusejit.regions.fused import Fused

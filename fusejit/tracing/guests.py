@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from fusejit.errors import TraceError
 from fusejit.plans.recording import Slot
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.trace import Trace, operation, refuse
-
-# Each gets (trace, slot, name) for a foreign argument, and gives its stand-in or None.
-FOREIGN_INPUTS: list[Callable[[Trace, Slot, str], Any]] = []
 
 
 class Guest(Operand):

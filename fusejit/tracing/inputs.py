@@ -15,8 +15,8 @@ from fusejit.plans.recording import Slot
 from fusejit.plans.signature import NUMBERS, ArrayType, OfType, describe, is_foreign_array
 from fusejit.plans.steps import Admit
 from fusejit.tracing import overlap
-from fusejit.tracing.guests import FOREIGN_INPUTS
 from fusejit.tracing.layout import Order, copy_order, is_identity, is_supported
+from fusejit.tracing.libraries import library_of
 from fusejit.tracing.scalars import Number
 from fusejit.tracing.storage import Storage
 from fusejit.tracing.trace import Trace, refuse
@@ -57,10 +57,10 @@ class Inputs:
         described = describe(item)
         recording.steps.append(Admit(slot.number, described))
         if is_foreign_array(item):
-            for claim in FOREIGN_INPUTS:
-                if (guest := claim(self.trace, slot, name)) is not None:
-                    self.guests.append(slot)
-                    return guest
+            library = library_of(item)
+            if library is not None and (guest := library.admit(self.trace, slot, name)) is not None:
+                self.guests.append(slot)
+                return guest
             kind = type(item)
             raise refuse(
                 f"{name} is a {kind.__module__}.{kind.__name__}, whose own rules cannot be compiled.",

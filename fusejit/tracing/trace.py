@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-import fusejit
 from fusejit import ops
 from fusejit.compiler.program import Options
 from fusejit.errors import TraceError
@@ -36,9 +35,6 @@ LARGEST_GUARD = 4096
 
 _PACKAGES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(np.__file__))
 _LIBRARIES = (*[folder + os.sep for folder in _PACKAGES], "<fusejit", contextlib.__file__, functools.__file__)
-
-# Each gets outside data that a trace reads, and gives its stand-in or NotImplemented.
-FOREIGN_CAPTURES: list[Callable[[Trace, Slot], Any]] = []
 
 current: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 
@@ -93,17 +89,6 @@ class Trace:
                 f"the function runs over {MAX_OPERATIONS:,} array operations, and tracing unrolls loops.",
                 "Write the long loop with fusejit.scan or fusejit.while_loop.",
             )
-
-    def capture(self, item: Any, fetch: Callable[[], Any]) -> Any:
-        """Make outside data an input of the plan. `fetch` reads it again on every call."""
-        slot = self.recording.fetch(item, fetch)
-        for claim in FOREIGN_CAPTURES:
-            if (tracer := claim(self, slot)) is not NotImplemented:
-                return tracer
-        try:
-            return self.inputs.admit(slot, "an array from outside the function")
-        except fusejit.tracing.inputs.MisplacedArray as error:
-            raise refuse(str(error)) from None  # the plain function may well move it itself
 
     def substitute(self, item: Any) -> Any:
         """The stand-in for a function or an object, through which all that it reads is guarded."""

@@ -26,6 +26,7 @@ from fusejit.plans.codegen import MISS, generate_flattening
 from fusejit.plans.plan import MAX_PATHS, Plan
 from fusejit.plans.signature import describe, is_foreign_array
 from fusejit.tracing.inputs import MisplacedArray
+from fusejit.tracing.libraries import claim_on
 from fusejit.tracing.results import Ending
 from fusejit.tracing.scalars import Number
 from fusejit.tracing.trace import Trace, current, describe_problem, escaped, is_library_file
@@ -34,9 +35,6 @@ from fusejit.tracing.tracer import Tracer
 MAX_SIGNATURES = 128
 PLANS_PER_SIGNATURE = 4  # for as many states of the globals and attributes that the function reads
 FORGIVEN_DISAGREEMENTS = 1  # between two traces: a first call may fill a cache that later ones find
-
-# Each gets (compiled, args, kwargs) for a call with a foreign array, and gives its result or NotImplemented.
-FOREIGN_CALLS: list[Callable[[Compiled, tuple[Any, ...], dict[str, Any]], Any]] = []
 
 _COMPILER_FOLDERS = tuple(
     os.path.join(os.path.dirname(config.__file__), folder, "")
@@ -47,7 +45,7 @@ _current_trace = current.get
 
 
 class Reroute(TraceError):
-    """The trace met outside data of another library. Such calls go to `claim`, as in `FOREIGN_CALLS`."""
+    """The trace met outside data of another library. Such calls go to `claim`."""
 
     def __init__(self, cause: str, claim: Callable[..., Any]) -> None:
         super().__init__(cause)
@@ -172,10 +170,8 @@ class Compiled:
         for leaf in arguments.leaves:
             if isinstance(leaf, Tracer | Number):
                 raise escaped(leaf.storage.trace if isinstance(leaf, Tracer) else leaf.trace)
-        if FOREIGN_CALLS and any(map(is_foreign_array, arguments.leaves)):
-            for claim in FOREIGN_CALLS:
-                if (result := claim(self, args, kwargs)) is not NotImplemented:
-                    return result
+        if claim := claim_on(filter(is_foreign_array, arguments.leaves)):
+            return claim(self, args, kwargs)
         history = self.history(arguments)
         for plan in history.plans:
             if plan.is_confirmed and (result := plan.run(arguments.inputs)) is not MISS:

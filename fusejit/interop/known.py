@@ -1,0 +1,56 @@
+"""Noticing other libraries' arrays, without importing any of those libraries."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from dataclasses import dataclass
+
+from fusejit.interop.device_arrays import DeviceArrays
+from fusejit.plans.recording import Slot
+from fusejit.tracing.libraries import LIBRARIES, ArrayLibrary, Claim
+from fusejit.tracing.trace import Trace
+
+
+@dataclass
+class OptionalLibrary(ArrayLibrary):
+    """`adapter` names the module that imports `package`, and has its `admit`."""
+
+    package: str
+    adapter: str
+
+    def owns(self, item: object) -> bool:
+        return type(item).__module__.partition(".")[0] == self.package
+
+    def admit(self, trace: Trace, slot: Slot, name: str) -> object | None:
+        stand_in: object = importlib.import_module(f"fusejit.interop.{self.adapter}").admit(trace, slot, name)
+        return stand_in
+
+
+class PyTorch(OptionalLibrary):
+    is_captured = True
+
+    def owns(self, item: object) -> bool:
+        return is_tensor(item)
+
+    def claim(self) -> Claim:
+        from fusejit.interop.torch_calls import call_on_tensors
+
+        return call_on_tensors
+
+
+def is_tensor(item: object) -> bool:
+    """Other subclasses have rules of their own."""
+    if type(item).__module__ not in ("torch", "torch.nn.parameter"):
+        return False
+    torch = sys.modules["torch"]
+    return type(item) in (torch.Tensor, torch.nn.Parameter)
+
+
+LIBRARIES += [
+    PyTorch("torch", "torch_calls"),
+    OptionalLibrary("pandas", "pandas_objects"),
+    OptionalLibrary("xarray", "xarray_objects"),
+    OptionalLibrary("dask", "dask_arrays"),
+    DeviceArrays(),
+]

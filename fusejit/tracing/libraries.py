@@ -1,0 +1,40 @@
+"""What the front end asks of another library whose arrays it compiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from fusejit.plans.recording import Slot
+from fusejit.tracing.trace import Trace
+
+# Makes a whole call, given the compiled function, its arguments and its keywords.
+Claim = Callable[..., object]
+
+
+class ArrayLibrary(Protocol):
+    """The defaults suit a library whose arrays are compiled as arguments only, in an ordinary trace."""
+
+    is_captured: bool = False  # an array in a global, a cell or an attribute is an input of the plan
+
+    def owns(self, item: object) -> bool:
+        """Whether `item` is one of its arrays. This must not import the library."""
+
+    def admit(self, trace: Trace, slot: Slot, name: str) -> object | None:
+        """The stand-in for the array in `slot`, or None if that array cannot be compiled."""
+
+    def claim(self) -> Claim | None:
+        """What makes the calls that are given its arrays, if `jit` itself does not."""
+        return None
+
+
+LIBRARIES: list[ArrayLibrary] = []
+
+
+def library_of(item: object) -> ArrayLibrary | None:
+    return next((library for library in LIBRARIES if library.owns(item)), None)
+
+
+def claim_on(items: Iterable[object]) -> Claim | None:
+    claims = (library.claim() for item in items if (library := library_of(item)))
+    return next(filter(None, claims), None)
