@@ -6,10 +6,9 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fusejit import ops
-from fusejit.ir import Array, Node, Shape, Value
+from fusejit.ir import Array, Namespace, Node, Shape, Value
 from fusejit.ir.affine import ZERO, Affine, Axis, Index, Lookup, constant, dot, row_major_strides
 from fusejit.ops.pointwise import Rule
 
@@ -36,7 +35,7 @@ class Copy(ops.Pointwise):
     def identity(self, *inputs: Value) -> Value:
         return inputs[0]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return arrays[0]
 
 

@@ -26,20 +26,23 @@ def as_array(tensor: Any) -> Array:
 
 
 def _shared(tensor: Any) -> Array:
+    array: Array
     if forward_ad.unpack_dual(tensor).tangent is not None:
         raise Unshareable("forward-mode differentiation cannot pass through a compiled function.")
     if tensor.dtype is torch.bfloat16:
         import ml_dtypes
 
         # Not every version of the exchange protocols has this dtype, so its bits travel as integers.
-        return _shared(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
-    if tensor.is_cpu:
-        return tensor.numpy(force=True)
-    if not tensor.is_cuda:
-        raise Unshareable(f"a tensor on the device {tensor.device} cannot be compiled.")
-    import cupy
+        array = _shared(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+    elif tensor.is_cpu:
+        array = tensor.numpy(force=True)
+    elif tensor.is_cuda:
+        import cupy
 
-    return cupy.from_dlpack(tensor.detach().resolve_conj().resolve_neg())
+        array = cupy.from_dlpack(tensor.detach().resolve_conj().resolve_neg())
+    else:
+        raise Unshareable(f"a tensor on the device {tensor.device} cannot be compiled.")
+    return array
 
 
 def as_tensor(array: Array) -> Any:

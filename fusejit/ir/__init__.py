@@ -1,15 +1,13 @@
 """The graph: immutable SSA with concrete shapes and dtypes."""
 
+from fusejit.ir.arrays import Array, DType, Namespace, Number, Shape
 from fusejit.ir.builder import apply, apply_many, enclose, inline, mark, rewrite
 from fusejit.ir.graph import (
-    Array,
     Cotangent,
-    DType,
     Graph,
     Host,
     Node,
     Op,
-    Shape,
     SparseCotangent,
     Term,
     Terms,
@@ -27,7 +25,9 @@ __all__ = [
     "GradientSource",
     "Graph",
     "Host",
+    "Namespace",
     "Node",
+    "Number",
     "Op",
     "Shape",
     "Source",

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fusejit.ir.graph import Shape, Value
+from fusejit.ir.arrays import Shape
+from fusejit.ir.graph import Value
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,12 +11,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from fusejit.errors import TraceError
+from fusejit.ir.arrays import Array, DType, Namespace, Shape
 from fusejit.ir.source import Source
 
-Shape: TypeAlias = tuple[int, ...]
-DType: TypeAlias = np.dtype[Any]
 Type: TypeAlias = tuple[Shape, DType]
-Array: TypeAlias = Any  # a NumPy or CuPy array
 
 serials = itertools.count()
 
@@ -214,11 +212,11 @@ class Host(Protocol):
     """What an op that runs between kernels may ask of the back end."""
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> Namespace:
         """`numpy` or `cupy`."""
 
     @property
-    def oracle(self) -> Any:
+    def oracle(self) -> Namespace:
         """The library whose answers the caller expects: `numpy` if its arrays were only copied to a GPU."""
 
     def compile(self, graph: Graph) -> Callable[..., Sequence[Array]]:
@@ -243,7 +241,7 @@ class Op:
     def infer(self, *inputs: Value) -> Sequence[Type]:
         raise NotImplementedError
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Any:
         """The result, or a tuple of them. It may be a view of an input, and writes to none."""
         raise NotImplementedError
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fusejit.lanes.floats import bits_of, isnan
 from fusejit.lanes.language import BOOL, Lane
@@ -14,7 +13,7 @@ def truth(x: Lane) -> Lane:
     return x if x.dtype == BOOL else x.differs(0)
 
 
-def cast(lane: Lane, dtype: Any) -> Lane:
+def cast(lane: Lane, dtype: DTypeLike) -> Lane:
     dtype = np.dtype(dtype)
     if dtype == BOOL:
         return truth(lane)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 BOOL = np.dtype(np.bool_)
 
@@ -113,10 +114,10 @@ class Lane:
     def apply(self, name: str, *others: Operand) -> Lane:
         return self.emitter.primitive(name, self.dtype, self, *map(self.like, others))
 
-    def convert(self, dtype: Any) -> Lane:
+    def convert(self, dtype: DTypeLike) -> Lane:
         return self if self.dtype == dtype else self.emitter.primitive("convert", np.dtype(dtype), self)
 
-    def bitcast(self, dtype: Any) -> Lane:
+    def bitcast(self, dtype: DTypeLike) -> Lane:
         return self if self.dtype == dtype else self.emitter.primitive("bitcast", np.dtype(dtype), self)
 
     def select(self, chosen: Operand, otherwise: Operand) -> Lane:

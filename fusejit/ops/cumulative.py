@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Node, Op, Terms, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Namespace, Node, Number, Op, Terms, Type, Value, apply
 from fusejit.ops import boxes
 from fusejit.ops.cotangents import dense
 from fusejit.ops.library import conjugate
@@ -33,7 +32,7 @@ class Cumulative(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         result = xp.empty(arrays[0].shape, arrays[0].dtype)
         x, out = (xp.flip(array, self.axis) if self.reverse else array for array in (arrays[0], result))
         if xp is np:
@@ -66,7 +65,7 @@ class Cumulative(Op):
         return [dense(slope) if isinstance(slope, Cotangent) else slope for slope in slopes]
 
 
-def accumulate_by_doubling(ufunc: Any, array: Array) -> None:
+def accumulate_by_doubling(ufunc: Callable[[Array, Array], Array], array: Array) -> None:
     """In place along the first axis, with nothing but the ufunc's plain call: CuPy has few `accumulate`s."""
     step = 1
     while step < len(array):
@@ -74,7 +73,7 @@ def accumulate_by_doubling(ufunc: Any, array: Array) -> None:
         step *= 2
 
 
-def shifted(x: Value, axis: int, step: int, fill: Any = 0) -> Value:
+def shifted(x: Value, axis: int, step: int, fill: Number = 0) -> Value:
     """`result[i] = x[i - step]`, and `fill` where there is no such element."""
     kept = range(max(0, -step), x.shape[axis] - max(0, step))
     landing = range(kept.start + step, kept.stop + step)

@@ -7,11 +7,10 @@ zero, and `only(mask, ...)` where the result does not depend on the input outsid
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Cotangent, Value, apply
+from fusejit.ir import Array, Cotangent, Namespace, Value, apply
 from fusejit.ops import ufuncs
 from fusejit.ops.pointwise import (
     DIVISION,
@@ -116,7 +115,7 @@ def share(a: Value, b: Value, scale: float) -> Value:
     return WHERE(difference > 0, 1, small) / (1 + small)
 
 
-def _polygamma(xp: Any, n: Any, x: Any) -> Any:
+def _polygamma(xp: Namespace, n: Array, x: Array) -> Array:
     return special(xp).polygamma(n.astype(int), x)
 
 

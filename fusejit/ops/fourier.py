@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from fusejit.ir import Array, Node, Shape, Type, Value, apply
+from fusejit.ir import Array, Namespace, Node, Shape, Type, Value, apply
 from fusejit.ops import boxes
 from fusejit.ops.library import Stacked
 from fusejit.ops.pointwise import parts
@@ -16,7 +16,11 @@ from fusejit.ops.promotion import where
 from fusejit.ops.views import pad, positions
 
 # A transform's adjoint is the opposite transform with the same scale factor.
-OPPOSITE_NORM: dict[str, Any] = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
+OPPOSITE_NORM: dict[str, Literal["backward", "forward", "ortho"]] = {
+    "backward": "forward",
+    "forward": "backward",
+    "ortho": "ortho",
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Fft(Transform):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return (xp.fft.ifftn if self.inverse else xp.fft.fftn)(arrays[0], axes=self.axes, norm=self.norm)
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
@@ -58,7 +62,7 @@ class Rfft(Transform):
         shape = self.with_last_extent(x.shape, x.shape[self.axes[-1]] // 2 + 1)
         return [(shape, np.result_type(x.dtype, np.complex64))]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return xp.fft.rfftn(arrays[0], axes=self.axes, norm=self.norm)
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
@@ -77,7 +81,7 @@ class Irfft(Transform):
         (z,) = inputs
         return [(self.with_last_extent(z.shape, self.length), np.finfo(z.dtype).dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         shape = self.with_last_extent(arrays[0].shape, self.length)
         return xp.fft.irfftn(arrays[0], [shape[axis] for axis in self.axes], self.axes, self.norm)
 

@@ -9,11 +9,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Node, Op, Shape, SparseCotangent, Terms, Type, Value, apply
+from fusejit.ir import (
+    Array,
+    Cotangent,
+    Namespace,
+    Node,
+    Op,
+    Shape,
+    SparseCotangent,
+    Terms,
+    Type,
+    Value,
+    apply,
+)
 from fusejit.ir.affine import row_major_strides
 from fusejit.ir.verifier import require
 from fusejit.ops import ufuncs
@@ -44,7 +55,7 @@ class Gather(Op):
             return const(0, x.dtype, index.shape)
         return x.op.over(index.shape) if isinstance(x.op, Const) else None
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return arrays[0][tuple(arrays[1:])]
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
@@ -77,9 +88,9 @@ class Scatter(Op):
         is_uniform = isinstance(inputs[1].op, Const)
         return apply(Scatter("set"), *inputs) if self.mode == "last" and is_uniform else None
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         if self.mode == "last" and xp is not np:  # CuPy writes in no order
-            return xp.asarray(self.evaluate(np, *[array.get() for array in arrays]))
+            return xp.asarray(self.evaluate(np, *map(xp.asnumpy, arrays)))
         base, values, active, *indices = arrays
         result, at = xp.array(base, order="C"), tuple(index[active] for index in indices)
         if self.mode in ("set", "last"):

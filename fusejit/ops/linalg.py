@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Node, Type, Value, apply, apply_many
+from fusejit.ir import Array, Namespace, Node, Type, Value, apply, apply_many
 from fusejit.ops import ufuncs
 from fusejit.ops.library import Stacked, conjugate
 from fusejit.ops.matmul import adjoint, matmul
@@ -30,7 +30,7 @@ def _real(value: Value) -> np.dtype[Any]:
     return np.finfo(value.dtype).dtype
 
 
-def _scipy_linalg(xp: Any) -> Any:
+def _scipy_linalg(xp: Namespace) -> Namespace:
     return importlib.import_module("scipy.linalg" if xp is np else "cupyx.scipy.linalg")
 
 
@@ -74,13 +74,13 @@ class Fallible(Stacked):
     def result_types(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[-1].shape, inputs[-1].dtype)]
 
-    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+    def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
         raise NotImplementedError
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [*self.result_types(*inputs), ((), BOOL)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Any:
         try:
             return (*self.compute(xp, *arrays), np.array(True) if xp is np else xp.ones((), bool))
         except np.linalg.LinAlgError:
@@ -96,7 +96,7 @@ class Fallible(Stacked):
 class Solve(Fallible):
     """`(a, b)` with the same stack axes."""
 
-    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+    def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
         return [xp.linalg.solve(*arrays)]
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
@@ -114,7 +114,7 @@ class SolveTriangular(Fallible):
     def name(self) -> str:
         return "solve_triangular"
 
-    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+    def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
         a, b = arrays
         if a.ndim > 2 or (xp is np and not importlib.util.find_spec("scipy")):
             return [xp.linalg.solve(xp.tril(a) if self.lower else xp.triu(a), b)]
@@ -127,7 +127,7 @@ class SolveTriangular(Fallible):
 
 @dataclass(frozen=True)
 class Inv(Fallible):
-    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+    def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
         return [xp.linalg.inv(*arrays)]
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
@@ -139,7 +139,7 @@ class Inv(Fallible):
 class Cholesky(Fallible):
     """The lower factor, from the lower triangle."""
 
-    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+    def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
         return [xp.linalg.cholesky(_hermitian(xp, arrays[0], lower=True))]
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
@@ -148,7 +148,7 @@ class Cholesky(Fallible):
         return [_folded(solve(upper, adjoint(solve(upper, inner))), lower=True)]
 
 
-def _hermitian(xp: Any, a: Array, lower: bool) -> Array:
+def _hermitian(xp: Namespace, a: Array, lower: bool) -> Array:
     """For CuPy, which does not promise to read the triangle that NumPy reads."""
     if xp is np:
         return a
@@ -161,7 +161,7 @@ class Det(Stacked):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape[:-2], inputs[0].dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return xp.asarray(xp.linalg.det(*arrays))
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
@@ -175,12 +175,12 @@ class Adjugate(Stacked):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         (a,) = arrays
         if xp is np:
             determinant = np.linalg.det(a)
             if (determinant != 0).all():
-                return determinant[..., None, None] * np.linalg.inv(a)
+                return np.asarray(determinant[..., None, None] * np.linalg.inv(a))
         finite = xp.isfinite(a).all(axis=(-2, -1), keepdims=True)
         u, s, vh = xp.linalg.svd(xp.where(finite, a, 0))
         others = xp.where(xp.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(axis=-1)
@@ -200,7 +200,7 @@ class Slogdet(Stacked):
         (a,) = inputs
         return [(a.shape[:-2], a.dtype), (a.shape[:-2], _real(a))]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Any:
         return tuple(map(xp.asarray, xp.linalg.slogdet(*arrays)))
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
@@ -222,7 +222,7 @@ class Eigh(Fallible):
         (a,) = inputs
         return [(a.shape[:-1], _real(a)), (a.shape, a.dtype)][: 1 + self.vectors]
 
-    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+    def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
         a, side = _hermitian(xp, arrays[0], self.lower), "L" if self.lower else "U"
         return tuple(xp.linalg.eigh(a, side)) if self.vectors else [xp.linalg.eigvalsh(a, side)]
 
@@ -249,7 +249,7 @@ class Svd(Fallible):
         factors = [(*stack, m, m if self.full else k), (*stack, n if self.full else k, n)]
         return [((*stack, k), _real(a)), *[(shape, a.dtype) for shape in factors if self.vectors]]
 
-    def compute(self, xp: Any, *arrays: Array) -> Sequence[Array]:
+    def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
         if not self.vectors:
             return [xp.linalg.svd(arrays[0], compute_uv=False)]
         u, s, vh = xp.linalg.svd(arrays[0], full_matrices=self.full)
@@ -291,7 +291,7 @@ class Qr(Stacked):
         *stack, m, n = a.shape
         return [((*stack, m, min(m, n)), a.dtype), ((*stack, min(m, n), n), a.dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Any:
         return tuple(xp.linalg.qr(*arrays))
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
@@ -315,7 +315,7 @@ class Expm(Stacked):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return _scipy_linalg(xp).expm(arrays[0]).astype(arrays[0].dtype, copy=False)
 
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:

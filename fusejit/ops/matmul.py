@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Node, Op, Terms, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Namespace, Node, Op, Terms, Type, Value, apply
 from fusejit.ir.verifier import require
 from fusejit.ops.cotangents import dense
 from fusejit.ops.library import conjugate
@@ -63,7 +62,7 @@ class Matmul(Op):
                 return apply(replace(self, turned=turned), *inputs[:k], x.operands[0], *inputs[k + 1 :])
         return None
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         a, b = (x.swapaxes(-1, -2) if turn else x for x, turn in zip(arrays, self.turned, strict=False))
         if self.masked is None:
             return xp.matmul(a, b)
@@ -71,8 +70,8 @@ class Matmul(Op):
         if xp is np and np.isfinite(result := a @ b).all():
             return result
         if self.masked == 0:
-            return xp.matmul(a, xp.where(arrays[2].any(axis=-2)[..., :, None], b, 0))
-        return xp.matmul(xp.where(arrays[2].any(axis=-1)[..., None, :], a, 0), b)
+            return xp.matmul(a, xp.where(xp.any(arrays[2], axis=-2)[..., :, None], b, 0))
+        return xp.matmul(xp.where(xp.any(arrays[2], axis=-1)[..., None, :], a, 0), b)
 
     def factors(self, *inputs: Value) -> list[Value]:
         """The two matrices whose plain product this is."""

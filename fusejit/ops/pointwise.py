@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from fusejit.ir import Array, Cotangent, DType, Node, Op, Terms, Type, Value, apply
+from fusejit.ir import Array, Cotangent, DType, Namespace, Node, Op, Terms, Type, Value, apply
 from fusejit.ir.verifier import require
 from fusejit.ops.sources import Const, const, constant_of, full_like
 from fusejit.ops.views import Broadcast, broadcast
@@ -89,7 +90,7 @@ class Elementwise(Pointwise):
         *,
         cost: int = CHEAP,
         vjp: Rule | Sequence[Rule | None] | None = None,
-        result: Any = None,
+        result: DTypeLike | None = None,
         reference: Callable[..., Array] | None = None,
         identity: Callable[..., Value | None] | None = None,
     ) -> None:
@@ -128,7 +129,7 @@ class Elementwise(Pointwise):
     def identity(self, *inputs: Value) -> Value | None:
         return self.shortcut(*inputs) if self.shortcut else None
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         if self.reference:
             result = self.reference(xp, *arrays)
         else:
@@ -139,7 +140,7 @@ class Elementwise(Pointwise):
 ELEMENTWISE: dict[str, Elementwise] = {}
 
 
-def special(xp: Any) -> Any:
+def special(xp: Namespace) -> Namespace:
     return importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")
 
 
@@ -158,7 +159,7 @@ class Cast(Pointwise):
     def identity(self, *inputs: Value) -> Value | None:
         return inputs[0] if inputs[0].dtype == self.dtype else None
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return arrays[0].astype(self.dtype)
 
 
@@ -172,7 +173,7 @@ class Bitcast(Pointwise):
         require(dtypes[0].itemsize == self.dtype.itemsize, "bitcast keeps the width")
         return self.dtype
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return arrays[0].view(self.dtype)
 
 
@@ -197,7 +198,7 @@ class ConstantPower(Pointwise):
         (x,) = inputs
         return x if self.exponent == 1 else full_like(x, 1) if self.exponent == 0 else None
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         (x,) = arrays
         shortcut = {2: xp.square, 0.5: xp.sqrt, -1: xp.reciprocal}.get(self.exponent)
         return shortcut(x) if shortcut else xp.power(x, x.dtype.type(self.exponent))
@@ -221,7 +222,7 @@ class Complex(Pointwise):
     def derivative(self, position: int) -> Rule:
         return lambda g, y, re, im: apply(Part(position), g)
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         result = xp.empty(arrays[0].shape, self.result_dtype(arrays[0].dtype))
         result.real, result.imag = arrays
         return result
@@ -247,8 +248,8 @@ class Part(Pointwise):
         (z,) = inputs
         return z.operands[self.which] if isinstance(z.op, Complex) else None
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
-        return getattr(arrays[0], self.name)
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
+        return arrays[0].imag if self.which else arrays[0].real
 
 
 def make_complex(re: Value, im: Value) -> Value:
@@ -269,8 +270,8 @@ def partwise(function: Callable[..., Value], *operands: Value) -> Value:
     return make_complex(function(*real), function(*imaginary))
 
 
-def cast(x: Value, dtype: Any) -> Value:
-    dtype = np.dtype(dtype)
+def cast(x: Value, to: DTypeLike) -> Value:
+    dtype: DType = np.dtype(to)
     if x.dtype == dtype:
         return x
     if dtype.kind == "c":

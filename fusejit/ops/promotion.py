@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.ir import DType, Value, apply
+from fusejit.ir import DType, Number, Value, apply
 from fusejit.ops.elementwise import WHERE
 from fusejit.ops.pointwise import cast, partwise
 from fusejit.ops.sources import const
 from fusejit.ops.views import broadcast
 
 
-def conform(operand: Any, dtype: DType, shape: tuple[int, ...]) -> Value:
+def conform(operand: Value | Number, dtype: DType, shape: tuple[int, ...]) -> Value:
     return (
         broadcast(cast(operand, dtype), shape) if isinstance(operand, Value) else const(operand, dtype, shape)
     )
 
 
-def common_shape(operands: tuple[Any, ...]) -> tuple[int, ...]:
+def common_shape(operands: tuple[Value | Number, ...]) -> tuple[int, ...]:
     shapes = {operand.shape for operand in operands if isinstance(operand, Value)}
     return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 

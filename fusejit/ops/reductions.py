@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, DType, Node, Op, Terms, Type, Value, apply
+from fusejit.ir import Array, Cotangent, DType, Namespace, Node, Op, Terms, Type, Value, apply
 from fusejit.ir.verifier import require
 from fusejit.ops import ufuncs
 from fusejit.ops.elementwise import only
@@ -49,11 +49,11 @@ class Reduce(Op):
         require(self.kind in KINDS and x.dtype.kind != "c", "kernels reduce real numbers with a known ufunc")
         return [(tuple(1 if axis in self.axes else extent for axis, extent in enumerate(x.shape)), x.dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         (x,) = arrays
         if xp is not np:  # CuPy's ufuncs lack most reductions
-            return xp.asarray(self.evaluate(np, x.get()))
-        return getattr(np, self.kind).reduce(x, axis=self.axes, dtype=x.dtype, keepdims=True)
+            return xp.asarray(self.evaluate(np, xp.asnumpy(x)))
+        return np.asarray(getattr(np, self.kind).reduce(x, axis=self.axes, dtype=x.dtype, keepdims=True))
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         (x,), y = node.inputs, node.output

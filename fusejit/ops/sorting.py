@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Node, Op, Terms, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Namespace, Node, Op, Terms, Type, Value, apply
 from fusejit.ops import ufuncs
 from fusejit.ops.indexing import gather, scatter
 from fusejit.ops.pointwise import is_float
@@ -34,7 +33,7 @@ class Argsort(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, INDEX)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return xp.argsort(arrays[0], self.axis, kind=self.kind if xp is np else None)
 
 
@@ -49,7 +48,7 @@ class Sort(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         if self.ranks and xp is np:
             return np.partition(arrays[0], self.ranks, self.axis)
         return xp.sort(arrays[0], self.axis, kind=self.kind if xp is np else None)
@@ -70,7 +69,7 @@ class Partition(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype if self.values else INDEX)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return (xp.partition if self.values else xp.argpartition)(arrays[0], list(self.kth), self.axis)
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
@@ -96,7 +95,7 @@ class Searchsorted(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[1].shape, INDEX)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return xp.asarray(xp.searchsorted(*arrays, side=self.side))
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from fusejit.ir import Array, Cotangent, DType, Op, Shape, Type, Value, apply
+from fusejit.ir import Array, Cotangent, DType, Namespace, Number, Op, Shape, Type, Value, apply
 
 INDEX = np.dtype(np.int64)
 
@@ -28,7 +29,7 @@ class Const(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(self.shape, self.dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return xp.broadcast_to(xp.asarray(self.value, self.dtype), self.shape)
 
     def over(self, shape: Shape) -> Value:
@@ -44,7 +45,7 @@ class Iota(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [((self.length,), INDEX)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return xp.arange(self.length, dtype=INDEX)
 
 
@@ -58,17 +59,17 @@ class Table(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(self.array.shape, self.array.dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return xp.asarray(self.array)
 
 
-def const(value: Any, dtype: Any, shape: Shape = ()) -> Value:
+def const(value: Number | Array, dtype: DTypeLike, shape: Shape = ()) -> Value:
     with np.errstate(all="ignore"):
         scalar = np.asarray(value, dtype)
     return apply(Const(scalar[()], shape, scalar.dtype, scalar.tobytes()))
 
 
-def full_like(like: Value, value: Any) -> Value:
+def full_like(like: Value, value: Number) -> Value:
     return const(value, like.dtype, like.shape)
 
 

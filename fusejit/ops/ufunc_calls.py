@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Cotangent, Host, Node, Op, Terms, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Host, Namespace, Node, Op, Terms, Type, Value, apply
 from fusejit.ops import ufuncs
 from fusejit.ops.elementwise import LN2, LN10, PSI, normal_density
 from fusejit.ops.pointwise import ELEMENTWISE, Rule, special
@@ -32,7 +32,7 @@ class UfuncCall(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         module = xp if self.function in COMPLEX_SLOPES else special(xp)
         if not hasattr(module, self.function):
             raise TraceError(f"{module.__name__} has no {self.function}.")
@@ -42,7 +42,7 @@ class UfuncCall(Op):
         if host.oracle is host.xp:
             return super().bind(host)
         # CuPy lacks some of these, and differs from NumPy at infinities and on branch cuts.
-        return lambda *arrays: host.xp.asarray(self.evaluate(host.oracle, *[array.get() for array in arrays]))
+        return lambda *arrays: host.xp.asarray(self.evaluate(host.oracle, *map(host.xp.asnumpy, arrays)))
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         gradients: list[Cotangent | None] = []
@@ -60,13 +60,13 @@ def call(function: str, *operands: Value) -> Value:
     return apply(UfuncCall(function), *operands)
 
 
-def _nonzero(x: Any) -> Value:
-    return where(np.equal(x, 0), 1, x)
+def _nonzero(x: Value) -> Value:
+    return where(ufuncs.equal(x, 0), 1, x)
 
 
-def _over_x(y: Any, x: Any) -> Value:
+def _over_x(y: Value, x: Value) -> Value:
     """For the Bessel functions of order one, where the quotient tends to a half."""
-    return where(np.equal(x, 0), 0.5, y / _nonzero(x))
+    return where(ufuncs.equal(x, 0), 0.5, y / _nonzero(x))
 
 
 # A slope takes the result `y` and the inputs. None: there is no gradient rule for that input.

@@ -5,10 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from fusejit.ir import Array, Cotangent, Node, Op, Shape, SparseCotangent, Term, Terms, Type, Value, apply
+from fusejit.ir import (
+    Array,
+    Cotangent,
+    Namespace,
+    Node,
+    Number,
+    Op,
+    Shape,
+    SparseCotangent,
+    Term,
+    Terms,
+    Type,
+    Value,
+    apply,
+)
 from fusejit.ir.affine import ZERO, Index, dot, row_major_strides, unravel
 from fusejit.ir.verifier import require
 from fusejit.ops import boxes
@@ -76,7 +90,7 @@ class Broadcast(View):
     def adjoint(self, g: Cotangent, shape: Shape) -> Term:
         return g  # a total sums each of its terms over the stretched axes
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return xp.broadcast_to(arrays[0], self.shape)
 
 
@@ -112,7 +126,7 @@ class Reshape(View):
     def adjoint(self, g: Cotangent, shape: Shape) -> Term:
         return g.moved(lambda part: reshape(part, shape))
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return arrays[0].reshape(self.shape)
 
 
@@ -138,7 +152,7 @@ class Transpose(View):
     def adjoint(self, g: Cotangent, shape: Shape) -> Term:
         return g.moved(lambda part: transpose(part, inverse(self.axes)))
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return arrays[0].transpose(self.axes)
 
 
@@ -181,7 +195,7 @@ class Slice(View):
     def adjoint(self, g: Cotangent, shape: Shape) -> Term:
         return SparseCotangent(g, self.box)
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return arrays[0][boxes.as_slices(self.box)]
 
 
@@ -205,7 +219,7 @@ class Update(Op):
             for part, span in zip(index, self.box, strict=True)
         )
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         result = xp.array(arrays[0], order="C")
         result[boxes.as_slices(self.box)] = arrays[1]
         return result
@@ -297,7 +311,7 @@ def update(base: Value, piece: Value, box: Box) -> Value:
     return apply(Update(box), base, piece)
 
 
-def pad(x: Value, box: Box, shape: Shape, fill: Any = 0) -> Value:
+def pad(x: Value, box: Box, shape: Shape, fill: Number = 0) -> Value:
     """The adjoint of a slice: `x` in a box of a larger array."""
     return update(const(fill, x.dtype, shape), x, box)
 

@@ -9,7 +9,20 @@ from typing import Any
 from fusejit import ops
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Cotangent, Graph, Host, Node, Op, Terms, Type, Value, apply_many, inline
+from fusejit.ir import (
+    Array,
+    Cotangent,
+    Graph,
+    Host,
+    Namespace,
+    Node,
+    Op,
+    Terms,
+    Type,
+    Value,
+    apply_many,
+    inline,
+)
 from fusejit.regions.fused import values_of, with_values
 from fusejit.regions.region import contiguous, values_read
 
@@ -20,7 +33,7 @@ class Identity(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(value.shape, value.dtype) for value in inputs]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Any:
         return arrays
 
 
@@ -107,7 +120,7 @@ class CustomVjp(Op):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(value.shape, value.dtype) for value in inputs[: self.results]]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Any:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Any:
         return arrays[: self.results]
 
     def expanded(self, *inputs: Value) -> Sequence[Value]:

@@ -177,6 +177,7 @@ def asarray(item: Any, dtype: Any = None) -> Tracer:
 def _borrowed(array: Array) -> Tracer:
     """A tracer over memory that untraced code owns, so that no traced value may be written to it."""
     tracer = wrap_concrete(array)
+    assert tracer.storage.concrete is not None
     tracer.storage.loans = (weakref.ref(tracer.storage.concrete),)
     return tracer
 
@@ -245,7 +246,8 @@ def run_concrete(
 def _adopted(view: Array, owner: Tracer) -> Any:
     """A view that NumPy took of a tracer's real array, as a tracer over the same storage."""
     storage, itemsize = owner.storage, view.itemsize
-    memory: Array = storage.concrete
+    memory = storage.concrete
+    assert memory is not None
     steps = (overlap.address(view) - overlap.address(memory), *view.strides)
     if not memory.flags.c_contiguous or view.dtype != memory.dtype or any(k % itemsize for k in steps):
         return storage.lend(view)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,8 @@ class Window(Lens):
 
     def on_array(self, parent: Array) -> Array:
         kept, turn = self._turn()
-        return parent[(*boxes.as_slices(self.box), ...)].reshape(kept).transpose(turn).reshape(self.shape)
+        key: tuple[slice | EllipsisType, ...] = (*boxes.as_slices(self.box), ...)
+        return parent[key].reshape(kept).transpose(turn).reshape(self.shape)
 
     def then(self, inner: Window) -> Window | None:
         """Both as one, so that a write to `a[i][j]` is as small as one to `a[i, j]`."""
@@ -162,7 +164,7 @@ class Diagonal(Indexed):
 
     def on_array(self, parent: Array) -> Array:
         if isinstance(parent, np.ndarray):
-            return np.einsum("...ii->...i", parent)  # writeable, unlike `diagonal`
+            return np.asarray(np.einsum("...ii->...i", parent))  # writeable, unlike `diagonal`
         return parent.diagonal(0, -2, -1)
 
 

@@ -50,7 +50,7 @@ def may_overlap(first: Array, second: Array) -> bool:
 
 def addresses(array: Array) -> Array:
     """Of each element, in row-major order."""
-    grids = np.indices(array.shape, sparse=True)
+    grids: tuple[Array, ...] = np.indices(array.shape, sparse=True)
     offsets = sum((grid * stride for grid, stride in zip(grids, array.strides, strict=True)), np.int64(0))
     return np.ravel(offsets + address(array))
 

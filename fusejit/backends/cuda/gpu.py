@@ -74,4 +74,5 @@ class Gpu(CudaDevice):
 
     def upload(self, scalar: Array) -> Array:
         # A fill is a kernel: unlike a copy from the host, it waits for nothing and a graph can capture it.
-        return self.xp.full(scalar.shape, scalar.flat[0], scalar.dtype)
+        filled: Array = self.xp.full(scalar.shape, scalar.flat[0], scalar.dtype)
+        return filled

@@ -27,6 +27,6 @@ def staged(run: Callable[..., Sequence[Array]], on_host: Sequence[bool]) -> Call
         copies = [
             a if stays else cupy.asarray(a, order="C") for a, stays in zip(arrays, on_host, strict=True)
         ]
-        return tuple(result.get() for result in run(*copies))
+        return tuple(cupy.asnumpy(result) for result in run(*copies))
 
     return run_on_copies
