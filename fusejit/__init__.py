@@ -11,6 +11,7 @@ from fusejit.errors import FallbackWarning, TraceError
 from fusejit.gradient_check import check_grad
 from fusejit.interop import known as _known  # noqa: F401
 from fusejit.transforms.control import barrier, checkpoint, cond, custom_vjp, scan, stop_gradient, while_loop
+from fusejit.transforms.nests import flatten, tree_map
 
 if TYPE_CHECKING:
     from fusejit.report import benchmark, explain
@@ -25,11 +26,13 @@ __all__ = [
     "cond",
     "custom_vjp",
     "explain",
+    "flatten",
     "grad",
     "jit",
     "scan",
     "stats",
     "stop_gradient",
+    "tree_map",
     "value_and_grad",
     "vjp",
     "while_loop",

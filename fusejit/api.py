@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
-from fusejit.lru import RecentlyUsed
-from fusejit.plans.signature import Identical
-from fusejit.tracing.trace import current_trace
-from fusejit.transforms.differentiation import Gradient
+from fusejit.transforms.differentiation import Function, Gradient
 from fusejit.transforms.dispatch import Compiled, check_backend
+from fusejit.transforms.per_function import PerFunction
 from fusejit.transforms.pullbacks import ForwardPass, Pullback
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Function)
+# The type of a derivative follows from the values of `argnums` and `has_aux`.
+Transformed: TypeAlias = Callable[..., Any]
 
-# `vjp` takes the function anew in every call, so its plans are kept here.
-_forward_passes: RecentlyUsed[ForwardPass] = RecentlyUsed(32)
+_forward_passes = PerFunction(ForwardPass)
 
 
 @overload
@@ -28,7 +27,9 @@ def jit(
 ) -> Callable[[F], F]: ...
 
 
-def jit(f: Any = None, *, backend: str | None = None, strict: bool = False, fastmath: bool = False) -> Any:
+def jit(
+    f: Function | None = None, *, backend: str | None = None, strict: bool = False, fastmath: bool = False
+) -> object:
     """Compile a NumPy function into fused kernels. Only its speed changes.
 
     What cannot be compiled runs as plain NumPy with one `FallbackWarning`, or with `strict` raises
@@ -44,12 +45,12 @@ def jit(f: Any = None, *, backend: str | None = None, strict: bool = False, fast
 
 
 def grad(
-    f: Callable[..., Any],
+    f: Function,
     argnums: int | Sequence[int] = 0,
     *,
     has_aux: bool = False,
     backend: str | None = None,
-) -> Callable[..., Any]:
+) -> Transformed:
     """The compiled gradient of a function that returns a real scalar.
 
     It has the containers, shapes and dtypes of the argument at `argnums`; a sequence of positions gives a
@@ -59,33 +60,26 @@ def grad(
 
 
 def value_and_grad(
-    f: Callable[..., Any],
+    f: Function,
     argnums: int | Sequence[int] = 0,
     *,
     has_aux: bool = False,
     backend: str | None = None,
-) -> Callable[..., tuple[Any, Any]]:
+) -> Transformed:
     """As `grad`, but gives `(loss, gradient)`, or with `has_aux` `((loss, aux), gradient)`."""
     return Gradient(f, argnums, has_aux, True, _backend_for(f, backend))
 
 
-def vjp(
-    f: Callable[..., Any], *args: Any, backend: str | None = None
-) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def vjp(f: Function, *args: object, backend: str | None = None) -> tuple[Any, Transformed]:
     """`f(*args)`, and a function from a cotangent of that result to a gradient for each argument."""
-    backend = _backend_for(f, backend)
-    if current_trace() is None:
-        forward = _forward_passes.get((Identical(f), backend), lambda: ForwardPass(f, backend))
-    else:
-        forward = ForwardPass(f, backend)
-    out, backward, saved = forward(*args)
-    return out, Pullback(backward, saved)
+    out, backward, saved = _forward_passes.call(f, _backend_for(f, backend), *args)
+    return out, Pullback.of(backward, saved, out, args)
 
 
-def _backend_for(f: Any, backend: str | None) -> str | None:
+def _backend_for(f: object, backend: str | None) -> str | None:
     """A transformation of a compiled function keeps its back end, unless it is given another."""
     return f.backend if backend is None and isinstance(f, Compiled) else backend
 
 
-def _is_gradient(f: Any) -> bool:
+def _is_gradient(f: object) -> bool:
     return isinstance(f, Compiled) and not f.has_plain_form

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fusejit import ops, tree
 from fusejit.api import vjp
@@ -16,7 +17,8 @@ from fusejit.tracing.trace import current_trace
 # A larger array is perturbed in this many groups of elements, and the worst group element by element.
 MOST_PROBES = 512
 
-Arrays = Sequence[np.ndarray[Any, Any]]
+Reals: TypeAlias = NDArray[np.floating]
+OnReals: TypeAlias = Callable[..., list[Reals]]
 
 
 class Mismatch(NamedTuple):
@@ -31,7 +33,7 @@ def worst_of(mismatches: Iterable[Mismatch]) -> Mismatch:
     return max(mismatches, key=lambda mismatch: mismatch.excess)
 
 
-def check_grad(f: Callable[..., Any], *args: Any, order: int = 1) -> None:
+def check_grad(f: Callable[..., object], *args: object, order: int = 1) -> None:
     """Compare the derivatives of `f` at `args`, up to `order`, with finite differences.
 
     Every float in `args` is checked, and `f` may return any nest of arrays. Raises `AssertionError` with the
@@ -51,16 +53,18 @@ def check_grad(f: Callable[..., Any], *args: Any, order: int = 1) -> None:
     if not parts:
         raise TypeError("check_grad needs at least one floating-point argument")
 
-    def on_real_arrays(*arrays: Any) -> list[Any]:
+    def on_real_arrays(*arrays: Reals) -> list[Reals]:
         trace = current_trace()
-        user_function, *given = [f, *leaves] if trace is None else map(trace.substitute, [f, *leaves])
+        user_function = f if trace is None else trace.substitute(f)
+        given = [leaf if trace is None else trace.substitute(leaf) for leaf in leaves]
         for (k, part), array in zip(parts, arrays, strict=True):
             given[k] = given[k] + 1j * array if part == ".imag" else np.copy(array)
         results = [y for y in tree.leaves_of(user_function(*structure.unflatten(given))) if is_inexact(y)]
         return [part for y in results for part in ((y.real, y.imag) if np.iscomplexobj(y) else (y,))]
 
     point = [np.array(np.imag(leaves[k]) if part == ".imag" else np.real(leaves[k])) for k, part in parts]
-    function, rng = on_real_arrays, np.random.default_rng(0)
+    function: OnReals = on_real_arrays
+    rng = np.random.default_rng(0)
     for current in range(1, order + 1):
         with warnings.catch_warnings():
             # A zero derivative is checked like any other.
@@ -77,11 +81,11 @@ def check_grad(f: Callable[..., Any], *args: Any, order: int = 1) -> None:
         function = comparison.gradient
 
 
-def is_inexact(leaf: Any) -> bool:
+def is_inexact(leaf: object) -> bool:
     return isinstance(leaf, float | complex) or (hasattr(leaf, "dtype") and ops.is_differentiable(leaf.dtype))
 
 
-def precision(arrays: Sequence[Any]) -> float:
+def precision(arrays: Sequence[Reals]) -> float:
     """The spacing of the coarsest dtype at 1."""
     dtypes = [np.asarray(array).dtype for array in arrays]
     return max(2.0**-7 if dtype.name == "bfloat16" else float(np.finfo(dtype).eps) for dtype in dtypes)
@@ -90,7 +94,7 @@ def precision(arrays: Sequence[Any]) -> float:
 class Comparison:
     """The gradient of a weighted sum of a function's results, beside differences taken in float64."""
 
-    def __init__(self, function: Callable[..., list[Any]], point: Arrays, rng: np.random.Generator) -> None:
+    def __init__(self, function: OnReals, point: Sequence[Reals], rng: np.random.Generator) -> None:
         self.function, self.rng = function, rng
         self.point = [array.astype(np.float64) for array in point]
         results = function(*point)
@@ -105,13 +109,13 @@ class Comparison:
             for y in results
         ]
 
-        def gradient(*arrays: Any) -> list[Any]:
+        def gradient(*arrays: Reals) -> list[Reals]:
             outputs, pullback = vjp(function, *arrays)
             return list(
                 pullback([np.asarray(w, np.result_type(y)) for w, y in zip(weights, outputs, strict=True)])
             )
 
-        self.gradient: Callable[..., list[Any]] = gradient
+        self.gradient: OnReals = gradient
         self.computed = [np.asarray(part, np.float64).reshape(-1) for part in gradient(*point)]
         self.rounding = precision(function(*self.point))
         self.tolerance = max(precision([*point, *results]) ** 0.5, 1e-6)
@@ -147,7 +151,9 @@ class Comparison:
         excess = 0.0 if error == 0 else error / allowed if math.isfinite(error) and allowed else math.inf
         return Mismatch(excess, argument, elements, computed, estimated)
 
-    def difference(self, argument: int, elements: range, direction: Any, step: float) -> tuple[float, float]:
+    def difference(
+        self, argument: int, elements: range, direction: Reals, step: float
+    ) -> tuple[float, float]:
         """A central difference, and a bound on what rounding adds to it."""
         sides = []
         for sign in (1, -1):

@@ -9,10 +9,17 @@ from __future__ import annotations
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 NoneType = type(None)
 MAPPINGS = (dict, OrderedDict, defaultdict)
+
+
+class MappingDetail(NamedTuple):
+    key_types: tuple[type, ...]  # 1 equals True
+    default_factory: Callable[[], object] | None
 
 
 class Structure(NamedTuple):
@@ -21,7 +28,7 @@ class Structure(NamedTuple):
     kind: type | None  # None for a leaf
     keys: tuple[Any, ...] = ()  # of a mapping, or a dataclass's attribute names
     children: tuple[Structure, ...] = ()
-    detail: Hashable = None  # of a mapping: its keys' types (1 equals True), and its default factory
+    detail: MappingDetail | None = None
 
     @property
     def is_leaf(self) -> bool:
@@ -31,7 +38,7 @@ class Structure(NamedTuple):
     def leaf_count(self) -> int:
         return 1 if self.kind is None else sum(child.leaf_count for child in self.children)
 
-    def unflatten(self, leaves: Iterable[Any]) -> Any:
+    def unflatten(self, leaves: Iterable[object]) -> Any:
         remaining = iter(leaves)
         try:
             tree = self._build(remaining)
@@ -47,6 +54,12 @@ class Structure(NamedTuple):
             return [root]
         steps = zip(self._steps(), self.children, strict=True)
         return [path for step, child in steps for path in child.paths(root + step)]
+
+    def named(self) -> list[bool]:
+        """For each leaf, whether a key or a field name leads to it."""
+        if self.kind is tuple or self.kind is list:
+            return [flag for child in self.children for flag in child.named()]
+        return [not self.is_leaf] * self.leaf_count
 
     def __str__(self) -> str:
         if self.kind is None or self.kind is NoneType:
@@ -69,8 +82,8 @@ class Structure(NamedTuple):
             return [f"[{position}]" for position in range(len(self.children))]
         return [f".{name}" for name in self.keys or getattr(self.kind, "_fields", ())]
 
-    def _build(self, leaves: Iterator[Any]) -> Any:
-        kind: Any = self.kind
+    def _build(self, leaves: Iterator[object]) -> object:
+        kind = self.kind
         if kind is None:
             return next(leaves)
         parts = [next(leaves) if child.kind is None else child._build(leaves) for child in self.children]
@@ -81,11 +94,12 @@ class Structure(NamedTuple):
         if issubclass(kind, tuple):
             return tuple.__new__(kind, parts)
         if kind in MAPPINGS:
-            mapping = kind(self.detail[1]) if kind is defaultdict else kind()  # type: ignore[index]
+            factory = [self.detail.default_factory] if self.detail and kind is defaultdict else []
+            mapping: dict[object, object] = kind(*factory)
             mapping.update(zip(self.keys, parts, strict=True))
             return mapping
         # Not through __init__: __post_init__ has run once already, and may not accept these leaves.
-        instance = object.__new__(kind)
+        instance: object = object.__new__(kind)
         for name, part in zip(self.keys, parts, strict=True):
             object.__setattr__(instance, name, part)
         return instance
@@ -95,34 +109,63 @@ LEAF = Structure(None)
 NOTHING = Structure(NoneType)
 
 
-def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+def flatten(tree: object, is_leaf: Callable[[object], bool] | None = None) -> tuple[list[Any], Structure]:
     """The leaves in order, and the structure. `is_leaf` keeps chosen containers whole."""
-    leaves: list[Any] = []
+    leaves: list[object] = []
     return leaves, _take_apart(tree, leaves, is_leaf)
 
 
-def leaves_of(tree: Any) -> list[Any]:
+def leaves_of(tree: object) -> list[Any]:
     return flatten(tree)[0]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[..., object], tree: T) -> T:
     leaves, structure = flatten(tree)
-    return structure.unflatten([function(leaf) for leaf in leaves])
+    mapped: T = structure.unflatten([function(leaf) for leaf in leaves])
+    return mapped
+
+
+def children_of(tree: object) -> tuple[list[object], Structure]:
+    """Only the outermost container, taken apart."""
+    return flatten(tree, lambda part: part is not tree)
+
+
+def aligned(tree: object, structure: Structure) -> list[object] | None:
+    """What `tree` holds at each leaf of `structure`, or None if its containers differ.
+
+    A dict's keys may come in any order, and a list may stand for a tuple.
+    """
+    if structure.is_leaf:
+        return [tree]
+    parts, found = children_of(tree)
+    kinds = found.kind, structure.kind
+    alike = kinds[0] is kinds[1] or all(kind is not None and issubclass(kind, tuple | list) for kind in kinds)
+    if not alike or len(found.children) != len(structure.children) or set(found.keys) != set(structure.keys):
+        return None
+    if structure.keys:
+        parts = list(map(dict(zip(found.keys, parts, strict=True)).get, structure.keys))
+    leaves = []
+    for part, child in zip(parts, structure.children, strict=True):
+        if (inner := aligned(part, child)) is None:
+            return None
+        leaves += inner
+    return leaves
 
 
 def is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
-def _has_plain_instances(kind: Any) -> bool:
-    return kind.__new__ is object.__new__
+def _has_plain_instances(kind: type) -> bool:
+    constructor: object = kind.__new__
+    return constructor is object.__new__
 
 
-def _take_apart(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | None) -> Structure:
+def _take_apart(tree: Any, leaves: list[object], is_leaf: Callable[[object], bool] | None) -> Structure:
     kind = type(tree)
-    keys: tuple[Any, ...] = ()
-    detail: Hashable = None
-    parts: Sequence[Any] | None = None
+    keys: tuple[Hashable, ...] = ()
+    detail = None
+    parts: Sequence[object] | None = None
     if is_leaf is not None and is_leaf(tree):
         pass
     elif kind is tuple or kind is list or is_named_tuple(kind):
@@ -131,11 +174,11 @@ def _take_apart(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | N
         return NOTHING
     elif kind in MAPPINGS:
         keys, parts = tuple(tree), list(tree.values())
-        detail = tuple(map(type, keys)), getattr(tree, "default_factory", None)
+        detail = MappingDetail(tuple(map(type, keys)), getattr(tree, "default_factory", None))
     elif hasattr(kind, "__dataclass_fields__") and _has_plain_instances(kind):
         names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
-        keys = tuple(dict.fromkeys([*names, *getattr(tree, "__dict__", ())]))
-        parts = [getattr(tree, name) for name in keys]
+        names = list(dict.fromkeys([*names, *getattr(tree, "__dict__", ())]))
+        keys, parts = tuple(names), [getattr(tree, name) for name in names]
     if parts is None:
         leaves.append(tree)
         return LEAF

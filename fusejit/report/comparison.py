@@ -6,7 +6,7 @@ import inspect
 import math
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusejit import tree
@@ -123,10 +123,8 @@ def both_forms(f: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The compiled form is a new one, so that its first call includes the tracing."""
     if isinstance(f, Pullback):
         b = f.backward
-        parts = b.graph, b.outputs, b.output_shapes, b.arguments, b.layouts
-        return Pullback(BackwardPass(*parts, b.backend), f.saved), Pullback(
-            BackwardPass(*parts, "numpy"), f.saved
-        )
+        ours, plain = (BackwardPass(b.graph, b.output_shapes, b.layouts, k) for k in (b.backend, "numpy"))
+        return replace(f, backward=ours), replace(f, backward=plain)
     if not isinstance(f, Compiled):
         return Compiled(f), f
     fresh, inner = type(f)(f.function, *f.settings()), f

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from fusejit import ops
 from fusejit.compiler.differentiate import differentiate
 from fusejit.ir import Cotangent, Graph, Value
 from fusejit.ops.views import inverse
-from fusejit.tracing.conversion import is_python_number, value_of
+from fusejit.tracing.conversion import is_python_number, result_type, value_of
+from fusejit.tracing.guests import Guest
 from fusejit.tracing.layout import Order, copy_order
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.scopes import Region
@@ -23,9 +24,77 @@ from fusejit.tracing.tracer import Kind, Tracer, wrap
 from fusejit.transforms.dispatch import Compiled
 from fusejit.tree import Structure, flatten
 
+T = TypeVar("T")
+Function: TypeAlias = Callable[..., object]
 
-def is_numeric(item: Any) -> bool:
+
+def is_numeric(item: object) -> bool:
     return isinstance(item, Operand | np.ndarray | np.generic | int | float | complex)
+
+
+def is_inexact(item: object) -> bool:
+    """Whether this is a float or complex number, or an array of them."""
+    if isinstance(item, float | complex):
+        return True
+    return isinstance(item, np.ndarray | np.generic) and ops.is_differentiable(item.dtype)
+
+
+class Floats(NamedTuple):
+    """A nest, and where among its leaves the floats are. The other leaves are settings."""
+
+    structure: Structure
+    leaves: Sequence[object]
+    places: tuple[int, ...]
+
+    @staticmethod
+    def of(nest: object) -> Floats:
+        leaves, structure = flatten(nest)
+        places = [k for k, leaf in enumerate(leaves) if is_inexact(leaf) or isinstance(leaf, Guest)]
+        return Floats(structure, leaves, tuple(places))
+
+    @staticmethod
+    def of_argument(nest: object, name: str) -> Floats:
+        """An integer is a setting only under a name: in a bare list it is a float that lacks its point."""
+        floats = Floats.of(nest)
+        chosen = set(floats.places)
+        described = zip(floats.leaves, floats.structure.paths(name), floats.structure.named(), strict=True)
+        for k, (leaf, path, is_named) in enumerate(described):
+            if k not in chosen and (not chosen or (is_numeric(leaf) and not is_named)):
+                dtype = result_type(leaf) if is_numeric(leaf) else None
+                found = f"has type {leaf.__class__.__name__}" if dtype is None else f"has dtype {dtype}"
+                raise TypeError(f"a gradient needs float or complex values, but {path} {found}.")
+        return floats
+
+    @property
+    def floats(self) -> list[object]:
+        return [self.leaves[k] for k in self.places]
+
+    def names(self, root: str) -> list[str]:
+        paths = self.structure.paths(root)
+        return [paths[k] for k in self.places]
+
+    def spread(self, items: Iterable[T]) -> list[T | None]:
+        """For each leaf: the next of `items` if it is a float, or else None."""
+        found = dict(zip(self.places, items, strict=False))
+        return [found.get(k) for k in range(len(self.leaves))]
+
+    def emptied(self) -> Floats:
+        """Only the settings, so that keeping it keeps no float array alive."""
+        places = set(self.places)
+        return self._replace(leaves=[None if k in places else leaf for k, leaf in enumerate(self.leaves)])
+
+    def rebuilt(self, floats: Iterable[object]) -> object:
+        """The nest with other leaves for its floats. It takes no more of them than it needs."""
+        leaves = list(self.leaves)
+        for k, leaf in zip(self.places, floats, strict=False):
+            leaves[k] = leaf
+        nest: object = self.structure.unflatten(leaves)
+        return nest
+
+    def with_values(self, values: Iterable[Value]) -> object:
+        """A function's result, its floats computed anew. Those that are not traced stay as they are."""
+        pairs = zip(self.floats, values, strict=False)
+        return self.rebuilt(wrap(v, leaf.kind) if isinstance(leaf, Tracer) else leaf for leaf, v in pairs)
 
 
 class GradientLayout(NamedTuple):
@@ -41,24 +110,23 @@ class GradientLayout(NamedTuple):
 class DifferentiatedLeaf:
     """One leaf that a gradient is taken with respect to, and its stand-in inside the function."""
 
-    def __init__(self, leaf: Any, name: str, region: Region) -> None:
-        outer = value_of(leaf) if is_numeric(leaf) else None
-        if outer is None or not ops.is_differentiable(outer.dtype):
-            found = f"has type {leaf.__class__.__name__}" if outer is None else f"has dtype {outer.dtype}"
-            raise TypeError(f"a gradient needs float or complex values, but {name} {found}.")
+    def __init__(self, leaf: object, name: str, region: Region) -> None:
+        outer = value_of(leaf)
         self.leaf = leaf
         self.name = name
-        is_array = isinstance(leaf, np.ndarray)
-        self.order = copy_order(leaf.shape, leaf.strides) if is_array else ()
+        strides = leaf.strides if isinstance(leaf, np.ndarray) else None
+        is_array = strides is not None
+        self.shape = outer.shape
+        self.order = () if strides is None else copy_order(outer.shape, strides)
         self.outer = ops.transpose(outer, self.order)
         self.parameter = region.parameter(self.outer)
         kind = Kind.ARRAY if is_array else Kind.PYTHON if is_python_number(leaf) else Kind.SCALAR
         storage = Storage(active_trace(), self.parameter)
-        self.inner = Tracer.over(storage, self.order, kind, leaf.strides if is_array else None)
+        self.inner = Tracer.over(storage, self.order, kind, strides)
         self.outer_version = leaf.storage.version if isinstance(leaf, Tracer) else 0
         self.layout = GradientLayout(Kind.ARRAY if is_array else Kind.SCALAR, self.order)
 
-    def pass_writes_on(self, trace: Trace, all_leaves: Sequence[Any]) -> None:
+    def pass_writes_on(self, trace: Trace, all_leaves: Sequence[object]) -> None:
         """What the function wrote to this argument reaches the caller's array, as in a plain call."""
         leaf, is_written = self.leaf, self.inner.storage.value is not self.parameter
         if not isinstance(leaf, Tracer):
@@ -82,19 +150,19 @@ class Linearisation:
     """A function traced with some of its arguments as the parameters of a nested graph."""
 
     def __init__(
-        self, function: Any, positions: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
+        self, function: Function, positions: Sequence[int], args: Sequence[object], kwargs: dict[str, object]
     ) -> None:
         trace, inner_args = active_trace(), list(args)
         self.targets: list[DifferentiatedLeaf] = []
-        self.structures: dict[int, Structure] = {}
+        self.arguments: dict[int, Floats] = {}
         with trace.region("a differentiated function", differentiated=True) as self.region:
             for position in dict.fromkeys(positions):
-                leaves, structure = flatten(args[position])
-                names = structure.paths(_argument_name(function, position))
-                targets = [DifferentiatedLeaf(*pair, self.region) for pair in zip(leaves, names, strict=True)]
-                inner_args[position] = structure.unflatten([target.inner for target in targets])
+                name = argument_name(function, position)
+                floats = self.arguments[position] = Floats.of_argument(args[position], name)
+                pairs = zip(floats.floats, floats.names(name), strict=True)
+                targets = [DifferentiatedLeaf(*pair, self.region) for pair in pairs]
+                inner_args[position] = floats.rebuilt(target.inner for target in targets)
                 self.targets += targets
-                self.structures[position] = structure
             self.result = function(*inner_args, **kwargs)
         all_leaves = flatten((args, kwargs))[0]
         for target in self.targets:
@@ -106,6 +174,11 @@ class Linearisation:
         wanted = [True] * len(self.targets) + [False] * len(captures)
         return graph, [*(target.outer for target in self.targets), *captures], wanted
 
+    def by_argument(self, leaves: Iterable[object]) -> dict[int, object]:
+        """One leaf for each target, in the containers of the arguments."""
+        rest = iter(leaves)
+        return {position: floats.rebuilt(rest) for position, floats in self.arguments.items()}
+
     def report_unreached(self, reached: Sequence[bool]) -> None:
         trace = active_trace()
         pairs = zip(self.targets, reached, strict=True)
@@ -116,7 +189,7 @@ class Linearisation:
             )
 
 
-def _argument_name(function: Any, position: int) -> str:
+def argument_name(function: Function, position: int) -> str:
     try:
         parameter = list(inspect.signature(function).parameters.values())[position]
     except (IndexError, TypeError, ValueError):
@@ -125,43 +198,74 @@ def _argument_name(function: Any, position: int) -> str:
     return f"argument {position} ({parameter.name})" if is_named else f"argument {position}"
 
 
-class Gradient(Compiled):
-    __slots__ = ("argnums", "has_aux", "with_value")
+class Derivative(Compiled):
+    """A derivative with respect to the arguments at `argnums`."""
+
+    __slots__ = ("argnums", "has_aux")
 
     has_plain_form = False
 
     def __init__(
-        self,
-        function: Any,
-        argnums: int | Sequence[int],
-        has_aux: bool,
-        with_value: bool,
-        backend: str | None,
+        self, function: Function, argnums: int | Sequence[int], has_aux: bool, backend: str | None
     ) -> None:
         super().__init__(
             function, backend, strict=True, fastmath=getattr(function, "fastmath", False) is True
         )
         several = isinstance(argnums, tuple | list | range)
-        if not all(isinstance(k, int | np.integer) for k in (argnums if several else [argnums])):  # type: ignore[union-attr]
+        given = argnums if several and isinstance(argnums, Sequence) else [argnums]
+        positions = tuple(int(k) for k in given if isinstance(k, int | np.integer))
+        if len(positions) < len(given):
             raise TypeError(f"argnums must be an int or a sequence of ints, not {argnums!r}")
-        self.argnums: Any = tuple(map(int, argnums)) if several else int(argnums)  # type: ignore[arg-type]
+        self.argnums = positions if several else positions[0]
         self.has_aux = has_aux
+
+    def transform(self, function: Function) -> Function:
+        return functools.partial(self.evaluate, function)
+
+    def evaluate(self, function: Function, /, *args: object, **kwargs: object) -> object:
+        raise NotImplementedError
+
+    def positions(self, count: int) -> list[int]:
+        positions = self.argnums if isinstance(self.argnums, tuple) else (self.argnums,)
+        if not all(-count <= position < count for position in positions):
+            raise TypeError(f"argnums is {self.argnums}, but the call has {count} positional arguments")
+        return [position % count for position in positions]
+
+    def chosen(self, by_argument: dict[int, object], positions: Sequence[int]) -> object:
+        """A tuple for a sequence of `argnums`."""
+        nests = tuple(by_argument[position] for position in positions)
+        return nests if isinstance(self.argnums, tuple) else nests[0]
+
+    def split(self, result: object) -> tuple[object, object]:
+        """What is differentiated, and the rest."""
+        if not self.has_aux:
+            return result, None
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"with has_aux=True, {self.label} must return a pair (loss, aux)")
+        return result[0], result[1]
+
+
+class Gradient(Derivative):
+    __slots__ = ("with_value",)
+
+    def __init__(
+        self,
+        function: Function,
+        argnums: int | Sequence[int],
+        has_aux: bool,
+        with_value: bool,
+        backend: str | None,
+    ) -> None:
+        super().__init__(function, argnums, has_aux, backend)
         self.with_value = with_value
 
-    def settings(self) -> tuple[Any, ...]:
+    def settings(self) -> tuple[object, ...]:
         return self.argnums, self.has_aux, self.with_value, self.backend
 
-    def transform(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(self._evaluate, function)
-
-    def _evaluate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        several = isinstance(self.argnums, tuple)
-        positions = self.argnums if several else (self.argnums,)
-        if not all(-len(args) <= position < len(args) for position in positions):
-            raise TypeError(f"argnums is {self.argnums}, but the call has {len(args)} positional arguments")
-        positions = [position % len(args) for position in positions]
+    def evaluate(self, function: Function, /, *args: object, **kwargs: object) -> object:
+        positions = self.positions(len(args))
         traced = Linearisation(function, positions, args, kwargs)
-        loss, aux = self._split(traced.result)
+        loss, aux = self.split(traced.result)
         value = self._checked_loss(loss)
         graph, arguments, wanted = traced.enclose([value])
         (value,), found = differentiate(graph, arguments, [Cotangent(ops.full_like(value, 1))], wanted)
@@ -171,25 +275,14 @@ class Gradient(Compiled):
             target.layout.wrap(ops.full_like(target.outer, 0) if gradient is None else ops.dense(gradient))
             for target, gradient in zip(traced.targets, found, strict=True)
         )
-        trees = {
-            position: structure.unflatten([next(leaves) for _ in range(structure.leaf_count)])
-            for position, structure in traced.structures.items()
-        }
-        gradients = tuple(trees[position] for position in positions) if several else trees[positions[0]]
+        gradients = self.chosen(traced.by_argument(leaves), positions)
         if not self.with_value:
             return (gradients, aux) if self.has_aux else gradients
         if isinstance(loss, Tracer):
             loss = wrap(value, loss.kind)
         return ((loss, aux) if self.has_aux else loss), gradients
 
-    def _split(self, result: Any) -> tuple[Any, Any]:
-        if not self.has_aux:
-            return result, None
-        if not issubclass(type(result), tuple | list) or len(result) != 2:
-            raise TypeError(f"with has_aux=True, {self.label} must return a pair (loss, aux)")
-        return result[0], result[1]
-
-    def _checked_loss(self, loss: Any) -> Value:
+    def _checked_loss(self, loss: object) -> Value:
         if not is_numeric(loss):
             hint = " Pass has_aux=True to return more." if isinstance(loss, tuple) else ""
             found = loss.__class__.__name__
