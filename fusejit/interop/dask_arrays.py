@@ -14,6 +14,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from fusejit.interop.elementwise import is_elementwise, is_plain, name_of
 from fusejit.ir import mark
@@ -33,11 +34,11 @@ def admit(trace: Trace, slot: Slot, name: str) -> Chunked | None:
     return Chunked(trace, slot=slot)
 
 
-def has_numpy_chunks(array: Any) -> bool:
+def has_numpy_chunks(array: da.Array) -> bool:
     return type(da.utils.meta_from_array(array)) is np.ndarray and array.dtype.kind in "biufc"
 
 
-def as_type(array: Any, dtype: Any) -> Any:
+def as_type(array: da.Array | NDArray[np.generic], dtype: np.dtype[np.generic]) -> object:
     return array.astype(dtype)
 
 
@@ -45,17 +46,17 @@ def as_type(array: Any, dtype: Any) -> Any:
 class Recipe:
     """Calls in order. An operand is a constant, or a position among the inputs and the results so far."""
 
-    calls: tuple[tuple[Callable[..., Any], tuple[int | Constant, ...]], ...]
+    calls: tuple[tuple[Callable[..., object], tuple[int | Constant, ...]], ...]
     backend: str | None
     fastmath: bool
 
-    def replay(self, *inputs: Any) -> Any:
+    def replay(self, *inputs: object) -> object:
         known = list(inputs)
         for function, operands in self.calls:
             known.append(function(*[known[x] if isinstance(x, int) else x.value for x in operands]))
         return known[-1]
 
-    def __call__(self, *chunks: Any) -> Any:
+    def __call__(self, *chunks: object) -> object:
         return compiled(self)(*chunks)
 
 
@@ -64,9 +65,9 @@ def compiled(recipe: Recipe) -> Compiled:
     return Compiled(functools.partial(Recipe.replay, recipe), recipe.backend, fastmath=recipe.fastmath)
 
 
-def fused_array(recipe: Recipe, *inputs: Any) -> Any:
+def fused_array(recipe: Recipe, *inputs: object) -> da.Array:
     """Dask's own answer, which costs nothing until it is computed, gives the dtype and any error."""
-    own = recipe.replay(*inputs)
+    own: da.Array = recipe.replay(*inputs)
     operands = [da.asarray(x) if type(x) is np.ndarray else x for x in inputs]
     # Axes are numbered from the last, which is how they broadcast.
     pairs = [(x, tuple(range(x.ndim))[::-1] if isinstance(x, da.Array) else None) for x in operands]
@@ -79,7 +80,11 @@ class Chunked(Guest):
     """An argument in `slot`, or else `function(*operands)`."""
 
     def __init__(
-        self, trace: Trace, function: Any = None, operands: Sequence[Any] = (), slot: Slot | None = None
+        self,
+        trace: Trace,
+        function: Callable[..., object] | None = None,
+        operands: Sequence[object] = (),
+        slot: Slot | None = None,
     ) -> None:
         super().__init__(trace, da.Array)
         vars(self).update(_function=function, _operands=tuple(operands), _slot=slot, _serial=mark())
@@ -88,7 +93,9 @@ class Chunked(Guest):
     def is_mutable(self) -> bool:
         return False
 
-    def _apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _apply(
+        self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Chunked:
         if function is operator.pos:  # in Dask, the array itself
             return self
         is_known = is_elementwise(function) or (function in (np.where, np.clip) and len(args) == 3)
@@ -98,7 +105,7 @@ class Chunked(Guest):
             raise self._refusal(f"{name_of(function)} of a plain array")
         return Chunked(self._trace, function, [frozen(x) for x in args])
 
-    def astype(self, dtype: Any) -> Chunked:
+    def astype(self, dtype: DTypeLike) -> Chunked:
         return Chunked(self._trace, as_type, [self, constant(np.dtype(dtype))])
 
     def __getattr__(self, name: str) -> Any:
@@ -138,7 +145,7 @@ class Chunked(Guest):
         return result
 
 
-def frozen(operand: Any) -> Any:
+def frozen(operand: object) -> object:
     """An operand as it is now: the function may yet write to an array."""
     if type(operand) is Tracer or type(operand) is np.ndarray:
         return wrap(value_of(operand), getattr(operand, "kind", None))

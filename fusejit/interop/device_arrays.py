@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-from typing import Any
 
 from fusejit.plans.recording import Slot
 from fusejit.plans.signature import is_foreign_array
@@ -28,13 +27,13 @@ class DeviceArrays(ArrayLibrary):
         return tracer
 
 
-def is_on_gpu(array: Any) -> bool:
+def is_on_gpu(array: object) -> bool:
     if hasattr(array, "__dlpack_device__"):
-        return array.__dlpack_device__()[0] in DLPACK_ON_GPU
+        return bool(array.__dlpack_device__()[0] in DLPACK_ON_GPU)
     return hasattr(array, "__cuda_array_interface__")
 
 
-def as_cupy(array: Any) -> Any:
+def as_cupy(array: object) -> object:
     import cupy
 
     interface = getattr(array, "__cuda_array_interface__", None)

@@ -7,9 +7,10 @@ repeating the operation on miniatures of the operands in every call.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fusejit.interop.elementwise import is_elementwise, is_plain, name_of
 from fusejit.plans.recording import Slot
@@ -18,6 +19,12 @@ from fusejit.tracing.guests import Guest
 from fusejit.tracing.scalars import Number
 from fusejit.tracing.trace import Trace, operation, refuse
 from fusejit.tracing.tracer import Tracer
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+    LabelledArray: TypeAlias = pd.Series | pd.DataFrame | xr.DataArray
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": np.nansum,
@@ -59,25 +66,29 @@ class Labelled(Guest):
         return loaded
 
     @staticmethod
-    def _numbers(original: Any) -> Any:
+    def _numbers(original: LabelledArray) -> NDArray[np.generic] | None:
         """The data of a real object as a NumPy array, or None."""
         raise NotImplementedError
 
     @staticmethod
-    def _relabel(values: Any, miniature: Any, *sources: Any) -> Any:
+    def _relabel(
+        values: NDArray[np.generic], miniature: LabelledArray, *sources: LabelledArray
+    ) -> LabelledArray:
         raise NotImplementedError
 
-    def _check_meaning(self, function: Any, operands: Sequence[Any]) -> None:
+    def _check_meaning(self, function: Callable[..., object], operands: Sequence[object]) -> None:
         """Refuse an operation that the library does otherwise than NumPy."""
 
-    def _arranged(self, result: Any) -> Tracer:
+    def _arranged(self, result: LabelledArray) -> Tracer:
         """The values, ready to broadcast by position into the miniature `result`."""
         return self._values
 
-    def _reduce(self, name: str, *args: Any, **options: Any) -> Any:
+    def _reduce(self, name: str, *args: object, **options: object) -> object:
         raise NotImplementedError
 
-    def _apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _apply(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, object]
+    ) -> object:
         if function in (np.where, np.asarray) and not kwargs:  # these drop the labels
             plain = [arg.values if isinstance(arg, Labelled) else arg for arg in args]
             return np.where(*plain) if function is np.where else asarray(*plain)
@@ -94,7 +105,7 @@ class Labelled(Guest):
         values = function(*[a._arranged(miniature.content) if isinstance(a, Labelled) else a for a in args])
         return self._derived(miniature, labelled, values, name_of(function))
 
-    def _in_miniature(self, operand: Any) -> Any:
+    def _in_miniature(self, operand: Any) -> object:
         if isinstance(operand, Labelled):
             return operand._miniature
         if type(operand) is Number:
@@ -105,7 +116,7 @@ class Labelled(Guest):
             return operand.dtype.type(1)
         return self._trace.recording.call(ones_like, self._miniature, operand.dtype)
 
-    def _derived(self, miniature: Slot, operands: Sequence[Labelled], values: Any, what: str) -> Labelled:
+    def _derived(self, miniature: Slot, operands: Sequence[Labelled], values: Tracer, what: str) -> Labelled:
         if type(miniature.content) is not self._kind or np.asarray(miniature.content).dtype != values.dtype:
             raise self._refusal(f"the dtype of {what}")
         sources = dict.fromkeys(source for operand in operands for source in operand._sources)
@@ -133,7 +144,11 @@ class Labelled(Guest):
 
 
 def require_agreement(
-    trace: Trace, slot: Slot, name: str, kinds: Sequence[type], agree: Callable[[Any, Any], bool]
+    trace: Trace,
+    slot: Slot,
+    name: str,
+    kinds: Sequence[type],
+    agree: Callable[[LabelledArray, LabelledArray], bool],
 ) -> None:
     """Guard that an argument's labels agree with those of the earlier arguments of these types."""
     earlier = [other for other in trace.inputs.guests if type(other.content) in kinds]
@@ -146,10 +161,10 @@ def require_agreement(
         raise trace.failed_check
 
 
-def quietly(function: Callable[..., Any], *operands: Any) -> Any:
+def quietly(function: Callable[..., object], *operands: object) -> object:
     with np.errstate(all="ignore"):
         return function(*operands)
 
 
-def ones_like(miniature: Any, dtype: Any) -> Any:
+def ones_like(miniature: LabelledArray, dtype: np.dtype[np.generic]) -> NDArray[np.generic]:
     return np.ones(miniature.shape, dtype)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from fusejit.interop.elementwise import OPERATORS, name_of
 from fusejit.interop.labelled import REDUCTIONS, Labelled, require_agreement
 from fusejit.plans.recording import Slot
 from fusejit.tracing.conversion import is_python_number
 from fusejit.tracing.trace import Trace
+
+SeriesOrFrame: TypeAlias = pd.Series | pd.DataFrame
 
 KINDS = (pd.Series, pd.DataFrame)
 # pandas gives infinity or NaN for an integer divided by zero, and reads numbers as truth values.
@@ -25,22 +28,22 @@ LOGICAL = (operator.and_, operator.or_, operator.xor, np.bitwise_and, np.bitwise
 NUMEXPR_FROM = 1_000_000
 
 
-def admit(trace: Trace, slot: Slot, name: str) -> Table | None:
+def admit(trace: Trace, slot: Slot, name: str) -> PandasObject | None:
     if type(slot.content) not in KINDS:
         return None
     require_agreement(trace, slot, name, KINDS, same_index)
-    return Table(trace, trace.recording.call(without_rows, slot), [slot])
+    return PandasObject(trace, trace.recording.call(without_rows, slot), [slot])
 
 
-def same_index(a: Any, b: Any) -> bool:
+def same_index(a: SeriesOrFrame, b: SeriesOrFrame) -> bool:
     return same_labels(a.index, b.index)
 
 
-def same_columns(a: Any, b: Any) -> bool:
+def same_columns(a: pd.DataFrame, b: pd.DataFrame) -> bool:
     return same_labels(a.columns, b.columns)
 
 
-def same_labels(a: Any, b: Any) -> bool:
+def same_labels(a: pd.Index, b: pd.Index) -> bool:
     return bool(a.identical(b) and a.dtype == b.dtype)
 
 
@@ -48,30 +51,32 @@ def uses_numexpr() -> bool:
     return "numexpr" in sys.modules and bool(pd.get_option("compute.use_numexpr"))
 
 
-def without_rows(original: Any) -> Any:
+def without_rows(original: SeriesOrFrame) -> SeriesOrFrame:
     return original.iloc[:0]
 
 
-def has_column(frame: Any, key: Any) -> bool:
+def has_column(frame: pd.DataFrame, key: str) -> bool:
     return bool(frame.columns.nlevels == 1 and frame.columns.is_unique and key in frame.columns)
 
 
-class Table(Labelled):
+class PandasObject(Labelled):
     """A Series or a DataFrame."""
 
     @staticmethod
-    def _numbers(original: Any) -> Any:
+    def _numbers(original: SeriesOrFrame) -> NDArray[np.generic] | None:
         dtypes = {original.dtype} if original.ndim == 1 else set(original.dtypes)
         is_numeric = len(dtypes) == 1 and all(isinstance(d, np.dtype) and d.kind in "biuf" for d in dtypes)
         return original.to_numpy() if is_numeric else None
 
     @staticmethod
-    def _relabel(values: Any, miniature: Any, *sources: Any) -> Any:
+    def _relabel(
+        values: NDArray[np.generic], miniature: SeriesOrFrame, *sources: SeriesOrFrame
+    ) -> SeriesOrFrame:
         columns = {"columns": miniature.columns} if miniature.ndim == 2 else {"name": miniature.name}
         return type(miniature)(values, index=sources[0].index, copy=False, **columns).__finalize__(miniature)
 
-    def _check_meaning(self, function: Any, operands: Sequence[Any]) -> None:
-        typed = [x._values if isinstance(x, Table) else x for x in operands if not is_python_number(x)]
+    def _check_meaning(self, function: Callable[..., object], operands: Sequence[Any]) -> None:
+        typed = [x._values if isinstance(x, PandasObject) else x for x in operands if not is_python_number(x)]
         are_truths = all(x.dtype.kind == "b" for x in typed) and len(typed) == len(operands)
         if function in DIVISIONS or (function in LOGICAL and not are_truths):
             raise self._refusal(name_of(function))
@@ -82,11 +87,11 @@ class Table(Labelled):
         may_widen = function in OPERATORS and len(typed) < len(operands) and typed[0].dtype.itemsize == 4
         if may_widen and self.size > NUMEXPR_FROM and self._trace.recording.guard(uses_numexpr):
             raise self._refusal(f"{name_of(function)} through numexpr (the option compute.use_numexpr)")
-        frames = [x._miniature for x in operands if isinstance(x, Table) and x._kind is pd.DataFrame]
+        frames = [x._miniature for x in operands if isinstance(x, PandasObject) and x._kind is pd.DataFrame]
         if not all(self._trace.recording.guard(same_columns, frames[0], other) for other in frames[1:]):
             raise self._refusal("aligning columns")
 
-    def _reduce(self, name: str, *args: Any, **options: Any) -> Any:
+    def _reduce(self, name: str, *args: object, **options: object) -> object:
         """Like pandas, these skip NaN, and `std` and `var` divide by n - 1."""
         defaults = {"ddof": 1} if name in ("std", "var") else {}
         if self._kind is pd.DataFrame or args or not options.keys() <= defaults.keys() or self.size < 2:
@@ -98,7 +103,7 @@ class Table(Labelled):
             raise self._refusal(f".{name} of {dtype}")
         return REDUCTIONS[name](self._values, **(defaults | options))
 
-    def _has_column(self, key: Any) -> bool:
+    def _has_column(self, key: object) -> bool:
         is_given_frame = self._kind is pd.DataFrame and self._original is not None
         return (
             is_given_frame
@@ -106,14 +111,14 @@ class Table(Labelled):
             and self._trace.recording.guard(has_column, self._original, key)
         )
 
-    def __getitem__(self, key: Any) -> Table:  # type: ignore[override]
+    def __getitem__(self, key: object) -> PandasObject:  # type: ignore[override]
         if not self._has_column(key):
             raise self._refusal("this indexing")
         recording = self._trace.recording
         column = recording.call(operator.getitem, self._original, key)
         if recording.guard(type, column) is not pd.Series:
             raise self._refusal("this indexing")
-        return Table(self._trace, recording.call(without_rows, column), [column])
+        return PandasObject(self._trace, recording.call(without_rows, column), [column])
 
     def __getattr__(self, name: str) -> Any:
         if name == "values":

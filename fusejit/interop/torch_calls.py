@@ -15,7 +15,7 @@ from fusejit import ops, tree
 from fusejit.counters import count
 from fusejit.errors import TraceError
 from fusejit.interop.torch_arrays import Unshareable, as_array, as_tensor, on_stream_of
-from fusejit.interop.torch_node import Tape, Tensor
+from fusejit.interop.torch_node import Tensor, TorchTape
 from fusejit.ir import Graph, Value, inline
 from fusejit.plans.recording import Slot
 from fusejit.tracing.layout import Order, copy_order
@@ -45,7 +45,7 @@ class Adopted(NamedTuple):
 
 
 @dataclass
-class Call:
+class TensorCall:
     """The tensors among the arguments, and while tracing all those that have been met."""
 
     arguments: Sequence[Tensor]
@@ -63,10 +63,10 @@ class Call:
             self.differentiated.add(initial)
 
 
-current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+current_call: ContextVar[TensorCall | None] = ContextVar("current_call", default=None)
 
 
-def active_call() -> Call:
+def active_call() -> TensorCall:
     call = current_call.get()
     assert call is not None
     return call
@@ -148,7 +148,7 @@ class OnTensors(Compiled):
             streams.enter_context(on_stream_of(tensors))
             for k in self.wanted:
                 leaves[k] = as_array(leaves[k])
-            streams.callback(current_call.reset, current_call.set(Call(tensors, streams)))
+            streams.callback(current_call.reset, current_call.set(TensorCall(tensors, streams)))
             return self(*leaves)
 
     def recover(self, failure: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -203,14 +203,14 @@ class OnTensors(Compiled):
 
 def recorded(
     trace: Trace, graph: Graph, captures: Sequence[Value], found: Sequence[Adopted | None], connect_all: bool
-) -> tuple[list[Value], Tape]:
+) -> tuple[list[Value], TorchTape]:
     """The outputs followed by what the backward pass saves, and a tape with the tensors' own axis order."""
     arguments = [value if each is None else each.value for value, each in zip(captures, found, strict=True)]
     inputs = [value.placeholder() for value in arguments]
     in_memory_order = [
         x if each is None else ops.transpose(x, each.order) for x, each in zip(inputs, found, strict=True)
     ]
-    tape = Tape(
+    tape = TorchTape(
         Graph(inputs, inline(graph, in_memory_order)),
         [each is not None and each.wanted for each in found],
         [each is not None for each in found],
@@ -220,7 +220,7 @@ def recorded(
     return inline(tape.forward.graph, arguments), tape
 
 
-def written_tensors(call: Call) -> dict[Value, Adopted]:
+def written_tensors(call: TensorCall) -> dict[Value, Adopted]:
     assert call.region is not None
     written = {
         initial: each for initial, each in call.adopted.items() if each.tracer.storage.value is not initial
@@ -238,7 +238,7 @@ def written_tensors(call: Call) -> dict[Value, Adopted]:
 class Delivery:
     """Turns what the plan computed into the call's result."""
 
-    tape: Tape | None
+    tape: TorchTape | None
     places: list[int | None]  # of each leaf among the tensors; None for any other leaf
     structure: tree.Structure
     then: Deliver | None

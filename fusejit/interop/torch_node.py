@@ -41,7 +41,7 @@ class Launcher:
             return [as_tensor(array) for array in segment.program.run(*arrays)]
 
 
-class Tape:
+class TorchTape:
     """A graph's forward and backward passes, and what the one saves for the other.
 
     `forward` gives the graph's outputs, then the intermediate values to save. Inputs that are tensors, and
@@ -87,7 +87,7 @@ class Tape:
         positions = [k for k, flag in enumerate(is_tensor) if flag]
         self.reached = [positions.index(k) for k in self.reached]
         self._launchers: dict[Hashable, Launcher] = {}
-        self._higher: dict[Hashable, Tape] = {}
+        self._higher: dict[Hashable, TorchTape] = {}
 
     def attach(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
         """The outputs among the results of `forward`, with this node behind them."""
@@ -105,7 +105,9 @@ class Tape:
             if any(wanted):
                 if (present, wanted) not in self._higher:
                     graph = with_seeds(self.recomputing, present)
-                    self._higher[present, wanted] = Tape(graph, wanted, [True] * len(inputs), self.options)
+                    self._higher[present, wanted] = TorchTape(
+                        graph, wanted, [True] * len(inputs), self.options
+                    )
                 tape = self._higher[present, wanted]
                 return tape.attach(inputs, tape.forward(inputs))
         if present not in self._launchers:
@@ -156,7 +158,7 @@ class FusedFunction(torch.autograd.Function):  # type: ignore[misc]
     """The results are computed before the node is made, by the plan of the call."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Tape, Sequence[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: tuple[TorchTape, Sequence[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
         tape, results = call
         ctx.tape = tape
         everything = [*inputs, *results]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from fusejit.interop.labelled import REDUCTIONS, Labelled, require_agreement
 from fusejit.plans.recording import Slot
@@ -22,7 +24,7 @@ def admit(trace: Trace, slot: Slot, name: str) -> Named | None:
     return Named(trace, trace.recording.call(first_element, slot), [slot])
 
 
-def same_coordinates(a: Any, b: Any) -> bool:
+def same_coordinates(a: xr.DataArray, b: xr.DataArray) -> bool:
     return all(a.sizes[dim] == b.sizes[dim] for dim in set(a.dims) & set(b.dims)) and all(
         a[name].variable.identical(b[name].variable)
         and a[name].dtype == b[name].dtype
@@ -31,13 +33,13 @@ def same_coordinates(a: Any, b: Any) -> bool:
     )
 
 
-def first_element(original: Any) -> Any:
+def first_element(original: xr.DataArray) -> xr.DataArray:
     """With a one in it, since a reduction of nothing, or of NaN alone, would warn."""
     corner = original.isel(dict.fromkeys(original.dims, slice(1)))
     return corner.copy(deep=False, data=np.ones(corner.shape, corner.dtype))
 
 
-def reduced(miniature: Any, name: str, dims: tuple[Any, ...]) -> Any:
+def reduced(miniature: xr.DataArray, name: str, dims: tuple[Hashable, ...]) -> xr.DataArray:
     return getattr(miniature, name)(list(dims))
 
 
@@ -45,11 +47,13 @@ class Named(Labelled):
     """A DataArray, whose axes broadcast by name."""
 
     @staticmethod
-    def _numbers(original: Any) -> Any:
+    def _numbers(original: xr.DataArray) -> NDArray[np.generic] | None:
         return original.data if type(original.data) is np.ndarray and original.dtype.kind in "biufc" else None
 
     @staticmethod
-    def _relabel(values: Any, miniature: Any, *sources: Any) -> Any:
+    def _relabel(
+        values: NDArray[np.generic], miniature: xr.DataArray, *sources: xr.DataArray
+    ) -> xr.DataArray:
         variables, indexes = {}, {}
         for name, like in miniature.coords.items():
             source = next(source for source in sources if name in source.coords)
@@ -62,13 +66,13 @@ class Named(Labelled):
         result.encoding = miniature.encoding
         return result
 
-    def _arranged(self, result: Any) -> Tracer:
+    def _arranged(self, result: xr.DataArray) -> Tracer:
         own = self.dims
         ordered = self._values.transpose([own.index(dim) for dim in result.dims if dim in own])
         arranged: Tracer = ordered[(*[slice(None) if dim in own else None for dim in result.dims], ...)]
         return arranged
 
-    def _reduce(self, name: str, dim: Any = None, *args: Any, **options: Any) -> Any:
+    def _reduce(self, name: str, dim: object = None, *args: object, **options: object) -> Labelled:
         """Like xarray, these skip NaN."""
         dims = self.dims if dim is None else tuple(dim) if isinstance(dim, list | tuple) else (dim,)
         allowed = {"ddof"} if name in ("std", "var") else set()

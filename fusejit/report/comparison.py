@@ -9,6 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fusejit import tree
 from fusejit.counters import stats
 from fusejit.report import wording
@@ -84,7 +87,7 @@ class Benchmark:
         return page(title, *notes, table([*charts, *self._facts()]))
 
 
-def benchmark(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark:
+def benchmark(f: Callable[..., object], /, *args: object, **kwargs: Any) -> Benchmark:
     """Time `f(*args, **kwargs)` compiled and plain, on copies of the arguments.
 
     A gradient has no plain form, so it is compared with the same gradient run one NumPy op at a time.
@@ -119,7 +122,7 @@ def benchmark(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark:
     )
 
 
-def both_forms(f: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def both_forms(f: Callable[..., object]) -> tuple[Callable[..., object], Callable[..., object]]:
     """The compiled form is a new one, so that its first call includes the tracing."""
     if isinstance(f, Pullback):
         b = f.backward
@@ -135,9 +138,9 @@ def both_forms(f: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return fresh, inner
 
 
-def first_call(subject: Subject) -> tuple[float, list[Any]]:
+def first_call(subject: Subject) -> tuple[float, list[NDArray[np.generic]]]:
     """Its time, and the numbers that it returned or wrote."""
     seconds, result = subject.timed_call()
-    scratch = subject.scratch
-    scratch.note_writes()
-    return seconds, as_numbers([*tree.leaves_of(result), *scratch.leaves])
+    copies = subject.copies
+    copies.note_writes()
+    return seconds, as_numbers([*tree.leaves_of(result), *copies.leaves])

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from fusejit.compiler.info import op_name
 from fusejit.ir import Graph, Node, Source, Value
 from fusejit.report import wording
-from fusejit.report.model import Findings, Plan, Step, folded, is_backward, likeness, work_in
+from fusejit.report.model import Findings, GraphReport, StepReport, folded, is_backward, likeness, work_in
 
 MOST_OPS = 45  # drawn one by one, in the whole picture
 MOST_LINES = 8  # in one kernel
@@ -32,13 +32,13 @@ class Box:
 
 
 @dataclass(eq=False)
-class Frame:
+class Cluster:
     """`tint` is a kernel's place among the colours; a loop has none."""
 
     title: str
     tint: int | None = None
     boxes: dict[Hashable, Box] = field(default_factory=dict)
-    frames: dict[Hashable, Frame] = field(default_factory=dict)
+    frames: dict[Hashable, Cluster] = field(default_factory=dict)
 
 
 Origins = tuple[Box, ...]
@@ -46,7 +46,7 @@ Origins = tuple[Box, ...]
 
 class Diagram:
     def __init__(self, report: Findings) -> None:
-        self.root = Frame("")
+        self.root = Cluster("")
         self.arrows: dict[tuple[Box, Box], None] = {}
         families = folded(report.steps)
         self.families = {likeness(family[0]): family for family in families[:MOST_FAMILIES]}
@@ -96,7 +96,7 @@ class Diagram:
     def join(self, origins: Origins, box: Box) -> None:
         self.arrows.update({(origin, box): None for origin in origins if origin is not box})
 
-    def add_plan(self, plan: Plan, inputs: Sequence[Origins], frame: Frame) -> list[Origins]:
+    def add_plan(self, plan: GraphReport, inputs: Sequence[Origins], frame: Cluster) -> list[Origins]:
         steps = {step.node: step for step in plan.steps}
         found = dict(zip(plan.graph.inputs, inputs, strict=True))
         for node in plan.graph.nodes:
@@ -108,14 +108,14 @@ class Diagram:
             found.update(zip(node.outputs, results, strict=True))
         return [found[value] for value in plan.graph.outputs]
 
-    def add_step(self, step: Step, operands: list[Origins], frame: Frame) -> list[Origins]:
+    def add_step(self, step: StepReport, operands: list[Origins], frame: Cluster) -> list[Origins]:
         key, node = likeness(step), step.node
         family = self.families.get(key)
         if family and step.kernels:
-            inside = frame.frames.setdefault(key, Frame(heading(family), self.tints[key]))
+            inside = frame.frames.setdefault(key, Cluster(heading(family), self.tints[key]))
             return self.add_kernel(step.kernels[0].graph, operands, inside, len(family) > 1)
         if family and step.inner:
-            inside = frame.frames.setdefault(key, Frame(heading(family)))
+            inside = frame.frames.setdefault(key, Cluster(heading(family)))
             # A branch takes all of the operands but the predicate, which comes first.
             each = [
                 self.add_plan(p, operands[len(operands) - len(p.graph.inputs) :], inside) for p in step.inner
@@ -130,7 +130,7 @@ class Diagram:
         self.join(merged(operands), box)
         return [(box,)] * len(node.outputs)
 
-    def add_kernel(self, graph: Graph, inputs: list[Origins], frame: Frame, repeats: bool) -> list[Origins]:
+    def add_kernel(self, graph: Graph, inputs: list[Origins], frame: Cluster, repeats: bool) -> list[Origins]:
         work = work_in(graph)
         by_line = len({node.source for node in work}) <= MOST_LINES
         found = dict(zip(graph.inputs, inputs, strict=True))
@@ -159,6 +159,6 @@ def tints(report: Findings) -> dict[Hashable, int]:
     return {key: number for number, key in enumerate(keys)}
 
 
-def heading(family: Sequence[Step]) -> str:
+def heading(family: Sequence[StepReport]) -> str:
     steps = getattr(family[0].node.op, "length", None)
     return wording.title(family) + (f", {wording.counted(steps, 'step')}" if steps else "")

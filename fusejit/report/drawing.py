@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from fusejit.report.diagram import Box, Diagram, Frame
+from fusejit.report.diagram import Box, Cluster, Diagram
 
 TINTS = 8
 TIMEOUT_SECONDS = 20
@@ -67,7 +67,7 @@ def dot_source(diagram: Diagram) -> str:
     return "\n".join([*lines, "}"])
 
 
-def contents(frame: Frame, names: dict[Box, str], path: str) -> Iterator[str]:
+def contents(frame: Cluster, names: dict[Box, str], path: str) -> Iterator[str]:
     sides = [[box for box in frame.boxes.values() if box.is_backward == side] for side in (False, True)]
     is_divided = frame.tint is not None and all(sides)
     for side, boxes in zip(("forward", "backward"), sides, strict=True):

@@ -19,11 +19,11 @@ from fusejit.regions.while_loop import WhileGradient
 from fusejit.report import text
 from fusejit.report.model import (
     Findings,
-    Kernel,
-    Part,
-    Plan,
+    GraphReport,
+    KernelReport,
     Saved,
-    Step,
+    SegmentReport,
+    StepReport,
     is_backward,
     without_views,
     work_in,
@@ -47,7 +47,9 @@ class Report(Findings):
         return notebook.render(self)
 
 
-def explain(f: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any) -> Report:
+def explain(
+    f: Callable[..., object], /, *args: object, backend: str | None = None, **kwargs: object
+) -> Report:
     """The kernels that `f(*args, **kwargs)` runs as, and why. It writes to no argument and needs no GPU.
 
     `f` is a plain function, a jitted one, a gradient or a pullback.
@@ -67,7 +69,7 @@ def explain(f: Callable[..., Any], /, *args: Any, backend: str | None = None, **
     for segment, program, inputs in zip(
         inspection.segments, programs(inspection.segments), origins, strict=True
     ):
-        report.parts.append(Part(segment.graph, plan_of(program, report.kernels, 1), inputs))
+        report.parts.append(SegmentReport(segment.graph, plan_of(program, report.kernels, 1), inputs))
     report.saved = [Saved(a.shape, a.dtype, a.nbytes, "held by the pullback") for a in inspection.saved]
     if not isinstance(f, Pullback):
         report.saved += [saved for part in report.parts for saved in saved_in(part.plan)]
@@ -90,9 +92,9 @@ def programs(segments: Sequence[Segment]) -> Iterator[Program]:
         yield known[key]
 
 
-def plan_of(program: Program, kernels: list[Kernel], launches: int) -> Plan:
+def plan_of(program: Program, kernels: list[KernelReport], launches: int) -> GraphReport:
     """Pair the program's kernels with the nodes of its graph, and add them to `kernels` in running order."""
-    steps = {node: Step(node) for node in work_in(program.fused)}
+    steps = {node: StepReport(node) for node in work_in(program.fused)}
     borrowed = {id(info) for _, inner in program.nested for info in inner.kernels}
     own: dict[Node, list[KernelInfo]] = {}
     for info in program.kernels:
@@ -103,17 +105,19 @@ def plan_of(program: Program, kernels: list[Kernel], launches: int) -> Plan:
     nested = list(program.nested)
     for node, step in steps.items():
         for info in own.get(node, ()):
-            step.kernels.append(Kernel(len(kernels), info, launches))
+            step.kernels.append(KernelReport(len(kernels), info, launches))
             kernels.append(step.kernels[-1])
         if not step.kernels and not isinstance(node.op, WhileGradient):
             while nested and any(nested[0][0] is graph for graph in node.op.graphs[len(step.inner) :]):
                 step.inner.append(plan_of(nested.pop(0)[1], kernels, launches * repeats(node)))
         step.bytes_moved = bytes_of(step)
     # A fused op whose results are all empty launches nothing.
-    return Plan(program.fused, [s for s in steps.values() if s.kernels or not isinstance(s.node.op, Fused)])
+    return GraphReport(
+        program.fused, [s for s in steps.values() if s.kernels or not isinstance(s.node.op, Fused)]
+    )
 
 
-def bytes_of(step: Step) -> int:
+def bytes_of(step: StepReport) -> int:
     if step.kernels:
         return sum(kernel.bytes_moved for kernel in step.kernels)
     if step.inner:
@@ -121,7 +125,7 @@ def bytes_of(step: Step) -> int:
     return node_bytes(step.node)
 
 
-def saved_in(plan: Plan) -> Iterator[Saved]:
+def saved_in(plan: GraphReport) -> Iterator[Saved]:
     """The forward results that a later step of the backward pass loads. Arguments cost nothing to keep."""
     backward = [step.node for step in plan.steps if is_backward(step.node)]
     for value in dict.fromkeys(without_views(value) for node in backward for value in node.inputs):
@@ -137,12 +141,12 @@ def saved_in(plan: Plan) -> Iterator[Saved]:
             yield Saved(value.shape, value.dtype, value.nbytes, f"{op_name(maker)} at {place(maker.source)}")
 
 
-def definition_of(f: Any) -> Source | None:
+def definition_of(f: Callable[..., object]) -> Source | None:
     code = getattr(inspect.unwrap(f), "__code__", None)
     return None if code is None else Source(code.co_filename, code.co_firstlineno)
 
 
-def argument_names(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+def argument_names(f: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> list[str]:
     """A name for each leaf of the arguments, in the order of their slots."""
     if isinstance(f, Pullback):
         count = len(f.backward_arguments(*args, **kwargs)) - len(f.saved)
@@ -158,7 +162,7 @@ def argument_names(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
 
 
 def input_origins(inspection: Inspection, arguments: Sequence[str]) -> Iterator[list[str | tuple[int, int]]]:
-    """For each segment, where each input of its graph comes from. See `Part.inputs`."""
+    """For each segment, where each input of its graph comes from. See `SegmentReport.inputs`."""
     known: dict[int, str | tuple[int, int]] = dict(enumerate(arguments))
     segment = 0
     for step in inspection.steps:

@@ -8,12 +8,14 @@ import sys
 import tracemalloc
 from collections.abc import Callable, Sequence
 from time import perf_counter
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fusejit.plans.signature import is_device_array
-from fusejit.report.scratch import Scratch
+from fusejit.report.copies import ArgumentCopies
 from fusejit.transforms.dispatch import Compiled
 
 SECONDS_EACH = 0.3
@@ -24,12 +26,14 @@ LEAST_COPIED, MOST_COPIED = 1 << 16, 1 << 27  # bytes
 class Subject:
     """A function with its own copy of the arguments."""
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.function, self.scratch = function, Scratch(args, kwargs)
-        self.xp = sys.modules["cupy"] if any(map(is_device_array, self.scratch.leaves)) else np
+    def __init__(
+        self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
+        self.function, self.copies = function, ArgumentCopies(args, kwargs)
+        self.xp = sys.modules["cupy"] if any(map(is_device_array, self.copies.leaves)) else np
 
-    def timed_call(self) -> tuple[float, Any]:
-        args, kwargs = self.scratch.arguments()
+    def timed_call(self) -> tuple[float, object]:
+        args, kwargs = self.copies.arguments()
         self.wait()
         start = perf_counter()
         result = self.function(*args, **kwargs)
@@ -49,7 +53,7 @@ class Subject:
 
     def peak_bytes(self) -> int:
         """The most memory in use during a call, beyond what was in use before it."""
-        args, kwargs = self.scratch.arguments()
+        args, kwargs = self.copies.arguments()
         if self.xp is not np:
             pool = self.xp.cuda.MemoryPool()
             with self.xp.cuda.using_allocator(pool.malloc):
@@ -68,17 +72,17 @@ class Subject:
                 tracemalloc.stop()
 
 
-def copy_bandwidth(xp: Any, moved: int) -> float:
+def copy_bandwidth(xp: ModuleType, moved: int) -> float:
     """Bytes a second of the faster of two copies that move about as much, and so use the same caches."""
     source = xp.ones(min(max(moved // 2, LEAST_COPIED), MOST_COPIED) // 4, np.float32)
-    copies: list[Callable[..., Any]] = [functools.partial(xp.copyto, source.copy()), Compiled(np.negative)]
+    copies: list[Callable[..., object]] = [functools.partial(xp.copyto, source.copy()), Compiled(np.negative)]
     subjects = [Subject(copy, (source,), {}) for copy in copies]
     for subject in subjects * 2:  # a function is compiled and confirmed in its first two calls
         subject.timed_call()
     return float(2 * source.nbytes / min(subject.typical_seconds() for subject in subjects))
 
 
-def as_numbers(leaves: Sequence[Any]) -> list[Any]:
+def as_numbers(leaves: Sequence[Any]) -> list[NDArray[np.generic]]:
     """Host copies of the leaves that hold numbers."""
     arrays = [leaf.get() if is_device_array(leaf) else leaf for leaf in leaves]
     arrays = [leaf.detach().cpu() if hasattr(leaf, "detach") else leaf for leaf in arrays]
@@ -86,18 +90,20 @@ def as_numbers(leaves: Sequence[Any]) -> list[Any]:
     return [array for array in numeric if np.can_cast(array.dtype, np.complex128)]
 
 
-def largest_errors(found: Sequence[Any], expected: Sequence[Any]) -> tuple[float, float]:
+def largest_errors(
+    found: Sequence[NDArray[np.generic]], expected: Sequence[NDArray[np.generic]]
+) -> tuple[float, float]:
     """The largest difference, and the largest one as a share of the biggest value in its array."""
     if [array.shape for array in found] != [array.shape for array in expected]:
         return np.inf, np.inf
     absolute = relative = 0.0
-    for ours, theirs in zip(found, expected, strict=True):
-        wide = np.complex128 if theirs.dtype.kind == "c" else np.float64
-        ours, theirs = ours.astype(wide), theirs.astype(wide)
+    for pair in zip(found, expected, strict=True):
+        wide = np.complex128 if pair[1].dtype.kind == "c" else np.float64
+        ours, theirs = pair[0].astype(wide), pair[1].astype(wide)
         differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
         if differs.any():
             with np.errstate(all="ignore"):
                 error = np.nan_to_num(abs(ours[differs] - theirs[differs]), nan=np.inf, posinf=np.inf).max()
-                share = error / abs(theirs[np.isfinite(theirs)]).max(initial=0)
+                share = error / np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
             absolute, relative = max(absolute, float(error)), max(relative, float(share))
     return absolute, relative

@@ -16,7 +16,7 @@ from fusejit.report.stages import Stage
 from fusejit.report.traffic import unfused_bytes
 
 
-class Kernel:
+class KernelReport:
     """One launch. `number` is its place in `report.kernels`; in a loop it runs `launches` times."""
 
     def __init__(self, number: int, info: KernelInfo, launches: int) -> None:
@@ -50,23 +50,23 @@ class Kernel:
 
 
 @dataclass(eq=False)
-class Step:
+class StepReport:
     """A node of a fused graph that does work: kernels, a library call, or a loop around more steps."""
 
     node: Node
-    kernels: list[Kernel] = field(default_factory=list)  # a second one finishes the first one's sums
-    inner: list[Plan] = field(default_factory=list)
+    kernels: list[KernelReport] = field(default_factory=list)  # a second one finishes the first one's sums
+    inner: list[GraphReport] = field(default_factory=list)
     bytes_moved: int = 0
 
 
 @dataclass
-class Plan:
+class GraphReport:
     """A fused graph with its steps in running order."""
 
     graph: Graph
-    steps: list[Step]
+    steps: list[StepReport]
 
-    def walk(self) -> Iterator[Step]:
+    def walk(self) -> Iterator[StepReport]:
         for step in self.steps:
             yield step
             for plan in step.inner:
@@ -74,11 +74,11 @@ class Plan:
 
 
 @dataclass
-class Part:
+class SegmentReport:
     """The stretch of a call up to the next point at which Python needs a value."""
 
     traced: Graph
-    plan: Plan
+    plan: GraphReport
     # For each input a name, or else the positions of the earlier part and of its output that it is.
     inputs: list[str | tuple[int, int]]
 
@@ -97,15 +97,15 @@ class Findings:
     name: str
     backend: str
     definition: Source | None = None
-    parts: list[Part] = field(default_factory=list)
-    kernels: list[Kernel] = field(default_factory=list)
+    parts: list[SegmentReport] = field(default_factory=list)
+    kernels: list[KernelReport] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     fallback: str | None = None
     retrace_reason: str | None = None
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StepReport]:
         return [step for part in self.parts for step in part.plan.walk()]
 
     @property
@@ -129,7 +129,7 @@ class Findings:
         return any(is_backward(step.node) for step in self.steps)
 
 
-def likeness(step: Step) -> Hashable:
+def likeness(step: StepReport) -> Hashable:
     """Equal for the steps that the turns of a Python loop make, which are shown as one."""
     node = step.node
     inner = [(each.op.name, each.source) for graph in node.op.graphs for each in work_in(graph)]
@@ -137,8 +137,8 @@ def likeness(step: Step) -> Hashable:
     return node.op.name, is_backward(node), frozenset(inner or [(node.op.name, node.source)]), shapes
 
 
-def folded(steps: Iterable[Step]) -> list[list[Step]]:
-    families: dict[Hashable, list[Step]] = {}
+def folded(steps: Iterable[StepReport]) -> list[list[StepReport]]:
+    families: dict[Hashable, list[StepReport]] = {}
     for step in steps:
         families.setdefault(likeness(step), []).append(step)
     return list(families.values())

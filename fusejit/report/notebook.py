@@ -9,7 +9,7 @@ from fusejit.report import wording
 from fusejit.report.diagram import Diagram, tints
 from fusejit.report.drawing import TINTS, NoDrawing, draw
 from fusejit.report.markup import Html, bars, listing, page, section, table, tag
-from fusejit.report.model import Findings, Kernel, Step, folded, likeness
+from fusejit.report.model import Findings, KernelReport, StepReport, folded, likeness
 from fusejit.report.source_view import source_view
 
 MOST_STEPS = 24
@@ -59,7 +59,7 @@ def picture(report: Findings) -> Iterator[Html]:
             yield tag("p.quiet", LEGEND)
 
 
-def steps(report: Findings, families: Sequence[Sequence[Step]]) -> Iterator[Html]:
+def steps(report: Findings, families: Sequence[Sequence[StepReport]]) -> Iterator[Html]:
     colours = tints(report)
     for family in families[:MOST_STEPS]:
         step, moved = family[0], wording.size(sum(each.bytes_moved for each in family))
@@ -83,7 +83,7 @@ def steps(report: Findings, families: Sequence[Sequence[Step]]) -> Iterator[Html
         yield tag("p.quiet", f"… and {rest}. Every kernel is in report.kernels.")
 
 
-def code(kernel: Kernel, backend: str, is_listed: bool) -> Iterator[Html]:
+def code(kernel: KernelReport, backend: str, is_listed: bool) -> Iterator[Html]:
     on_cpu = backend == "cpu"
     forms = (
         ("source", *(("LLVM IR", "llvm") if on_cpu else ("numba.cuda source", "python")), is_listed),

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fusejit.report import wording
-from fusejit.report.model import Findings, Step, folded
+from fusejit.report.model import Findings, StepReport, folded
 
 WIDTH = 100
 MOST_STEPS = 40
@@ -30,7 +30,7 @@ def render(report: Findings) -> str:
     return "\n".join(lines)
 
 
-def describe(steps: Sequence[Step], is_gradient: bool, indent: str) -> Iterator[str]:
+def describe(steps: Sequence[StepReport], is_gradient: bool, indent: str) -> Iterator[str]:
     families = folded(steps)
     for family in families[:MOST_STEPS]:
         step, moved = family[0], wording.size(sum(each.bytes_moved for each in family))

@@ -11,7 +11,7 @@ from fusejit.ir import Source
 from fusejit.regions.cond import Cond
 from fusejit.regions.scan import Scan
 from fusejit.regions.while_loop import While, WhileGradient
-from fusejit.report.model import Findings, Step, is_backward
+from fusejit.report.model import Findings, StepReport, is_backward
 
 MOST_OPS_LISTED = 24
 MOST_REASONS = 4
@@ -90,7 +90,7 @@ def notices(report: Findings) -> list[tuple[str, str]]:
     return found
 
 
-def title(family: Sequence[Step]) -> str:
+def title(family: Sequence[StepReport]) -> str:
     step, op = family[0], family[0].node.op
     if step.kernels:
         numbers = [kernel.number for each in family for kernel in each.kernels]
@@ -100,7 +100,7 @@ def title(family: Sequence[Step]) -> str:
     return name if len(family) == 1 else f"{name}, {len(family):,} times"
 
 
-def nature(family: Sequence[Step], is_gradient: bool) -> str:
+def nature(family: Sequence[StepReport], is_gradient: bool) -> str:
     """How the step runs."""
     step, op = family[0], family[0].node.op
     notes = []
@@ -122,7 +122,7 @@ def nature(family: Sequence[Step], is_gradient: bool) -> str:
     return ", ".join(notes)
 
 
-def operations(family: Sequence[Step]) -> str:
+def operations(family: Sequence[StepReport]) -> str:
     """Few ops are listed in order, many are counted."""
     each = [step.kernels[0].ops for step in family]
     if len(each[0]) <= MOST_OPS_LISTED and all(names == each[0] for names in each):
@@ -133,7 +133,7 @@ def operations(family: Sequence[Step]) -> str:
     return f"{len(names):,} ops: {listed}{', …' * (len(counts) > 8)}"
 
 
-def reasons(family: Sequence[Step]) -> list[str]:
+def reasons(family: Sequence[StepReport]) -> list[str]:
     """Why the work that feeds these kernels is not inside them."""
     every = dict.fromkeys(reason for step in family for kernel in step.kernels for reason in kernel.reasons)
     short = [_PLACE.sub(lambda at: f"({file_name(at[1])}:{at[2]})", reason) for reason in every]
@@ -141,11 +141,11 @@ def reasons(family: Sequence[Step]) -> list[str]:
     return short[:MOST_REASONS] + [f"… and {extra:,} more"] * (extra > 0)
 
 
-def lines_of(step: Step) -> list[Source]:
+def lines_of(step: StepReport) -> list[Source]:
     return step.kernels[0].lines if step.kernels else [step.node.source] if step.node.source else []
 
 
-def places(family: Sequence[Step]) -> str:
+def places(family: Sequence[StepReport]) -> str:
     by_file: dict[str, list[int]] = {}
     for file, line in sorted(lines_of(family[0])):
         by_file.setdefault(file, []).append(line)
