@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import ArrayLike, DTypeLike
 
 from fusejit import ops
 from fusejit.ir import Shape
 from fusejit.ops import boxes
+from fusejit.surface import traced_numpy as tnp
+from fusejit.surface.option_types import Casting, Ints
 from fusejit.surface.registry import implements
 from fusejit.surface.subscripts import assigned_value
 from fusejit.tracing import conversion
@@ -38,11 +41,11 @@ def _sizes(sizes: Any) -> Any:
     return tuple(map(operator.index, sizes))
 
 
-def _is_scalar(x: Any) -> bool:
+def _is_scalar(x: object) -> bool:
     return type(x) is Number or (isinstance(x, Tracer) and x.kind is not Kind.ARRAY)
 
 
-def _like(x: Any, result: Tracer) -> Tracer:
+def _like(x: object, result: Tracer) -> Tracer:
     """NumPy's scalar methods give scalars back."""
     return wrap(result.value) if _is_scalar(x) and not result.shape else result
 
@@ -72,7 +75,7 @@ def _order(x: Tracer, order: str | None, default: str) -> Order:
 
 
 @implements(np.transpose)
-def transpose(a: Any, axes: Any = None) -> Tracer:
+def transpose(a: ArrayLike, axes: Ints | None = None) -> Tracer:
     x, axes = asarray(a), _sizes(axes)
     x.example().transpose(axes)
     order = tuple(reversed(range(x.ndim))) if axes is None else normalize_axis_tuple(axes, x.ndim)
@@ -87,7 +90,12 @@ def _transpose_method(x: Tracer, *axes: Any) -> Tracer:
 
 @implements(np.reshape)
 def reshape(
-    a: Any, shape: Any = None, order: str | None = "C", *, newshape: Any = None, copy: bool | None = None
+    a: ArrayLike,
+    shape: Ints | None = None,
+    order: str | None = "C",
+    *,
+    newshape: Ints | None = None,
+    copy: bool | None = None,
 ) -> Tracer:
     x = asarray(a)
     letter = _letter(x, order, "C")
@@ -116,7 +124,7 @@ def _reshape_method(x: Tracer, *shape: Any, order: str | None = "C", copy: bool 
 
 
 @implements(np.ravel, method="ravel")
-def ravel(a: Any, order: str | None = "C") -> Tracer:
+def ravel(a: ArrayLike, order: str | None = "C") -> Tracer:
     x = asarray(a)
     # Unlike a copy, "K" here follows the iterator, for which a broadcast axis has no place in memory.
     is_kept = _letter(x, order, "C") == "K" and x.ndim > 1
@@ -130,31 +138,33 @@ def _flatten(x: Tracer, order: str | None = "C") -> Tracer:
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tracer:
+def broadcast_to(array: ArrayLike, shape: Ints, subok: bool = False) -> Tracer:
     x = asarray(array)
     target = np.broadcast_to(x.example(), _sizes(shape)).shape
     own = [0 if extent == 1 else stride for extent, stride in zip(x.shape, x.strides, strict=True)]
     return x.through(Stretched(target), target, (0,) * (len(target) - x.ndim) + tuple(own), frozen=True)
 
 
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, writeable: bool = False) -> Tracer:
+def diagonal(
+    a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, writeable: bool = False
+) -> Tracer:
     x = asarray(a)
     offset, axis1, axis2 = _sizes((offset, axis1, axis2))
     shape = x.example().diagonal(offset, axis1, axis2).shape
     pair = [normalize_axis_index(axis, x.ndim) for axis in (axis1, axis2)]
     turned = transpose(x, [axis for axis in range(x.ndim) if axis not in pair] + pair)
     row, column, length = max(-offset, 0), max(offset, 0), shape[-1]
-    square: Tracer = turned[..., row : row + length, column : column + length]
+    square = turned[..., row : row + length, column : column + length]
     strides = (*square.strides[:-2], sum(square.strides[-2:]))
     return square.through(Diagonal(), shape, strides, frozen=not writeable)
 
 
 @implements(np.diagonal, method="diagonal")
-def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+def _diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     return diagonal(a, offset, axis1, axis2)
 
 
-def _copied(x: Tracer, order: Order, dtype: Any = None) -> Tracer:
+def _copied(x: Tracer, order: Order, dtype: DTypeLike | None = None) -> Tracer:
     if x.concrete is None:
         return wrap(value_of(x, dtype), Kind.ARRAY, order)
     memory = np.array(x.concrete.transpose(order), dtype, order="C")
@@ -162,7 +172,7 @@ def _copied(x: Tracer, order: Order, dtype: Any = None) -> Tracer:
 
 
 @implements(np.copy)
-def copy(a: Any, order: str | None = "K", subok: bool = False) -> Tracer:
+def copy(a: ArrayLike, order: str | None = "K", subok: bool = False) -> Tracer:
     x = asarray(a)
     return _copied(x, _order(x, order, "K"))
 
@@ -174,8 +184,8 @@ def _copy_method(x: Tracer, order: str | None = "C") -> Tracer:
 
 @implements(method="astype")
 def astype(
-    x: Any,
-    dtype: Any,
+    x: ArrayLike,
+    dtype: DTypeLike,
     order: str | None = "K",
     casting: Any = "unsafe",
     subok: bool = True,
@@ -193,12 +203,12 @@ def astype(
 
 
 @implements(np.astype)
-def _astype_function(x: Any, dtype: Any, /, *, copy: bool = True) -> Tracer:
+def _astype_function(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True) -> Tracer:
     return astype(x, dtype, copy=copy)
 
 
 @implements(method="view")
-def view(x: Tracer, dtype: Any = None) -> Tracer:
+def view(x: Tracer, dtype: DTypeLike | None = None) -> Tracer:
     array = asarray(x)
     if dtype is None or dtype is np.ndarray:
         return _like(x, array[...])
@@ -223,7 +233,7 @@ def _part(x: Tracer, which: int) -> Tracer:
 
 @implements(np.real)
 @operation
-def real(val: Any) -> Any:
+def real(val: ArrayLike) -> Any:
     if type(val) is Number:
         return val.real
     x = val if isinstance(val, Tracer) else asarray(val)
@@ -232,25 +242,25 @@ def real(val: Any) -> Any:
 
 @implements(np.imag)
 @operation
-def imag(val: Any) -> Any:
+def imag(val: ArrayLike) -> Any:
     return val.imag if type(val) is Number else _part(val if isinstance(val, Tracer) else asarray(val), 1)
 
 
 @implements(method="conj")
 @implements(method="conjugate")
-def _conjugate(x: Tracer) -> Any:
-    return np.conjugate(x) if x.dtype.kind == "c" else x
+def _conjugate(x: Tracer) -> Tracer:
+    return tnp.conjugate(x) if x.dtype.kind == "c" else x
 
 
 @implements(method="fill")
-def _fill(x: Tracer, value: Any) -> None:
+def _fill(x: Tracer, value: ArrayLike) -> None:
     if math.prod(shape_of(value)) != 1:
         raise ValueError("setting an array element with a sequence.")
     x[...] = value
 
 
 @implements(np.copyto)
-def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+def _copyto(dst: object, src: ArrayLike, casting: Casting = "same_kind", where: ArrayLike = True) -> None:
     if not isinstance(dst, Tracer):
         raise refuse("a traced value is written to an array that untraced code made.")
     example = conversion.example_of(src)
@@ -264,7 +274,7 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
 
 
 @implements(method="item")
-def _item(x: Tracer, *index: Any) -> Any:
+def _item(x: Tracer, *index: Any) -> object:
     position = _sizes(index[0] if len(index) == 1 else index)
     x.example().item(*([position] if index else []))
     array = asarray(x)
@@ -273,11 +283,11 @@ def _item(x: Tracer, *index: Any) -> Any:
 
 
 @implements(method="tolist")
-def _tolist(x: Tracer) -> Any:
+def _tolist(x: Tracer) -> object:
     return [_tolist(row) for row in x] if x.shape else _as_python(x)
 
 
-def _as_python(element: Tracer) -> Any:
+def _as_python(element: Tracer) -> object:
     """Floats stay traced. An integer is forced, because Python's do not overflow."""
     if ops.is_float(element.dtype):
         return python_float(element)
@@ -294,5 +304,5 @@ implements(np.isrealobj)(lambda x: conversion.result_type(x).kind != "c")
 
 
 @implements(np.size)
-def _size(a: Any, axis: int | Sequence[int] | None = None) -> int:
+def _size(a: ArrayLike, axis: int | Sequence[int] | None = None) -> int:
     return int(np.size(conversion.example_of(a), pinned(axis)))

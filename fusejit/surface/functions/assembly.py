@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fusejit import ops
 from fusejit.ir import Value
 from fusejit.ops.sorting import indices_along
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.axes import expand_dims
 from fusejit.surface.functions.elementwise import operand
 from fusejit.surface.functions.support import (
-    Traced,
     deliver,
     like,
     new_array,
@@ -24,15 +26,19 @@ from fusejit.surface.functions.support import (
     static,
     traced,
 )
+from fusejit.surface.option_types import Casting, Ints
 from fusejit.surface.registry import implements
 from fusejit.tracing.conversion import result_type
+from fusejit.tracing.tracer import Tracer
+
+Nested: TypeAlias = "ArrayLike | list[Nested]"
 
 
 def resized(shape: tuple[int, ...], axis: int, extent: int) -> tuple[int, ...]:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
-def take_known(x: Value, index: Any, axis: int) -> Value:
+def take_known(x: Value, index: NDArray[np.integer], axis: int) -> Value:
     """`x.take(index, axis)` for a known vector of valid positions: a view where they are evenly spaced."""
     shape, steps = resized(x.shape, axis, len(index)), np.unique(np.diff(index)).tolist() or [1]
     if len(index) == 0:
@@ -47,8 +53,14 @@ def take_known(x: Value, index: Any, axis: int) -> Value:
 
 @implements(np.concatenate)
 def concatenate(
-    arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
-) -> Traced:
+    arrays: Iterable[ArrayLike],
+    /,
+    axis: int | None = 0,
+    out: Tracer | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    casting: Casting = "same_kind",
+) -> Tracer:
     if axis is None:
         given = [operand(x) for x in arrays]
         dtype = result_type(*given) if dtype is None and out is None else dtype
@@ -68,8 +80,13 @@ def concatenate(
 
 @implements(np.stack)
 def stack(
-    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
-) -> Traced:
+    arrays: Iterable[ArrayLike],
+    axis: int = 0,
+    out: Tracer | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    casting: Casting = "same_kind",
+) -> Tracer:
     pieces = [traced(x) for x in arrays]
     if len({x.shape for x in pieces}) != 1:
         reject(np.stack, pieces)
@@ -77,38 +94,42 @@ def stack(
 
 
 @implements(np.hstack)
-def hstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Traced:
-    pieces = [np.atleast_1d(traced(x)) for x in tup]
+def hstack(
+    tup: Iterable[ArrayLike], *, dtype: DTypeLike | None = None, casting: Casting = "same_kind"
+) -> Tracer:
+    pieces = [tnp.atleast_1d(traced(x)) for x in tup]
     return concatenate(pieces, int(pieces[0].ndim > 1), dtype=dtype, casting=casting)
 
 
 @implements(np.vstack)
-def vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Traced:
-    return concatenate([np.atleast_2d(traced(x)) for x in tup], 0, dtype=dtype, casting=casting)
+def vstack(
+    tup: Iterable[ArrayLike], *, dtype: DTypeLike | None = None, casting: Casting = "same_kind"
+) -> Tracer:
+    return concatenate([tnp.atleast_2d(traced(x)) for x in tup], 0, dtype=dtype, casting=casting)
 
 
 @implements(np.dstack)
-def dstack(tup: Any) -> Traced:
-    return concatenate([np.atleast_3d(traced(x)) for x in tup], 2)
+def dstack(tup: Iterable[ArrayLike]) -> Tracer:
+    return concatenate([tnp.atleast_3d(traced(x)) for x in tup], 2)
 
 
 @implements(np.column_stack)
-def column_stack(tup: Any) -> Traced:
-    return concatenate([np.atleast_2d(x).T if x.ndim < 2 else x for x in map(traced, tup)], 1)
+def column_stack(tup: Iterable[ArrayLike]) -> Tracer:
+    return concatenate([tnp.atleast_2d(x).T if x.ndim < 2 else x for x in map(traced, tup)], 1)
 
 
 @implements(np.block)
-def block(arrays: Any) -> Traced:
-    def outline(nested: Any) -> Any:
+def block(arrays: Nested) -> Tracer:
+    def outline(nested: Nested) -> Any:
         return (
             [outline(part) for part in nested]
-            if type(nested) is list
+            if isinstance(nested, list)
             else np.zeros((1,) * traced(nested).ndim)
         )
 
-    def joined(nested: Any) -> tuple[Traced, int]:
+    def joined(nested: Nested) -> tuple[Tracer, int]:
         """The array, and the depth of the lists that made it."""
-        if type(nested) is not list:
+        if not isinstance(nested, list):
             x = traced(nested)
             return x.reshape((1,) * (ndim - x.ndim) + x.shape), 0
         pieces, depths = zip(*map(joined, nested), strict=True)
@@ -119,22 +140,22 @@ def block(arrays: Any) -> Traced:
 
 
 @implements(np.append)
-def append(arr: Traced, values: Traced, axis: Any = None) -> Traced:
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Tracer:
     return concatenate([traced(arr), traced(values)], axis)
 
 
-def _with_axis(arr: Traced, axis: Any) -> tuple[Traced, int]:
+def _with_axis(arr: ArrayLike, axis: int | None) -> tuple[Tracer, int]:
     x = traced(arr)
-    return (np.ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
+    return (tnp.ravel(x), 0) if axis is None else (x, one_axis(axis, x.ndim))
 
 
-def fortran_if_input_is(value: Value, x: Traced) -> Traced:
+def fortran_if_input_is(value: Value, x: Tracer) -> Tracer:
     is_fortran = x.flags.f_contiguous and not x.flags.c_contiguous
     return new_array(value, tuple(reversed(range(x.ndim))) if is_fortran else None)
 
 
 @implements(np.delete)
-def delete(arr: Traced, obj: Any, axis: Any = None) -> Traced:
+def delete(arr: ArrayLike, obj: Ints | slice, axis: int | None = None) -> Tracer:
     x, axis = _with_axis(arr, axis)
     kept = np.delete(np.arange(x.shape[axis]), static(obj))
     runs = np.split(kept, np.flatnonzero(np.diff(kept) != 1)[:1] + 1)
@@ -142,7 +163,7 @@ def delete(arr: Traced, obj: Any, axis: Any = None) -> Traced:
 
 
 @implements(np.insert)
-def insert(arr: Traced, obj: Any, values: Traced, axis: Any = None) -> Traced:
+def insert(arr: ArrayLike, obj: Ints | slice, values: ArrayLike, axis: int | None = None) -> Tracer:
     (x, axis), obj = _with_axis(arr, axis), static(obj)
     new, count = (
         traced(values).astype(x.dtype),
@@ -150,18 +171,20 @@ def insert(arr: Traced, obj: Any, values: Traced, axis: Any = None) -> Traced:
     )
     if count == 1:
         new = new.reshape((1,) * (x.ndim - new.ndim) + new.shape)
-        new = np.moveaxis(new, 0, axis) if np.ndim(obj) == 0 and not isinstance(obj, slice) else new
+        new = tnp.moveaxis(new, 0, axis) if not isinstance(obj, slice) and np.ndim(obj) == 0 else new
         count = new.shape[axis]
     origins = np.insert(np.arange(x.shape[axis]), obj, np.arange(count) + x.shape[axis])
-    both = ops.concatenate([x.value, traced(np.broadcast_to(new, resized(x.shape, axis, count))).value], axis)
+    both = ops.concatenate(
+        [x.value, traced(tnp.broadcast_to(new, resized(x.shape, axis, count))).value], axis
+    )
     return fortran_if_input_is(take_known(both, origins, axis), x)
 
 
 @implements(np.roll)
-def roll(a: Traced, shift: Any, axis: Any = None) -> Traced:
+def roll(a: ArrayLike, shift: Ints, axis: Ints | None = None) -> Tracer:
     x = traced(a)
     if axis is None:
-        return roll(np.ravel(x), shift, 0).reshape(x.shape)
+        return roll(tnp.ravel(x), shift, 0).reshape(x.shape)
     value = x.value
     for step, k in np.broadcast(static(shift), static(axis)):
         k = one_axis(int(k), x.ndim)
@@ -174,7 +197,7 @@ def roll(a: Traced, shift: Any, axis: Any = None) -> Traced:
 
 
 @implements(np.tile)
-def tile(A: Traced, reps: Any) -> Traced:
+def tile(A: ArrayLike, reps: Ints) -> Tracer:
     x, counts = traced(A), np.atleast_1d(static(reps)).tolist()
     if min(counts, default=0) < 0:
         reject(np.tile, x, counts)
@@ -186,30 +209,32 @@ def tile(A: Traced, reps: Any) -> Traced:
 
 
 @implements(np.repeat, method="repeat")
-def repeat(a: Traced, repeats: Any, axis: Any = None) -> Traced:
+def repeat(a: ArrayLike, repeats: Ints, axis: int | None = None) -> Tracer:
     (x, axis), repeats = _with_axis(a, axis), static(repeats)
-    if np.size(repeats) != 1 or np.min(repeats) < 0:
+    if np.size(repeats) != 1 or tnp.min(repeats) < 0:
         return new_array(take_known(x.value, np.repeat(np.arange(x.shape[axis]), repeats), axis))
-    count, before, after = int(np.ravel(repeats)[0]), x.shape[: axis + 1], x.shape[axis + 1 :]
+    count, before, after = int(tnp.ravel(repeats)[0]), x.shape[: axis + 1], x.shape[axis + 1 :]
     spread = ops.broadcast(ops.reshape(x.value, (*before, 1, *after)), (*before, count, *after))
     return new_array(ops.reshape(spread, resized(x.shape, axis, x.shape[axis] * count)))
 
 
 @implements(np.resize)
-def resize(a: Traced, new_shape: Any) -> Traced:
-    x, shape = np.ravel(traced(a)), np.resize(0, static(new_shape)).shape
+def resize(a: ArrayLike, new_shape: Ints) -> Tracer:
+    x, shape = tnp.ravel(traced(a)), np.resize(0, static(new_shape)).shape
     size = math.prod(shape)
-    return (tile(x, -(-size // x.size))[:size] if x.size else np.zeros_like(x, shape=size)).reshape(shape)
+    return (tile(x, -(-size // x.size))[:size] if x.size else tnp.zeros_like(x, shape=size)).reshape(shape)
 
 
 @implements(np.apply_along_axis)
-def apply_along_axis(func1d: Any, axis: Any, arr: Traced, *args: Any, **kwargs: Any) -> Traced:
+def apply_along_axis(
+    func1d: Callable[..., ArrayLike], axis: int, arr: ArrayLike, *args: object, **kwargs: object
+) -> Tracer:
     x = traced(arr)
     axis = one_axis(axis, x.ndim)
-    rows = np.moveaxis(x, axis, -1)
+    rows = tnp.moveaxis(x, axis, -1)
     results = [traced(func1d(rows[index], *args, **kwargs)) for index in np.ndindex(rows.shape[:-1])]
     stacked = stack(results, dtype=results[0].dtype, casting="unsafe").reshape(
         rows.shape[:-1] + results[0].shape
     )
     added = range(x.ndim - 1, stacked.ndim)
-    return np.moveaxis(stacked, list(added), list(range(axis, axis + len(added))))
+    return tnp.moveaxis(stacked, list(added), list(range(axis, axis + len(added))))

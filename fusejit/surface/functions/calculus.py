@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusejit import ops
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.elementwise import operand
 from fusejit.surface.functions.support import (
-    Traced,
     along,
     converted,
     dummy_like,
@@ -21,15 +21,22 @@ from fusejit.surface.functions.support import (
     static,
     traced,
 )
+from fusejit.surface.option_types import SlideMode
 from fusejit.surface.registry import implements
-from fusejit.tracing.tracer import wrap
+from fusejit.tracing.tracer import Tracer, wrap
 
 # A filter up to this long is a sum of shifted copies; a longer one is a reduction over windows.
 UNROLLED_TAPS = 16
 
 
 @implements(np.diff)
-def diff(a: Traced, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Traced:
+def diff(
+    a: ArrayLike,
+    n: int = 1,
+    axis: int = -1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
+) -> ArrayLike:
     x, n = traced(a), static(n)
     if n == 0:
         return a
@@ -39,23 +46,25 @@ def diff(a: Traced, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any
     edge = tuple(1 if k == axis else extent for k, extent in enumerate(x.shape))
     pieces = [traced(piece) for piece in (prepend, x, append) if piece is not None]
     if len(pieces) > 1:
-        x = np.concatenate([piece if piece.ndim else np.broadcast_to(piece, edge) for piece in pieces], axis)
+        x = tnp.concatenate(
+            [piece if piece.ndim else tnp.broadcast_to(piece, edge) for piece in pieces], axis
+        )
     for _ in range(n):
         later, earlier = x[along(axis, slice(1, None))], x[along(axis, slice(-1))]
         x = later != earlier if x.dtype == bool else later - earlier
     return x
 
 
-def _slopes(f: Traced, spacing: Any, edge_order: int) -> Traced:
+def _slopes(f: Tracer, spacing: Tracer | complex, edge_order: int) -> Tracer:
     """Along the first axis. `spacing` is a number, or the coordinates."""
-    result = np.empty_like(f)
+    result = tnp.empty_like(f)
     if np.ndim(spacing) == 0:
         first = second = last_but_one = last = spacing
         result[1:-1] = (f[2:] - f[:-2]) / (2.0 * spacing)
     else:
-        steps = diff(inexact(spacing))
+        steps = tnp.diff(inexact(spacing))
         first, last = steps[0], steps[-1]
-        second, last_but_one = (steps[1], steps[-2]) if edge_order == 2 else (None, None)
+        second, last_but_one = (steps[1], steps[-2]) if edge_order == 2 else (first, last)
         behind, ahead = (
             part.reshape(-1, *[1] * (f.ndim - 1)) if part.size else 1 for part in (steps[:-1], steps[1:])
         )
@@ -73,7 +82,9 @@ def _slopes(f: Traced, spacing: Any, edge_order: int) -> Traced:
     return result
 
 
-def _one_sided(at: Traced, near: Traced, far: Traced, step: Any, next_step: Any) -> Traced:
+def _one_sided(
+    at: Tracer, near: Tracer, far: Tracer, step: Tracer | complex, next_step: Tracer | complex
+) -> Tracer:
     """The slope, at its first point, of the parabola through three."""
     across = step + next_step
     return (
@@ -84,7 +95,9 @@ def _one_sided(at: Traced, near: Traced, far: Traced, step: Any, next_step: Any)
 
 
 @implements(np.gradient)
-def gradient(f: Traced, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Traced:
+def gradient(
+    f: ArrayLike, *varargs: ArrayLike, axis: int | None = None, edge_order: int = 1
+) -> Tracer | tuple[Tracer, ...]:
     x, edge_order = inexact(f), static(edge_order)
     axes, spacings = some_axes(axis, x.ndim), [operand(s) for s in varargs] or [1.0]
     if len(spacings) == 1 and np.ndim(spacings[0]) == 0:
@@ -104,15 +117,15 @@ def gradient(f: Traced, *varargs: Any, axis: Any = None, edge_order: Any = 1) ->
     return results[0] if len(results) == 1 else results
 
 
-def _trapezoids(y: Traced, x: Any, dx: Any, axis: int) -> Traced:
+def _trapezoids(y: Tracer, x: ArrayLike | None, dx: ArrayLike, axis: int) -> Tracer:
     if x is not None:
         x = traced(x)
-        dx = diff(x, axis=axis) if x.ndim > 1 else diff(x)[(..., *[None] * (y.ndim - 1 - axis))]
-    return dx * (y[along(axis, slice(1, None))] + y[along(axis, slice(-1))]) / 2.0
+        dx = tnp.diff(x, axis=axis) if x.ndim > 1 else tnp.diff(x)[(..., *[None] * (y.ndim - 1 - axis))]
+    return operand(dx) * (y[along(axis, slice(1, None))] + y[along(axis, slice(-1))]) / 2.0
 
 
 @implements(np.trapezoid, "scipy.integrate.trapezoid")
-def trapezoid(y: Traced, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Traced:
+def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1) -> Tracer:
     y = traced(y)
     axis = one_axis(axis, y.ndim)
     return _trapezoids(y, x, dx, axis).sum(axis)
@@ -120,20 +133,29 @@ def trapezoid(y: Traced, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Traced
 
 @implements("scipy.integrate.cumulative_trapezoid")
 def cumulative_trapezoid(
-    y: Traced, x: Any = None, dx: Any = 1.0, axis: Any = -1, initial: Any = None
-) -> Traced:
+    y: ArrayLike,
+    x: ArrayLike | None = None,
+    dx: ArrayLike = 1.0,
+    axis: int = -1,
+    initial: ArrayLike | None = None,
+) -> Tracer:
     y = traced(y)
     axis = one_axis(axis, y.ndim)
     if static(initial) not in (None, 0):
         raise ValueError("`initial` must be `None` or `0`.")
     totals = _trapezoids(y, x, dx, axis).cumsum(axis)
-    return totals if initial is None else np.pad(totals, [(int(k == axis), 0) for k in range(y.ndim)])
+    return totals if initial is None else tnp.pad(totals, [(int(k == axis), 0) for k in range(y.ndim)])
 
 
 @implements(np.interp)
 def interp(
-    x: Traced, xp: Traced, fp: Traced, left: Any = None, right: Any = None, period: Any = None
-) -> Traced:
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+    period: float | None = None,
+) -> Tracer:
     x, knots, heights = converted(traced(x), np.float64), converted(traced(xp), np.float64), traced(fp)
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         reject(np.interp, x, knots, heights)
@@ -142,30 +164,30 @@ def interp(
         if period == 0:
             raise ValueError("period must be a non-zero value")
         period, left, right = abs(period), None, None
-        x, order = x % period, np.argsort(knots % period)
+        x, order = x % period, tnp.argsort(knots % period)
         knots, heights = (knots % period)[order], heights[order]
-        knots = np.concatenate([knots[-1:] - period, knots, knots[:1] + period])
-        heights = np.concatenate([heights[-1:], heights, heights[:1]])
-    below = np.clip(np.searchsorted(knots, x, "right") - 1, 0, max(knots.size - 2, 0))
-    x0, x1, y0, y1 = (np.take(table, below + k, mode="clip") for table in (knots, heights) for k in (0, 1))
+        knots = tnp.concatenate([knots[-1:] - period, knots, knots[:1] + period])
+        heights = tnp.concatenate([heights[-1:], heights, heights[:1]])
+    below = tnp.clip(tnp.searchsorted(knots, x, "right") - 1, 0, max(knots.size - 2, 0))
+    x0, x1, y0, y1 = (tnp.take(table, below + k, mode="clip") for table in (knots, heights) for k in (0, 1))
     slope = (y1 - y0) / (x1 - x0)
     # The last knot is reached from its own side, so that every knot gives its height exactly.
     at_end = x == x1
-    inside = slope * (x - np.where(at_end, x1, x0)) + np.where(at_end, y1, y0)
+    inside = slope * (x - tnp.where(at_end, x1, x0)) + tnp.where(at_end, y1, y0)
     # Beside an infinite height or a repeated knot the slope is useless.
-    rescue = np.where(at_end | (y0 == y1), y1, np.where(x == x0, y0, slope * (x - x1) + y1))
-    inside = np.where(np.isnan(inside) & (~np.isnan(x) | (knots.size == 1)), rescue, inside)
-    inside = np.where(x > knots[-1], heights[-1] if right is None else right, inside)
-    return wrap(traced(np.where(x < knots[0], heights[0] if left is None else left, inside)).value)
+    rescue = tnp.where(at_end | (y0 == y1), y1, tnp.where(x == x0, y0, slope * (x - x1) + y1))
+    inside = tnp.where(tnp.isnan(inside) & (~tnp.isnan(x) | (knots.size == 1)), rescue, inside)
+    inside = tnp.where(x > knots[-1], heights[-1] if right is None else right, inside)
+    return wrap(traced(tnp.where(x < knots[0], heights[0] if left is None else left, inside)).value)
 
 
-def _slide(signal: Traced, taps: Traced, mode: Any) -> Traced:
+def _slide(signal: Tracer, taps: Tracer, mode: SlideMode) -> Tracer:
     """Sums of products of `taps` with each window of the longer `signal`."""
     count, dtype = taps.size, np.result_type(signal.dtype, taps.dtype)
     margin = np.correlate(dummy_like(taps), dummy_like(taps), mode).size - 1
     wide = ops.reductions.accumulator(dtype)
     before, taps = (margin + 1) // 2, converted(taps, wide)
-    padded = np.pad(converted(signal, wide), (before, margin - before))
+    padded = tnp.pad(converted(signal, wide), (before, margin - before))
     length = padded.size - count + 1
     # Outside the signal there is no term at all, so an infinite tap must not meet the padding's zeros.
     position = wrap(ops.positions(padded.shape, 0))
@@ -173,51 +195,53 @@ def _slide(signal: Traced, taps: Traced, mode: Any) -> Traced:
     nothing = np.zeros((), wide)
     if count <= UNROLLED_TAPS:
         terms = [
-            np.where(real[k : k + length], padded[k : k + length] * taps[k], nothing) for k in range(count)
+            tnp.where(real[k : k + length], padded[k : k + length] * taps[k], nothing) for k in range(count)
         ]
         return converted(sum(terms[1:], terms[0]), dtype)
     windows = functools.partial(np.lib.stride_tricks.sliding_window_view, window_shape=count)
     # Only the windows that hang over an end need the padding and the test.
     inner = (windows(converted(signal, wide)) * taps).sum(axis=1, dtype=wide)
     head, tail = (
-        np.where(windows(real)[part], windows(padded)[part] * taps, nothing).sum(axis=1, dtype=wide)
+        tnp.where(windows(real)[part], windows(padded)[part] * taps, nothing).sum(axis=1, dtype=wide)
         for part in (slice(before), slice(before + inner.size, None))
     )
-    return converted(np.concatenate([head, inner, tail]), dtype)
+    return converted(tnp.concatenate([head, inner, tail]), dtype)
 
 
 @implements(np.correlate)
-def correlate(a: Traced, v: Traced, mode: Any = "valid") -> Traced:
+def correlate(a: ArrayLike, v: ArrayLike, mode: SlideMode = "valid") -> Tracer:
     a, v = traced(a), traced(v)
     if a.ndim != 1 or v.ndim != 1 or not (a.size and v.size):
         reject(np.correlate, a, v)
-    v = np.conjugate(v) if v.dtype.kind == "c" else v
+    v = tnp.conjugate(v) if v.dtype.kind == "c" else v
     return _slide(a, v, mode) if a.size >= v.size else _slide(v, a, mode)[::-1].copy()
 
 
 @implements(np.convolve)
-def convolve(a: Traced, v: Traced, mode: Any = "full") -> Traced:
-    a, v = np.atleast_1d(traced(a)), np.atleast_1d(traced(v))
+def convolve(a: ArrayLike, v: ArrayLike, mode: SlideMode = "full") -> Tracer:
+    a, v = tnp.atleast_1d(traced(a)), tnp.atleast_1d(traced(v))
     if a.ndim != 1 or v.ndim != 1 or not (a.size and v.size):
         reject(np.convolve, a, v)
     return _slide(a, v[::-1], mode) if a.size >= v.size else _slide(v, a[::-1], mode)
 
 
 @implements(np.unwrap)
-def unwrap(p: Traced, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.pi) -> Traced:
+def unwrap(
+    p: ArrayLike, discont: float | None = None, axis: int = -1, *, period: float = 2 * np.pi
+) -> Tracer:
     x = traced(p)
-    axis, steps = one_axis(axis, x.ndim), diff(x, axis=axis)
+    axis, steps = one_axis(axis, x.ndim), tnp.diff(x, axis=axis)
     half = period / 2 if np.result_type(steps, period).kind == "f" else period // 2
     wrapped = (steps + half) % period - half
-    wrapped = np.where((wrapped == -half) & (steps > 0) & (2 * half == period), half, wrapped)
-    jumps = np.where(abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
+    wrapped = tnp.where((wrapped == -half) & (steps > 0) & (2 * half == period), half, wrapped)
+    jumps = tnp.where(abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
     result = x.astype(jumps.dtype)
     result[along(axis, slice(1, None))] += jumps.cumsum(axis)
     return result
 
 
 @implements(np.ediff1d)
-def ediff1d(ary: Traced, to_end: Any = None, to_begin: Any = None) -> Traced:
+def ediff1d(ary: ArrayLike, to_end: ArrayLike | None = None, to_begin: ArrayLike | None = None) -> Tracer:
     x = traced(ary).ravel()
     pieces = [traced(piece).ravel() for piece in (to_begin, x[1:] - x[:-1], to_end) if piece is not None]
-    return np.concatenate(pieces, dtype=x.dtype)
+    return tnp.concatenate(pieces, dtype=x.dtype)

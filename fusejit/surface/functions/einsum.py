@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 import string
+from collections.abc import Iterable, Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fusejit import ops
 from fusejit.ir import Value
@@ -14,7 +17,6 @@ from fusejit.ops.matmul import fuses, matmul
 from fusejit.ops.reductions import accumulator
 from fusejit.surface import shaping
 from fusejit.surface.functions.support import (
-    Traced,
     deliver,
     dummy_like,
     order_of,
@@ -23,8 +25,9 @@ from fusejit.surface.functions.support import (
     static,
     traced,
 )
+from fusejit.surface.option_types import Casting
 from fusejit.surface.registry import implements
-from fusejit.tracing.tracer import wrap
+from fusejit.tracing.tracer import Tracer, wrap
 
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
@@ -50,18 +53,18 @@ class Term(NamedTuple):
         return Term(ops.reduce(np.add, self.value, axes), "".join(k for k in self.labels if k in needed))
 
 
-def _as_subscripts(operands: tuple[Any, ...]) -> tuple[str, list[Traced]]:
+def _as_subscripts(operands: tuple[Any, ...]) -> tuple[str, list[Tracer]]:
     if isinstance(operands[0], str):
         return operands[0].replace(" ", ""), [traced(x) for x in operands[1:]]
 
-    def spelled(sublist: Any) -> str:
-        return "".join("..." if k is Ellipsis else LETTERS[k] for k in static(sublist))
+    def spelled(sublist: Sequence[int | EllipsisType]) -> str:
+        return "".join("..." if isinstance(k, EllipsisType) else LETTERS[k] for k in static(sublist))
 
     output = "->" + spelled(operands[-1]) if len(operands) % 2 else ""
     return ",".join(map(spelled, operands[1::2])) + output, [traced(x) for x in operands[:-1:2]]
 
 
-def _labels(subscripts: str, arrays: list[Traced]) -> tuple[list[str], str]:
+def _labels(subscripts: str, arrays: list[Tracer]) -> tuple[list[str], str]:
     """Of the operands and of the result, with unused letters in place of each ellipsis."""
     left, arrow, output = subscripts.partition("->")
     inputs = left.split(",")
@@ -75,7 +78,7 @@ def _labels(subscripts: str, arrays: list[Traced]) -> tuple[list[str], str]:
     return inputs, output.replace("...", spare)
 
 
-def _without_repeats(x: Traced, labels: str) -> tuple[Traced, str]:
+def _without_repeats(x: Tracer, labels: str) -> tuple[Tracer, str]:
     while repeated := next((label for label in labels if labels.count(label) > 1), None):
         first, last = labels.index(repeated), labels.rindex(repeated)
         if x.shape[first] != x.shape[last]:
@@ -104,7 +107,7 @@ def _contract(a: Term, b: Term, needed: str) -> Term:
 
 def _contract_all(terms: list[Term], output: str) -> Term:
     """In the order of NumPy's greedy search, with no limit on the size of an intermediate."""
-    steps: list[Any] = [range(len(terms))]
+    steps: list[Iterable[int]] = [range(len(terms))]
     if len(terms) > 2:
         present = "".join(label for label in output if any(label in term.labels for term in terms))
         subscripts = ",".join(term.labels for term in terms) + "->" + present
@@ -124,10 +127,15 @@ def _contract_all(terms: list[Term], output: str) -> Term:
 
 @implements(np.einsum)
 def einsum(
-    *operands: Any, out: Any = None, dtype: Any = None, casting: Any = "safe", optimize: Any = False
-) -> Traced:
+    *operands: object,
+    out: Tracer | None = None,
+    dtype: DTypeLike | None = None,
+    casting: Casting = "safe",
+    optimize: object = False,
+) -> Tracer:
     subscripts, arrays = _as_subscripts(operands)
-    sample = np.einsum(subscripts, *map(small_like, arrays), dtype=dtype, casting=casting, optimize=False)
+    options: dict[str, Any] = {"dtype": dtype, "casting": casting}
+    sample = np.einsum(subscripts, *map(small_like, arrays), **options)
     inputs, output = _labels(subscripts, arrays)
     plain = [_without_repeats(x, labels) for x, labels in zip(arrays, inputs, strict=True)]
     if len(plain) == 1 and out is None and output and len(output) == len(plain[0][1]):

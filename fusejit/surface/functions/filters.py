@@ -6,11 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusejit.ops import is_float
-from fusejit.surface.functions.support import Traced, converted, only_defaults, some_axes, static, traced
+from fusejit.surface import traced_numpy as tnp
+from fusejit.surface.functions.support import converted, only_defaults, some_axes, static, traced
+from fusejit.surface.option_types import Ints
 from fusejit.surface.registry import implements
 from fusejit.tracing.trace import refuse
+from fusejit.tracing.tracer import Tracer
 
 # A filter with more weights than this is a reduction over windows.
 UNROLLED_WEIGHTS = 32
@@ -24,18 +28,18 @@ NDIMAGE_MODES = {
 SIGNAL_BOUNDARIES = {"fill": "constant", "wrap": "wrap", "symm": "symmetric"}
 
 
-def _padded(x: Traced, widths: Sequence[tuple[int, int]], mode: Any, fill: Any) -> Traced:
-    return np.pad(x, widths, mode, **({"constant_values": fill} if mode == "constant" else {}))
+def _padded(x: Tracer, widths: Sequence[Sequence[int]], mode: str, fill: ArrayLike) -> Tracer:
+    return tnp.pad(x, widths, mode, **({"constant_values": fill} if mode == "constant" else {}))
 
 
-def _correlated(padded: Traced, weights: Traced, skips_zeros: bool) -> Traced:
+def _correlated(padded: Tracer, weights: Tracer, skips_zeros: bool) -> Tracer:
     """Wherever the weights fit. With `skips_zeros`, a weight of zero ignores even a NaN."""
     windows = traced(np.lib.stride_tricks.sliding_window_view(padded, weights.shape))
     shape, known = windows.shape[: weights.ndim], weights.concrete
     if weights.size > UNROLLED_WEIGHTS or known is None:
         if skips_zeros:
-            windows = np.where((weights == 0) & ~np.isfinite(windows), 0, windows)
-        return np.sum(windows * weights, tuple(range(-weights.ndim, 0)), padded.dtype).copy()
+            windows = tnp.where((weights == 0) & ~tnp.isfinite(windows), 0, windows)
+        return tnp.sum(windows * weights, tuple(range(-weights.ndim, 0)), padded.dtype).copy()
     total = np.zeros(shape, padded.dtype)
     for start, weight in np.ndenumerate(known):
         if weight or not skips_zeros:
@@ -43,7 +47,7 @@ def _correlated(padded: Traced, weights: Traced, skips_zeros: bool) -> Traced:
     return traced(total).copy()
 
 
-def _image(image: Traced, mode: Any, output: Any) -> Traced:
+def _image(image: ArrayLike, mode: str, output: Tracer | None) -> Tracer:
     x = traced(image)
     only_defaults(
         "scipy.ndimage",
@@ -55,7 +59,9 @@ def _image(image: Traced, mode: Any, output: Any) -> Traced:
     return x
 
 
-def _filtered(x: Traced, weights: Traced, mode: str, cval: Any, *, flip: bool, skips_zeros: bool) -> Traced:
+def _filtered(
+    x: Tracer, weights: ArrayLike, mode: str, cval: float, *, flip: bool, skips_zeros: bool
+) -> Tracer:
     """In float64, as SciPy does."""
     weights = traced(weights)
     if weights.ndim != x.ndim or not weights.size:
@@ -63,12 +69,14 @@ def _filtered(x: Traced, weights: Traced, mode: str, cval: Any, *, flip: bool, s
     if weights.dtype.kind == "c":
         raise refuse("scipy.ndimage is compiled only for real weights.")
     widths = [(n // 2, (n - 1) // 2)[:: -1 if flip else 1] for n in weights.shape]
-    padded = _padded(converted(x, np.float64), widths, NDIMAGE_MODES[mode], cval)  # type: ignore[arg-type, unused-ignore]
-    weights = traced(np.flip(weights) if flip else weights, np.float64)
+    padded = _padded(converted(x, np.float64), widths, NDIMAGE_MODES[mode], cval)
+    weights = traced(tnp.flip(weights) if flip else weights, np.float64)
     return converted(_correlated(padded, weights, skips_zeros), x.dtype)
 
 
-def _filtered_along(x: Traced, weights: Any, axis: Any, mode: str, cval: Any, flip: bool = False) -> Traced:
+def _filtered_along(
+    x: Tracer, weights: ArrayLike, axis: int, mode: str, cval: float, flip: bool = False
+) -> Tracer:
     line, (axis,) = traced(weights), some_axes(axis, x.ndim)
     if line.ndim != 1:
         raise RuntimeError("no filter weights given")
@@ -79,19 +87,23 @@ def _filtered_along(x: Traced, weights: Any, axis: Any, mode: str, cval: Any, fl
 def _register_ndimage(name: str, flip: bool) -> None:
     @implements(f"scipy.ndimage.{name}")
     def everywhere(
-        input: Traced, weights: Any, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
-    ) -> Traced:
+        input: ArrayLike,
+        weights: ArrayLike,
+        output: Tracer | None = None,
+        mode: str = "reflect",
+        cval: float = 0.0,
+    ) -> Tracer:
         return _filtered(_image(input, mode, output), weights, mode, cval, flip=flip, skips_zeros=True)
 
     @implements(f"scipy.ndimage.{name}1d")
     def along_one_axis(
-        input: Traced,
-        weights: Any,
-        axis: Any = -1,
-        output: Any = None,
-        mode: Any = "reflect",
-        cval: Any = 0.0,
-    ) -> Traced:
+        input: ArrayLike,
+        weights: ArrayLike,
+        axis: int = -1,
+        output: Tracer | None = None,
+        mode: str = "reflect",
+        cval: float = 0.0,
+    ) -> Tracer:
         return _filtered_along(_image(input, mode, output), weights, axis, mode, cval, flip)
 
 
@@ -100,7 +112,9 @@ _register_ndimage("convolve", flip=True)
 
 
 @implements("scipy.ndimage.laplace")
-def laplace(input: Traced, output: Any = None, mode: Any = "reflect", cval: Any = 0.0) -> Traced:
+def laplace(
+    input: ArrayLike, output: Tracer | None = None, mode: str = "reflect", cval: float = 0.0
+) -> Tracer:
     x = _image(input, mode, output)
     first, *others = (_filtered_along(x, [1, -2, 1], axis, mode, cval) for axis in range(x.ndim))
     return sum(others, first)
@@ -108,8 +122,8 @@ def laplace(input: Traced, output: Any = None, mode: Any = "reflect", cval: Any 
 
 @implements("scipy.ndimage.sobel")
 def sobel(
-    input: Traced, axis: Any = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
-) -> Traced:
+    input: ArrayLike, axis: int = -1, output: Tracer | None = None, mode: str = "reflect", cval: float = 0.0
+) -> Tracer:
     x = _filtered_along(_image(input, mode, output), [-1, 0, 1], axis, mode, cval)
     for other in range(x.ndim):
         if (other,) != some_axes(axis, x.ndim):
@@ -117,9 +131,11 @@ def sobel(
     return x
 
 
-def _separable(x: Traced, sizes: Any, weights_for: Callable[[Any], Any], mode: str, cval: Any) -> Traced:
+def _separable(
+    x: Tracer, sizes: ArrayLike, weights_for: Callable[[Any], ArrayLike], mode: str, cval: float
+) -> Tracer:
     sizes = static(sizes)
-    if np.ndim(sizes) and len(sizes) != x.ndim:
+    if np.ndim(sizes) and np.size(sizes) != x.ndim:
         raise RuntimeError("sequence argument must have length equal to input rank")
     for axis, size in enumerate(np.broadcast_to(sizes, x.ndim).tolist()):
         x = _filtered_along(x, weights_for(size), axis, mode, cval)
@@ -128,8 +144,8 @@ def _separable(x: Traced, sizes: Any, weights_for: Callable[[Any], Any], mode: s
 
 @implements("scipy.ndimage.uniform_filter")
 def uniform_filter(
-    input: Traced, size: Any = 3, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
-) -> Traced:
+    input: ArrayLike, size: Ints = 3, output: Tracer | None = None, mode: str = "reflect", cval: float = 0.0
+) -> Tracer:
     return _separable(
         _image(input, mode, output), size, lambda n: np.full(max(n, 1), 1 / max(n, 1)), mode, cval
     )
@@ -137,43 +153,48 @@ def uniform_filter(
 
 @implements("scipy.ndimage.gaussian_filter")
 def gaussian_filter(
-    input: Traced,
-    sigma: Any,
-    order: Any = 0,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    truncate: Any = 4.0,
-) -> Traced:
+    input: ArrayLike,
+    sigma: float | Sequence[float],
+    order: Ints = 0,
+    output: Tracer | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    truncate: float = 4.0,
+) -> Tracer:
     only_defaults("gaussian_filter", order=bool(np.any(static(order))))
     return _separable(_image(input, mode, output), sigma, lambda width: _bell(width, truncate), mode, cval)
 
 
 @implements("scipy.ndimage.gaussian_filter1d")
 def gaussian_filter1d(
-    input: Traced,
-    sigma: Any,
-    axis: Any = -1,
-    order: Any = 0,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    truncate: Any = 4.0,
-) -> Traced:
+    input: ArrayLike,
+    sigma: float,
+    axis: int = -1,
+    order: int = 0,
+    output: Tracer | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    truncate: float = 4.0,
+) -> Tracer:
     only_defaults("gaussian_filter1d", order=static(order) != 0, sigma=not static(sigma) > 0)
     return _filtered_along(_image(input, mode, output), _bell(static(sigma), truncate), axis, mode, cval)
 
 
-def _bell(width: float, truncate: Any) -> Any:
+def _bell(width: float, truncate: float) -> ArrayLike:
     radius = int(static(truncate) * width + 0.5) if width > 0 else 0
     weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / (width or 1)) ** 2)
-    return weights / weights.sum()
+    return np.asarray(weights / weights.sum())
 
 
 @implements("scipy.ndimage.uniform_filter1d")
 def uniform_filter1d(
-    input: Traced, size: Any, axis: Any = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
-) -> Traced:
+    input: ArrayLike,
+    size: int,
+    axis: int = -1,
+    output: Tracer | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+) -> Tracer:
     if (size := static(size)) < 1:
         raise RuntimeError("incorrect filter size")
     return _filtered_along(_image(input, mode, output), np.full(size, 1 / size), axis, mode, cval)
@@ -181,8 +202,8 @@ def uniform_filter1d(
 
 @implements("scipy.signal.convolve2d")
 def convolve2d(
-    in1: Traced, in2: Traced, mode: Any = "full", boundary: Any = "fill", fillvalue: Any = 0
-) -> Traced:
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: float = 0
+) -> Tracer:
     x, weights = traced(in1), traced(in2)
     if x.ndim != 2 or weights.ndim != 2:
         raise ValueError("convolve2d inputs must both be 2-D arrays")
@@ -193,7 +214,7 @@ def convolve2d(
     if (
         dtype.kind == "b"
         or dtype == np.float16
-        or np.any(np.greater(weights.shape, x.shape))
+        or tnp.any(np.greater(weights.shape, x.shape))
         or not weights.size
     ):
         raise refuse("convolve2d is compiled only for numbers, with a kernel no larger than the image.")
@@ -201,15 +222,15 @@ def convolve2d(
         {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}[mode] for n in weights.shape
     ]
     padded = _padded(converted(x, dtype), widths, SIGNAL_BOUNDARIES[boundary], fillvalue)
-    return _correlated(padded, traced(np.flip(weights), dtype), skips_zeros=False)
+    return _correlated(padded, traced(tnp.flip(weights), dtype), skips_zeros=False)
 
 
 @implements("scipy.signal.correlate2d")
 def correlate2d(
-    in1: Traced, in2: Traced, mode: Any = "full", boundary: Any = "fill", fillvalue: Any = 0
-) -> Traced:
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: float = 0
+) -> Tracer:
     weights = traced(in2)
-    weights = np.flip(weights.conj() if weights.dtype.kind == "c" else weights)
+    weights = tnp.flip(weights.conj() if weights.dtype.kind == "c" else weights)
     if mode != "same":
         return convolve2d(in1, weights, mode, boundary, fillvalue)
     # An even kernel has its centre on the other side than in a convolution.

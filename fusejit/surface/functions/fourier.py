@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import Value, apply
 from fusejit.ops import boxes
 from fusejit.ops.fourier import OPPOSITE_NORM, Fft, Irfft, Rfft
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
-    Traced,
     deliver,
     new_array,
     one_axis,
@@ -25,6 +25,7 @@ from fusejit.surface.functions.support import (
     traced,
 )
 from fusejit.surface.registry import implements
+from fusejit.tracing.tracer import Tracer
 
 
 def _fitted(x: Value, axis: int, length: int) -> Value:
@@ -33,7 +34,14 @@ def _fitted(x: Value, axis: int, length: int) -> Value:
     return ops.pad(kept, boxes.whole(kept.shape), (*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
 
-def _transform(kind: str, a: Traced, lengths: Any, axes: Any, norm: Any, keeps_order: bool) -> Traced:
+def _transform(
+    kind: str,
+    a: ArrayLike,
+    lengths: Sequence[int] | None,
+    axes: Sequence[int] | None,
+    norm: str | None,
+    keeps_order: bool,
+) -> Tracer:
     x, lengths, norm = traced(a), static(lengths), norm or "backward"
     if axes is None:
         axes = range(-(x.ndim if lengths is None else len(lengths)), 0)
@@ -60,18 +68,20 @@ def _transform(kind: str, a: Traced, lengths: Any, axes: Any, norm: Any, keeps_o
 
 
 def _register(kind: str) -> None:
-    def numpy_1d(a: Traced, n: Any = None, axis: Any = -1, norm: Any = None, out: Any = None) -> Traced:
+    def numpy_1d(
+        a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Tracer | None = None
+    ) -> Tracer:
         return deliver(_transform(kind, a, None if n is None else [n], [axis], norm, True), out, "same_kind")
 
     # `overwrite_x` and `workers` permit what they do not require.
     def scipy_1d(
-        x: Traced,
-        n: Any = None,
-        axis: Any = -1,
-        norm: Any = None,
-        overwrite_x: Any = False,
-        workers: Any = None,
-    ) -> Traced:
+        x: ArrayLike,
+        n: int | None = None,
+        axis: int = -1,
+        norm: str | None = None,
+        overwrite_x: bool = False,
+        workers: int | None = None,
+    ) -> Tracer:
         return _transform(kind, x, None if n is None else [n], [axis], norm, False)
 
     implements(getattr(np.fft, kind))(numpy_1d)
@@ -80,20 +90,24 @@ def _register(kind: str) -> None:
     _register_several(kind, "n", None)
 
 
-def _register_several(kind: str, suffix: str, default_axes: Any) -> None:
+def _register_several(kind: str, suffix: str, default_axes: Sequence[int] | None) -> None:
     def numpy_nd(
-        a: Traced, s: Any = None, axes: Any = default_axes, norm: Any = None, out: Any = None
-    ) -> Traced:
+        a: ArrayLike,
+        s: Sequence[int] | None = None,
+        axes: Sequence[int] | None = default_axes,
+        norm: str | None = None,
+        out: Tracer | None = None,
+    ) -> Tracer:
         return deliver(_transform(kind, a, s, axes, norm, True), out, "same_kind")
 
     def scipy_nd(
-        x: Traced,
-        s: Any = None,
-        axes: Any = default_axes,
-        norm: Any = None,
-        overwrite_x: Any = False,
-        workers: Any = None,
-    ) -> Traced:
+        x: ArrayLike,
+        s: Sequence[int] | None = None,
+        axes: Sequence[int] | None = default_axes,
+        norm: str | None = None,
+        overwrite_x: bool = False,
+        workers: int | None = None,
+    ) -> Tracer:
         return _transform(kind, x, s, axes, norm, False)
 
     implements(getattr(np.fft, kind + suffix))(numpy_nd)
@@ -105,20 +119,22 @@ for _kind in ("fft", "ifft", "rfft", "irfft"):
 
 
 @implements(np.fft.hfft)
-def hfft(a: Traced, n: Any = None, axis: Any = -1, norm: Any = None) -> Traced:
-    return np.fft.irfft(np.conjugate(traced(a)), n, axis, OPPOSITE_NORM.get(norm or "backward", norm))
+def hfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = None) -> Tracer:
+    spectrum, norm = tnp.conjugate(traced(a)), OPPOSITE_NORM.get(norm or "backward", norm)
+    return _transform("irfft", spectrum, None if n is None else [n], [axis], norm, True)
 
 
 @implements(np.fft.ihfft)
-def ihfft(a: Traced, n: Any = None, axis: Any = -1, norm: Any = None) -> Traced:
-    return np.conjugate(np.fft.rfft(traced(a), n, axis, OPPOSITE_NORM.get(norm or "backward", norm)))
+def ihfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = None) -> Tracer:
+    norm = OPPOSITE_NORM.get(norm or "backward", norm)
+    return tnp.conjugate(_transform("rfft", a, None if n is None else [n], [axis], norm, True))
 
 
-def _shifting(direction: int) -> Callable[..., Traced]:
-    def shift(x: Traced, axes: Any = None) -> Traced:
+def _shifting(direction: int) -> Callable[..., Tracer]:
+    def shift(x: ArrayLike, axes: Sequence[int] | None = None) -> Tracer:
         x = traced(x)
         axes = some_axes(axes, x.ndim)
-        return np.roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)
+        return tnp.roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)
 
     return shift
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import Shape, Value, apply
@@ -14,6 +16,8 @@ from fusejit.ir.affine import row_major_strides
 from fusejit.ops.sorting import Argsort, indices_along
 from fusejit.ops.sources import INDEX
 from fusejit.surface import subscripts
+from fusejit.surface import traced_numpy as tnp
+from fusejit.surface.arithmetic import call_ufunc
 from fusejit.surface.functions.selection import (
     Selection,
     count_of,
@@ -24,7 +28,6 @@ from fusejit.surface.functions.selection import (
     whole_of,
 )
 from fusejit.surface.functions.support import (
-    Traced,
     new_array,
     order_of,
     require,
@@ -36,12 +39,14 @@ from fusejit.surface.registry import hook
 from fusejit.tracing import conversion
 from fusejit.tracing.conversion import value_of
 from fusejit.tracing.trace import active_trace, refuse
-from fusejit.tracing.tracer import Kind, wrap, wrap_concrete
+from fusejit.tracing.tracer import Kind, Tracer, wrap, wrap_concrete
 
 EVERYTHING = slice(None)
 
+Entry: TypeAlias = Tracer | slice | EllipsisType | None
 
-def nonzero(mask: Traced) -> tuple[Traced, ...]:
+
+def nonzero(mask: Tracer) -> tuple[Tracer, ...]:
     if mask.concrete is not None:
         return tuple(wrap_concrete(index.copy()) for index in np.nonzero(mask.concrete))
     flat = true_positions(ops.reshape(ops.cast(mask.value, bool), (mask.size,)))
@@ -49,7 +54,7 @@ def nonzero(mask: Traced) -> tuple[Traced, ...]:
     return tuple(new_array(flat // stride % extent if mask.ndim > 1 else flat) for stride, extent in places)
 
 
-def in_range(index: Traced, extent: int, axis: int, active: Value | None = None) -> Value:
+def in_range(index: Tracer, extent: int, axis: int, active: Value | None = None) -> Value:
     """As positions from zero. One that is out of range raises IndexError, or on the device wraps."""
     bounds = f"is out of bounds for axis {axis} with size {extent}"
     if (known := index.concrete) is not None and not active_trace().on_device:
@@ -73,23 +78,23 @@ def in_range(index: Traced, extent: int, axis: int, active: Value | None = None)
 class Subscript:
     """A key taken apart: the view that its basic entries give, and the arrays that index that view."""
 
-    view: Traced
-    arrays: dict[int, Traced]  # by the first axis of the view that each applies to
+    view: Tracer
+    arrays: dict[int, Tracer]  # by the first axis of the view that each applies to
     place: int  # how many of the sliced axes come before those of the arrays in the result
 
     @staticmethod
-    def of(x: Traced, key: Any) -> Subscript:
+    def of(x: Tracer, key: object) -> Subscript:
         entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
         used = sum(map(_axes_used, entries))
         if used > x.ndim:
             raise IndexError(
                 f"too many indices for array: array is {x.ndim}-dimensional, but {used} were indexed"
             )
-        basic: list[Any] = []
+        basic: list[Entry] = []
         advanced: list[int] = []
         arrays, place, axis = {}, 0, 0
         for k, entry in enumerate(entries):
-            if entry is None or entry is Ellipsis or type(entry) is slice:
+            if not isinstance(entry, Tracer):
                 basic.append(entry)
                 axis += x.ndim - used if entry is Ellipsis else 1
                 continue
@@ -111,7 +116,7 @@ class Subscript:
         )
 
     @property
-    def lone_mask(self) -> Traced:
+    def lone_mask(self) -> Tracer | None:
         (array, *others) = self.arrays.values()
         return array if array.dtype == bool and not others else None
 
@@ -125,8 +130,9 @@ class Subscript:
     def selection(self) -> Selection:
         shape, order = self._flattening()
         whole = self.view.reshape(shape).transpose(order)
-        mask = ops.reshape(self.lone_mask.value, (self.lone_mask.size,))
-        return Selection(new_array(whole.value, order_of(whole)), mask, self.place)
+        (mask,) = self.arrays.values()
+        flat = ops.reshape(mask.value, (mask.size,))
+        return Selection(new_array(whole.value, order_of(whole)), flat, self.place)
 
     def write_whole(self, whole: Value) -> None:
         """Undo `selection`."""
@@ -134,8 +140,8 @@ class Subscript:
         self.view.write(ops.reshape(ops.transpose(whole, order), self.view.shape))
 
 
-def _entry(entry: Any) -> Any:
-    if entry is None or entry is Ellipsis or type(entry) is slice:
+def _entry(entry: Any) -> Entry:
+    if entry is None or isinstance(entry, EllipsisType | slice):
         return entry
     array = traced(entry)
     if isinstance(entry, list | tuple) and not array.size:
@@ -145,10 +151,10 @@ def _entry(entry: Any) -> Any:
     return array
 
 
-def _axes_used(entry: Any) -> int:
-    if entry is None or entry is Ellipsis:
-        return 0
-    return 1 if type(entry) is slice or entry.dtype != bool else int(entry.ndim)
+def _axes_used(entry: Entry) -> int:
+    if not isinstance(entry, Tracer):
+        return int(isinstance(entry, slice))
+    return entry.ndim if entry.dtype == bool else 1
 
 
 class Positions:
@@ -156,7 +162,7 @@ class Positions:
 
     def __init__(self, subscript: Subscript) -> None:
         view, place = subscript.view, subscript.place
-        self.arrays: dict[int, Traced] = {}
+        self.arrays: dict[int, Tracer] = {}
         for axis, array in subscript.arrays.items():
             self.arrays.update(enumerate(nonzero(array) if array.dtype == bool else [array], axis))
 
@@ -194,9 +200,9 @@ class Positions:
             else:
                 self.indices.append(ops.const(0, INDEX, self.shape))
 
-    def are_distinct(self, view: Traced) -> bool:
-        known = [array.concrete for array in self.arrays.values()]
-        if any(array is None for array in known):
+    def are_distinct(self, view: Tracer) -> bool:
+        known = [real for array in self.arrays.values() if (real := array.concrete) is not None]
+        if len(known) < len(self.arrays):
             return False
         flat = np.ravel_multi_index(
             [array.astype(INDEX) for array in known], [view.shape[axis] for axis in self.arrays], "wrap"
@@ -213,7 +219,7 @@ def _result_order(subscript: Subscript, positions: Positions) -> tuple[int, ...]
 
 
 @hook("get_item")
-def get_item(x: Traced, key: Any) -> Traced:
+def get_item(x: ArrayLike, key: object) -> Tracer:
     subscript = Subscript.of(traced(x), key)
     if not subscript.arrays:  # its index arrays have no axes, so the result is a copy of a basic index's
         return wrap(subscript.view.value, order=order_of(subscript.view))
@@ -226,11 +232,11 @@ def get_item(x: Traced, key: Any) -> Traced:
     return new_array(value, _result_order(subscript, positions) if value.size else None)
 
 
-def _assigned(value: Any, shape: Shape, like: Traced) -> Value:
+def _assigned(value: ArrayLike, shape: Shape, like: Tracer) -> Value:
     return subscripts.assigned_value(value, shape, like.dtype)
 
 
-def _assign_under_mask(subscript: Subscript, value: Any) -> None:
+def _assign_under_mask(subscript: Subscript, value: ArrayLike) -> None:
     old = subscript.selection()
     shape, axis = old.whole.shape, old.axis
     if is_lazy(value) and not old.lines_up_with(value):
@@ -249,7 +255,7 @@ def _assign_under_mask(subscript: Subscript, value: Any) -> None:
     subscript.write_whole(ops.where(old.spread_mask.value, new, old.whole.value))
 
 
-def _positions_for(x: Traced, key: Any, value: Any) -> tuple[Subscript, Positions, Any]:
+def _positions_for(x: Tracer, key: object, value: ArrayLike) -> tuple[Subscript, Positions, ArrayLike]:
     """For a write. Index arrays stay lazy selections only if the value lines up with them."""
     subscript = Subscript.of(x, key)
     positions = Positions(subscript)
@@ -262,7 +268,7 @@ def _positions_for(x: Traced, key: Any, value: Any) -> tuple[Subscript, Position
 
 
 @hook("set_item")
-def set_item(x: Traced, key: Any, value: Any) -> None:
+def set_item(x: Tracer, key: object, value: ArrayLike) -> None:
     written(x).check_writeable()
     subscript = Subscript.of(x, key)
     view, ndim = subscript.view, value.ndim if is_lazy(value) else len(conversion.shape_of(value))
@@ -296,7 +302,7 @@ def _extreme_at(ufunc: np.ufunc, base: Value, positions: Positions, values: Valu
 
 
 @hook("at")
-def at(ufunc: np.ufunc, a: Traced, indices: Any, b: Any = None, /) -> None:
+def at(ufunc: np.ufunc, a: Tracer, indices: object, b: ArrayLike | None = None, /) -> None:
     x = written(a)
     if x.dtype == bool and ufunc in (np.logical_or, np.logical_and) and b is not None:
         ufunc, b = np.maximum if ufunc is np.logical_or else np.minimum, traced(b).astype(bool)
@@ -307,10 +313,10 @@ def at(ufunc: np.ufunc, a: Traced, indices: Any, b: Any = None, /) -> None:
     x.check_writeable()
     subscript = Subscript.of(x, indices)
     if not subscript.arrays:
-        ufunc(subscript.view, traced(b), out=subscript.view, casting="unsafe")
+        call_ufunc(ufunc, subscript.view, traced(b), out=subscript.view, casting="unsafe")
         return
     subscript, positions, b = _positions_for(x, indices, b)
-    view, amounts = subscript.view, traced(np.broadcast_to(traced(b), positions.shape))
+    view, amounts = subscript.view, traced(tnp.broadcast_to(traced(b), positions.shape))
     dtype = ufunc.resolve_dtypes((x.dtype, amounts.dtype, None))[0]
     if not np.can_cast(dtype, x.dtype, "same_kind") and not (dtype.kind in "iu" and x.dtype.kind in "iu"):
         raise refuse(

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.linalg import LinAlgError
+from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import Value, apply, apply_many
 from fusejit.ops import linalg
 from fusejit.ops.matmul import adjoint
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.statistics import root, squared_modulus
 from fusejit.surface.functions.support import (
-    Traced,
     converted,
     inexact,
     new_array,
@@ -25,20 +29,23 @@ from fusejit.surface.functions.support import (
     static,
     traced,
 )
+from fusejit.surface.option_types import Axes
 from fusejit.surface.registry import implements
-from fusejit.tracing.tracer import wrap
+from fusejit.tracing.tracer import Tracer, wrap
+
+NormOrder: TypeAlias = Literal["fro", "nuc"] | float | None
 
 # NumPy exports the classes of its named results only by returning them.
-RESULTS: dict[str, Any] = {
+RESULTS: dict[str, Callable[..., tuple[Tracer, ...]]] = {
     name: type(getattr(np.linalg, name)(np.eye(1))) for name in ("slogdet", "eigh", "svd", "qr")
 }
 
 
-def _matrices(a: Traced, square: bool = True) -> Value:
+def _matrices(a: ArrayLike, square: bool = True) -> Value:
     x = inexact(a)
     if x.ndim < 2 or x.dtype.itemsize == 2 or (square and x.shape[-1] != x.shape[-2]):
         reject(np.linalg.inv, x)
-    return x.value  # type: ignore[no-any-return]
+    return x.value
 
 
 def checked(op: linalg.Fallible, message: str, *inputs: Value) -> list[Value]:
@@ -47,7 +54,7 @@ def checked(op: linalg.Fallible, message: str, *inputs: Value) -> list[Value]:
     return results
 
 
-def solved(op: linalg.Fallible, a: Traced, b: Traced) -> Value:
+def solved(op: linalg.Fallible, a: ArrayLike, b: ArrayLike) -> Value:
     """A solver's result, for a right-hand side that is a vector or a stack of matrices."""
     left, right = _matrices(a), inexact(b).value
     if not right.ndim or right.shape[-2:][0] != left.shape[-1] or right.dtype.itemsize == 2:
@@ -63,33 +70,33 @@ def solved(op: linalg.Fallible, a: Traced, b: Traced) -> Value:
 
 
 @implements(np.linalg.solve)
-def solve(a: Traced, b: Traced) -> Traced:
+def solve(a: ArrayLike, b: ArrayLike) -> Tracer:
     return new_array(solved(linalg.Solve(), a, b))
 
 
 @implements(np.linalg.inv)
-def inv(a: Traced) -> Traced:
-    return new_array(*checked(linalg.Inv(), "Singular matrix", _matrices(a)))
+def inv(a: ArrayLike) -> Tracer:
+    return new_array(checked(linalg.Inv(), "Singular matrix", _matrices(a))[0])
 
 
 @implements(np.linalg.cholesky)
-def cholesky(a: Traced, /, *, upper: Any = False) -> Traced:
+def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Tracer:
     x = adjoint(_matrices(a)) if static(upper) else _matrices(a)
     (factor,) = checked(linalg.Cholesky(), "Matrix is not positive definite", x)
     return new_array(adjoint(factor) if static(upper) else factor)
 
 
 @implements(np.linalg.det)
-def det(a: Traced) -> Traced:
+def det(a: ArrayLike) -> Tracer:
     return wrap(apply(linalg.Det(), _matrices(a)))
 
 
 @implements(np.linalg.slogdet)
-def slogdet(a: Traced) -> Traced:
+def slogdet(a: ArrayLike) -> tuple[Tracer, ...]:
     return RESULTS["slogdet"](*map(wrap, apply_many(linalg.Slogdet(), _matrices(a))))
 
 
-def _spectrum(a: Traced, side: str, vectors: bool) -> list[Traced]:
+def _spectrum(a: ArrayLike, side: str, vectors: bool) -> list[Tracer]:
     if side.upper() not in ("L", "U"):
         reject(np.linalg.eigh, traced(a), side)
     op = linalg.Eigh(side.upper() == "L", vectors)
@@ -97,49 +104,56 @@ def _spectrum(a: Traced, side: str, vectors: bool) -> list[Traced]:
 
 
 @implements(np.linalg.eigh)
-def eigh(a: Traced, UPLO: str = "L") -> Traced:
+def eigh(a: ArrayLike, UPLO: str = "L") -> tuple[Tracer, ...]:
     return RESULTS["eigh"](*_spectrum(a, UPLO, vectors=True))
 
 
 @implements(np.linalg.eigvalsh)
-def eigvalsh(a: Traced, UPLO: str = "L") -> Traced:
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Tracer:
     return _spectrum(a, UPLO, vectors=False)[0]
 
 
+def _factors(a: ArrayLike, vectors: bool, full: bool = False) -> list[Tracer]:
+    """The singular values, then `u` and `vh` if `vectors`."""
+    results = checked(linalg.Svd(vectors, full), "SVD did not converge", _matrices(a, square=False))
+    return [new_array(result) for result in results]
+
+
 @implements(np.linalg.svd)
-def svd(a: Traced, full_matrices: Any = True, compute_uv: Any = True, hermitian: Any = False) -> Traced:
+def svd(
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Tracer | tuple[Tracer, ...]:
     only_defaults("svd", hermitian=static(hermitian))
-    op = linalg.Svd(bool(static(compute_uv)), bool(static(full_matrices)))
-    s, *factors = map(new_array, checked(op, "SVD did not converge", _matrices(a, square=False)))
+    s, *factors = _factors(a, bool(static(compute_uv)), bool(static(full_matrices)))
     return RESULTS["svd"](factors[0], s, factors[1]) if factors else s
 
 
 @implements(np.linalg.svdvals)
-def svdvals(x: Traced, /) -> Traced:
-    return svd(x, compute_uv=False)
+def svdvals(x: ArrayLike, /) -> Tracer:
+    return _factors(x, vectors=False)[0]
 
 
 @implements(np.linalg.qr)
-def qr(a: Traced, mode: str = "reduced") -> Traced:
+def qr(a: ArrayLike, mode: str = "reduced") -> Tracer | tuple[Tracer, ...]:
     only_defaults("qr", mode=mode not in ("reduced", "r"))
     q, r = map(new_array, apply_many(linalg.Qr(), _matrices(a, square=False)))
     return r if mode == "r" else RESULTS["qr"](q, r)
 
 
-def _pseudo_inverse(a: Traced, cutoff: Any) -> tuple[Traced, Traced, Traced]:
+def _pseudo_inverse(a: ArrayLike, cutoff: ArrayLike) -> tuple[Tracer, Tracer, Tracer]:
     """Also the singular values, and which of them count."""
-    u, s, vh = svd(a, full_matrices=False)
-    large = s > traced(cutoff)[..., None] * np.max(s, axis=-1, keepdims=True, initial=0)
-    return np.conjugate(vh).mT @ (np.where(large, 1 / s, 0)[..., None] * np.conjugate(u).mT), s, large
+    s, u, vh = _factors(a, vectors=True)
+    large = s > traced(cutoff)[..., None] * tnp.max(s, axis=-1, keepdims=True, initial=0)
+    return tnp.conjugate(vh).mT @ (tnp.where(large, 1 / s, 0)[..., None] * tnp.conjugate(u).mT), s, large
 
 
 @implements(np.linalg.pinv)
-def pinv(a: Traced, rcond: Any = None) -> Traced:
+def pinv(a: ArrayLike, rcond: ArrayLike | None = None) -> Tracer:
     return _pseudo_inverse(a, 1e-15 if rcond is None else rcond)[0]
 
 
 @implements(np.linalg.lstsq)
-def lstsq(a: Traced, b: Traced, rcond: Any = None) -> Traced:
+def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Tracer, Tracer, Tracer, Tracer]:
     a, b = inexact(a), inexact(b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         reject(np.linalg.lstsq, a, b)
@@ -148,38 +162,38 @@ def lstsq(a: Traced, b: Traced, rcond: Any = None) -> Traced:
     a, b = (converted(x, np.result_type(dtype, np.float64)) for x in (a, b))
     inverse, s, large = _pseudo_inverse(a, eps * max(m, n) if rcond is None else eps if rcond < 0 else rcond)
     x, rank = inverse @ b, large.sum(dtype=np.int32)
-    residuals = np.atleast_1d(squared_modulus(b - a @ x).sum(axis=0))[: None if m > n and rank == n else 0]
+    residuals = tnp.atleast_1d(squared_modulus(b - a @ x).sum(axis=0))[: None if m > n and rank == n else 0]
     return converted(x, dtype), converted(residuals, real), rank, converted(s, real)
 
 
 @implements(np.linalg.matrix_rank)
-def matrix_rank(A: Traced, tol: Any = None) -> Traced:
+def matrix_rank(A: ArrayLike, tol: ArrayLike | None = None) -> Tracer | int:
     x = traced(A)
     if x.ndim < 2:
-        return int(np.any(x != 0))
+        return int(tnp.any(x != 0))
     s = svdvals(x)
     if tol is None:
         tol = s.max(axis=-1, initial=0) * (max(x.shape[-2:]) * np.finfo(s.dtype).eps)
-    return np.count_nonzero(s > traced(tol)[..., None], axis=-1)
+    return tnp.count_nonzero(s > traced(tol)[..., None], axis=-1)
 
 
 @implements(np.linalg.matrix_power)
-def matrix_power(a: Traced, n: Any) -> Traced:
+def matrix_power(a: ArrayLike, n: int) -> Tracer:
     x, n = traced(a), static(n)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2] or not isinstance(n, int | np.integer):
         reject(np.linalg.matrix_power, x, n)
     if n == 0:
-        return np.full_like(x, np.eye(x.shape[-1], dtype=x.dtype))
-    square, remaining, result = inv(x) if n < 0 else x, abs(int(n)), None
+        return tnp.full_like(x, np.eye(x.shape[-1], dtype=x.dtype))
+    square, remaining, factors = inv(x) if n < 0 else x, abs(int(n)), []
     while remaining:
         if remaining % 2:
-            result = square if result is None else result @ square
+            factors.append(square)
         square, remaining = square @ square, remaining // 2
-    return result
+    return functools.reduce(operator.matmul, factors)
 
 
-def _vector_norm(x: Traced, order: Any, axes: tuple[int, ...]) -> Traced:
-    if order in (None, 2):
+def _vector_norm(x: Tracer, order: float | None, axes: tuple[int, ...]) -> Tracer:
+    if order is None or order == 2:
         return root(squared_modulus(x).sum(axes, keepdims=True))
     if order in (np.inf, -np.inf):
         return abs(x).max(axes, keepdims=True, initial=0) if order > 0 else abs(x).min(axes, keepdims=True)
@@ -187,50 +201,55 @@ def _vector_norm(x: Traced, order: Any, axes: tuple[int, ...]) -> Traced:
         return (x != 0).sum(axes, x.real.dtype, keepdims=True)
     total = (abs(x) ** order).sum(axes, keepdims=True)
     return converted(
-        np.where(total == 0, 0, total ** (1 / order)) if order > 0 else total ** (1 / order), total.dtype
+        tnp.where(total == 0, 0, total ** (1 / order)) if order > 0 else total ** (1 / order), total.dtype
     )
 
 
-def _matrix_norm(x: Traced, order: Any, rows: int, columns: int) -> Traced:
-    if order in (None, "fro", "f"):
+def _matrix_norm(x: Tracer, order: NormOrder, rows: int, columns: int) -> Tracer:
+    if order is None or (isinstance(order, str) and order != "nuc"):
         return _vector_norm(x, 2, (rows, columns))
-    if order in (2, -2, "nuc"):
-        s = svdvals(np.moveaxis(x, (rows, columns), (-2, -1)))
-        return np.expand_dims(
-            _vector_norm(s, 1 if order == "nuc" else order * np.inf, (s.ndim - 1,))[..., 0], (rows, columns)
+    if isinstance(order, str) or order in (2, -2):
+        s = svdvals(tnp.moveaxis(x, (rows, columns), (-2, -1)))
+        return tnp.expand_dims(
+            _vector_norm(s, 1 if isinstance(order, str) else order * np.inf, (s.ndim - 1,))[..., 0],
+            (rows, columns),
         )
     summed, compared = (rows, columns) if abs(order) == 1 else (columns, rows)
     return _vector_norm(abs(x).sum(summed, keepdims=True), order * np.inf, (compared,))
 
 
-def _finished(result: Traced, axes: tuple[int, ...], keepdims: Any) -> Traced:
-    return result[()] if static(keepdims) else np.squeeze(result, axes)[()]
+def _finished(result: Tracer, axes: tuple[int, ...], keepdims: bool) -> Tracer:
+    return result[()] if static(keepdims) else tnp.squeeze(result, axes)[()]
 
 
 @implements(np.linalg.norm)
-def norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Traced:
+def norm(x: ArrayLike, ord: NormOrder = None, axis: Axes = None, keepdims: bool = False) -> Tracer:
     x, order = inexact(x), static(ord)
     with np.errstate(all="ignore"):
         np.linalg.norm(small_like(x), order, static(axis))
     axes = some_axes(axis, x.ndim)
-    result = _matrix_norm(x, order, axes[0], axes[1]) if len(axes) == 2 else _vector_norm(x, order, axes)
-    return _finished(result, axes, keepdims)
+    if len(axes) == 2:
+        return _finished(_matrix_norm(x, order, axes[0], axes[1]), axes, keepdims)
+    assert not isinstance(order, str)
+    return _finished(_vector_norm(x, order, axes), axes, keepdims)
 
 
 @implements(np.linalg.cond)
-def cond(x: Traced, p: Any = None) -> Traced:
+def cond(x: ArrayLike, p: NormOrder = None) -> Tracer:
     only_defaults("cond", p=static(p) not in (None, 2))
     s = svdvals(x)
-    return np.where(s[..., 0] == 0, np.inf, s[..., 0] / s[..., -1])[()]
+    return tnp.where(s[..., 0] == 0, np.inf, s[..., 0] / s[..., -1])[()]
 
 
 @implements(np.linalg.vector_norm)
-def vector_norm(x: Traced, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Traced:
+def vector_norm(
+    x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float | None = 2
+) -> Tracer:
     x = inexact(x)
     axes = some_axes(axis, x.ndim)
     return _finished(_vector_norm(x, static(ord), axes), axes, keepdims)
 
 
 @implements(np.linalg.matrix_norm)
-def matrix_norm(x: Traced, /, *, keepdims: Any = False, ord: Any = "fro") -> Traced:
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: NormOrder = "fro") -> Tracer:
     return norm(x, ord, (-2, -1), keepdims)

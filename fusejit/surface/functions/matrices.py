@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fusejit import ops
+from fusejit.ir import Value
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
-    Traced,
     dummy_like,
     new_array,
     order_of,
@@ -19,20 +22,22 @@ from fusejit.surface.functions.support import (
     traced,
     written,
 )
+from fusejit.surface.option_types import Ints, OrderLetter
 from fusejit.surface.registry import implements
 from fusejit.tracing.conversion import run_concrete
+from fusejit.tracing.tracer import Tracer
 
 
-def _filled_like(fill: int) -> Callable[..., Traced]:
+def _filled_like(fill: int) -> Callable[..., Tracer]:
     def filled_like(
-        a: Traced,
-        dtype: Any = None,
-        order: Any = "K",
-        subok: Any = True,
-        shape: Any = None,
+        a: ArrayLike,
+        dtype: DTypeLike | None = None,
+        order: OrderLetter = "K",
+        subok: bool = True,
+        shape: Ints | None = None,
         *,
-        device: Any = None,
-    ) -> Traced:
+        device: Literal["cpu"] | None = None,
+    ) -> Tracer:
         x = traced(a)
         shape = x.shape if shape is None else np.broadcast_to(0, static(shape)).shape
         sample = np.empty_like(
@@ -50,22 +55,22 @@ implements(np.ones_like)(_filled_like(1))
 
 @implements(np.full_like)
 def full_like(
-    a: Traced,
-    fill_value: Any,
-    dtype: Any = None,
-    order: Any = "K",
-    subok: Any = True,
-    shape: Any = None,
+    a: ArrayLike,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    order: OrderLetter = "K",
+    subok: bool = True,
+    shape: Ints | None = None,
     *,
-    device: Any = None,
-) -> Traced:
+    device: Literal["cpu"] | None = None,
+) -> Tracer:
     result = zeros_like(a, dtype, order, subok, shape, device=device)
-    np.copyto(result, fill_value, casting="unsafe")
+    tnp.copyto(result, fill_value, casting="unsafe")
     return result
 
 
-def _of_shape_only(function: Callable[..., Any]) -> Callable[..., Any]:
-    def indices(arr: Traced, *args: Any, **options: Any) -> Any:
+def _of_shape_only(function: Callable[..., object]) -> Callable[..., object]:
+    def indices(arr: ArrayLike, *args: object, **options: object) -> object:
         return run_concrete(function, (dummy_like(traced(arr)), *args), options)
 
     return indices
@@ -75,27 +80,27 @@ for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_fr
     implements(_function)(_of_shape_only(_function))
 
 
-def _triangle(keep: Callable[[Any, Any], Any]) -> Callable[..., Traced]:
-    def triangle(m: Traced, k: Any = 0) -> Traced:
+def _triangle(keep: Callable[[Value, Value], Value]) -> Callable[..., Tracer]:
+    def triangle(m: ArrayLike, k: int = 0) -> Tracer:
         x = traced(m)
         if not x.ndim:
             reject(np.tril, x)
         shape = (x.shape[-2:][0], x.shape[-1])
         kept = new_array(keep(ops.positions(shape, 1) - ops.positions(shape, 0), traced(k).value))
-        return np.where(kept, x, np.zeros((), x.dtype))
+        return tnp.where(kept, x, np.zeros((), x.dtype))
 
     return triangle
 
 
-implements(np.tril)(_triangle(np.less_equal))
-implements(np.triu)(_triangle(np.greater_equal))
+implements(np.tril)(_triangle(operator.le))
+implements(np.triu)(_triangle(operator.ge))
 
 
 @implements(np.diag)
-def diag(v: Traced, k: Any = 0) -> Traced:
+def diag(v: ArrayLike, k: int = 0) -> Tracer:
     x, k = traced(v), static(k)
     if x.ndim == 2:
-        return np.diagonal(x, k)
+        return tnp.diagonal(x, k)
     if x.ndim != 1:
         reject(np.diag, x)
     shape = (x.size + abs(k),) * 2
@@ -105,29 +110,34 @@ def diag(v: Traced, k: Any = 0) -> Traced:
 
 
 @implements(np.diagflat)
-def diagflat(v: Traced, k: Any = 0) -> Traced:
-    return diag(np.ravel(traced(v)), k)
+def diagflat(v: ArrayLike, k: int = 0) -> Tracer:
+    return diag(tnp.ravel(traced(v)), k)
 
 
 @implements(np.trace, method="trace")
 def trace(
-    a: Traced, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None, out: Any = None
-) -> Traced:
-    return np.sum(np.diagonal(traced(a), offset, axis1, axis2), -1, dtype, out)
+    a: ArrayLike,
+    offset: int = 0,
+    axis1: int = 0,
+    axis2: int = 1,
+    dtype: DTypeLike | None = None,
+    out: Tracer | None = None,
+) -> Tracer:
+    return tnp.sum(tnp.diagonal(traced(a), offset, axis1, axis2), -1, dtype, out)
 
 
 @implements(np.linalg.trace)
-def trace_of_stack(x: Traced, /, *, offset: Any = 0, dtype: Any = None) -> Traced:
+def trace_of_stack(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tracer:
     return trace(x, offset, -2, -1, dtype)
 
 
 @implements(np.linalg.diagonal)
-def diagonal_of_stack(x: Traced, /, *, offset: Any = 0) -> Traced:
-    return np.diagonal(traced(x), offset, -2, -1)
+def diagonal_of_stack(x: ArrayLike, /, *, offset: int = 0) -> Tracer:
+    return tnp.diagonal(traced(x), offset, -2, -1)
 
 
 @implements(np.fill_diagonal)
-def fill_diagonal(a: Traced, val: Any, wrap: Any = False) -> None:
+def fill_diagonal(a: Tracer, val: ArrayLike, wrap: bool = False) -> None:
     x = written(a)
     if x.ndim < 2 or (x.ndim > 2 and len(set(x.shape)) > 1):
         reject(np.fill_diagonal, x, 0)
@@ -141,16 +151,16 @@ def fill_diagonal(a: Traced, val: Any, wrap: Any = False) -> None:
         return
     marks = np.zeros(x.shape, bool)
     np.fill_diagonal(marks, True, static(wrap))
-    x[marks.nonzero()] = np.resize(values, int(marks.sum()))
+    x[marks.nonzero()] = tnp.resize(values, int(marks.sum()))
 
 
 @implements(np.vander)
-def vander(x: Traced, N: Any = None, increasing: Any = False) -> Traced:
+def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Tracer:
     x = traced(x)
     if x.ndim != 1:
         reject(np.vander, x)
     count = x.size if N is None else static(N)
-    powers = [np.ones_like(x, np.promote_types(x.dtype, int))]
+    powers = [tnp.ones_like(x, np.promote_types(x.dtype, int))]
     while len(powers) < count:
         powers.append(powers[-1] * x)
-    return np.stack(powers if static(increasing) else powers[::-1], axis=1)[:, :count]
+    return tnp.stack(powers if static(increasing) else powers[::-1], axis=1)[:, :count]

@@ -5,17 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import Value
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.assembly import fortran_if_input_is, resized, take_known
-from fusejit.surface.functions.support import Traced, only_defaults, small_like, static, traced
+from fusejit.surface.functions.support import only_defaults, small_like, static, traced
 from fusejit.surface.registry import implements
 from fusejit.tracing.conversion import value_of
-from fusejit.tracing.tracer import wrap
+from fusejit.tracing.tracer import Tracer, wrap
 
 COPYING = ("edge", "reflect", "symmetric", "wrap")
-STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}
+STATISTICS = {"maximum": "max", "minimum": "min", "mean": "mean", "median": "median"}
 
 
 def _copied_side(x: Value, axis: int, widths: tuple[int, int], mode: Any, is_odd: bool) -> Value:
@@ -30,12 +32,12 @@ def _copied_side(x: Value, axis: int, widths: tuple[int, int], mode: Any, is_odd
 
 
 def _statistic(x: Value, axis: int, mode: str) -> Value:
-    result = STATISTICS[mode](wrap(x), axis=axis, keepdims=True)
-    return value_of(np.round(result) if x.dtype.kind in "iu" else result, x.dtype)
+    result = getattr(np, STATISTICS[mode])(wrap(x), axis=axis, keepdims=True)
+    return value_of(tnp.round(result) if x.dtype.kind in "iu" else result, x.dtype)
 
 
 @implements(np.pad)
-def pad(array: Traced, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Traced:
+def pad(array: ArrayLike, pad_width: ArrayLike, mode: Any = "constant", **kwargs: Any) -> Tracer:
     x, pad_width = traced(array), static(pad_width)
     only_defaults(
         "pad",

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.elementwise import operand
-from fusejit.surface.functions.support import Traced, inexact, reject, static, traced
+from fusejit.surface.functions.linalg import lstsq
+from fusejit.surface.functions.support import inexact, reject, static, traced
 from fusejit.surface.registry import implements
+from fusejit.tracing.tracer import Tracer
 
 
 @implements(np.polyval)
-def polyval(p: Traced, x: Traced) -> Traced:
+def polyval(p: ArrayLike, x: ArrayLike) -> Tracer:
     x = traced(x)
-    total = np.zeros_like(x)
+    total = tnp.zeros_like(x)
     for coefficient in traced(p):
         total = total * x + coefficient
     return total
 
 
 @implements(np.polyder)
-def polyder(p: Traced, m: Any = 1) -> Traced:
+def polyder(p: ArrayLike, m: int = 1) -> Tracer:
     p, m = traced(p), int(static(m))
     if m < 0:
         reject(np.polyder, p, m)
@@ -30,14 +32,14 @@ def polyder(p: Traced, m: Any = 1) -> Traced:
     return p
 
 
-def _series(x: Traced, c: Traced, tensor: Any) -> tuple[Traced, list[Traced]]:
+def _series(x: ArrayLike, c: ArrayLike, tensor: bool) -> tuple[Tracer | complex, list[Tracer]]:
     """The points, and the coefficients from the lowest degree up."""
-    x, c = operand(x), inexact(np.atleast_1d(traced(c)))
+    x, c = operand(x), inexact(tnp.atleast_1d(traced(c)))
     return x, list(c[(..., *[None] * np.ndim(x))] if static(tensor) else c)
 
 
 @implements("numpy.polynomial.polynomial.polyval")
-def power_series(x: Traced, c: Traced, tensor: Any = True) -> Traced:
+def power_series(x: ArrayLike, c: ArrayLike, tensor: bool = True) -> Tracer:
     x, coefficients = _series(x, c, tensor)
     total = coefficients.pop() + x * 0
     for coefficient in reversed(coefficients):
@@ -46,7 +48,7 @@ def power_series(x: Traced, c: Traced, tensor: Any = True) -> Traced:
 
 
 @implements("numpy.polynomial.chebyshev.chebval")
-def chebyshev_series(x: Traced, c: Traced, tensor: Any = True) -> Traced:
+def chebyshev_series(x: ArrayLike, c: ArrayLike, tensor: bool = True) -> Tracer:
     """By Clenshaw's recurrence, which folds the top coefficient into the two below it."""
     x, terms = _series(x, c, tensor)
     while len(terms) > 2:
@@ -56,7 +58,7 @@ def chebyshev_series(x: Traced, c: Traced, tensor: Any = True) -> Traced:
 
 
 @implements("numpy.polynomial.legendre.legval")
-def legendre_series(x: Traced, c: Traced, tensor: Any = True) -> Traced:
+def legendre_series(x: ArrayLike, c: ArrayLike, tensor: bool = True) -> Tracer:
     x, terms = _series(x, c, tensor)
     while len(terms) > 2:
         top, n = terms.pop(), len(terms)
@@ -65,13 +67,15 @@ def legendre_series(x: Traced, c: Traced, tensor: Any = True) -> Traced:
 
 
 @implements(np.polyfit)
-def polyfit(x: Traced, y: Traced, deg: Any, rcond: Any = None, *, w: Any = None) -> Traced:
+def polyfit(
+    x: ArrayLike, y: ArrayLike, deg: int, rcond: float | None = None, *, w: ArrayLike | None = None
+) -> Tracer:
     x, y, deg = traced(traced(x) + 0.0), traced(y) + 0.0, int(static(deg))
     if deg < 0 or x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(x) != len(y):
         reject(np.polyfit, x, y, deg)
-    powers = np.vander(x, deg + 1)
+    powers = tnp.vander(x, deg + 1)
     if w is not None:
         powers, y = powers * traced(w)[:, None], (y.T * traced(w)).T
-    scale = np.sqrt((powers * powers).sum(axis=0))
-    scaled = np.linalg.lstsq(powers / scale, y, len(x) * np.finfo(x.dtype).eps if rcond is None else rcond)[0]
+    scale = tnp.sqrt((powers * powers).sum(axis=0))
+    scaled = lstsq(powers / scale, y, len(x) * np.finfo(x.dtype).eps if rcond is None else rcond)[0]
     return (scaled.T / scale).T

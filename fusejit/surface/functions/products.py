@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fusejit import ops
 from fusejit.ir import Value
 from fusejit.ops import matmul as matrices
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
-    Traced,
     deliver,
     new_array,
     one_axis,
@@ -22,8 +24,9 @@ from fusejit.surface.functions.support import (
     static,
     traced,
 )
+from fusejit.surface.option_types import Ints
 from fusejit.surface.registry import implements
-from fusejit.tracing.tracer import wrap
+from fusejit.tracing.tracer import Tracer, wrap
 
 
 def _broadcastable(*shapes: tuple[int, ...]) -> bool:
@@ -31,7 +34,9 @@ def _broadcastable(*shapes: tuple[int, ...]) -> bool:
 
 
 @implements(np.matmul, np.linalg.matmul)
-def matmul(x1: Traced, x2: Traced, /, out: Any = None, *, dtype: Any = None) -> Traced:
+def matmul(
+    x1: ArrayLike, x2: ArrayLike, /, out: Tracer | None = None, *, dtype: DTypeLike | None = None
+) -> Tracer:
     a, b = traced(x1), traced(x2)
     if not (
         a.ndim and b.ndim and a.shape[-1] == b.shape[-2:][0] and _broadcastable(a.shape[:-2], b.shape[:-2])
@@ -47,7 +52,7 @@ def matmul(x1: Traced, x2: Traced, /, out: Any = None, *, dtype: Any = None) -> 
     return deliver(wrap(ops.reshape(product, shape), order=order_of(sample)), out, "same_kind")
 
 
-def _contracted(a: Traced, b: Traced, of_a: tuple[int, ...], of_b: tuple[int, ...]) -> Value:
+def _contracted(a: Tracer, b: Tracer, of_a: tuple[int, ...], of_b: tuple[int, ...]) -> Value:
     dtype = np.dot(np.zeros(1, a.dtype), np.zeros(1, b.dtype)).dtype
     free_a, free_b = ([k for k in range(x.ndim) if k not in axes] for x, axes in ((a, of_a), (b, of_b)))
     rows, columns = [a.shape[k] for k in free_a], [b.shape[k] for k in free_b]
@@ -60,7 +65,7 @@ def _contracted(a: Traced, b: Traced, of_a: tuple[int, ...], of_b: tuple[int, ..
 
 
 @implements(np.dot, method="dot")
-def dot(a: Traced, b: Traced, out: Any = None) -> Traced:
+def dot(a: ArrayLike, b: ArrayLike, out: Tracer | None = None) -> Tracer:
     a, b = traced(a), traced(b)
     if not (a.ndim and b.ndim):
         return deliver(wrap((a * b).value, order=order_of(np.dot(small_like(a), small_like(b)))), out, "no")
@@ -70,7 +75,7 @@ def dot(a: Traced, b: Traced, out: Any = None) -> Traced:
 
 
 @implements(np.inner)
-def inner(a: Traced, b: Traced, /) -> Traced:
+def inner(a: ArrayLike, b: ArrayLike, /) -> Tracer:
     a, b = traced(a), traced(b)
     if not (a.ndim and b.ndim):
         return dot(a, b)
@@ -80,7 +85,7 @@ def inner(a: Traced, b: Traced, /) -> Traced:
 
 
 @implements(np.tensordot, np.linalg.tensordot)
-def tensordot(a: Traced, b: Traced, axes: Any = 2) -> Traced:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: int | tuple[Ints, Ints] = 2) -> Tracer:
     a, b, axes = traced(a), traced(b), static(axes)
     pairs: Any = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     of_a, of_b = some_axes(pairs[0], a.ndim), some_axes(pairs[1], b.ndim)
@@ -89,30 +94,32 @@ def tensordot(a: Traced, b: Traced, axes: Any = 2) -> Traced:
     return new_array(_contracted(a, b, of_a, of_b))
 
 
-def _conjugate(x: Traced) -> Traced:
-    return np.conjugate(x) if x.dtype.kind == "c" else x
+def _conjugate(x: Tracer) -> Tracer:
+    return tnp.conjugate(x) if x.dtype.kind == "c" else x
 
 
 @implements(np.vdot)
-def vdot(a: Traced, b: Traced, /) -> Traced:
-    a, b = np.ravel(traced(a)), np.ravel(traced(b))
+def vdot(a: ArrayLike, b: ArrayLike, /) -> Tracer:
+    a, b = tnp.ravel(traced(a)), tnp.ravel(traced(b))
     return dot(_conjugate(a), b.reshape(a.size))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Traced, x2: Traced, /, out: Any = None, *, axis: Any = -1, keepdims: Any = False) -> Traced:
-    a, b = (np.moveaxis(traced(x), static(axis), -1) for x in (x1, x2))
+def vecdot(
+    x1: ArrayLike, x2: ArrayLike, /, out: Tracer | None = None, *, axis: int = -1, keepdims: bool = False
+) -> Tracer:
+    a, b = (tnp.moveaxis(traced(x), static(axis), -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         reject(np.vecdot, a, b)
     result = matmul(_conjugate(a)[..., None, :], b[..., None])[..., 0, 0]
-    return deliver(np.expand_dims(result, axis) if static(keepdims) else result[()], out, "same_kind")
+    return deliver(tnp.expand_dims(result, axis) if static(keepdims) else result[()], out, "same_kind")
 
 
-def matvec(x1: Traced, x2: Traced, /, out: Any = None) -> Traced:
+def matvec(x1: Tracer, x2: ArrayLike, /, out: Tracer | None = None) -> Tracer:
     return deliver(matmul(x1, traced(x2)[..., :, None])[..., 0], out, "same_kind")
 
 
-def vecmat(x1: Traced, x2: Traced, /, out: Any = None) -> Traced:
+def vecmat(x1: ArrayLike, x2: Tracer, /, out: Tracer | None = None) -> Tracer:
     return deliver(matmul(_conjugate(traced(x1))[..., None, :], x2)[..., 0, :], out, "same_kind")
 
 
@@ -122,19 +129,19 @@ for _function in (matvec, vecmat):
 
 
 @implements(np.linalg.outer)
-def outer_of_vectors(x1: Traced, x2: Traced, /) -> Traced:
+def outer_of_vectors(x1: ArrayLike, x2: ArrayLike, /) -> Tracer:
     if np.ndim(x1) != 1 or np.ndim(x2) != 1:
         reject(np.linalg.outer, traced(x1), traced(x2))
     return outer(x1, x2)
 
 
 @implements(np.outer)
-def outer(a: Traced, b: Traced, out: Any = None) -> Traced:
-    return deliver(np.ravel(traced(a))[:, None] * np.ravel(traced(b)), out, "same_kind")
+def outer(a: ArrayLike, b: ArrayLike, out: Tracer | None = None) -> Tracer:
+    return deliver(tnp.ravel(traced(a))[:, None] * tnp.ravel(traced(b)), out, "same_kind")
 
 
 @implements(np.kron)
-def kron(a: Traced, b: Traced) -> Traced:
+def kron(a: ArrayLike, b: ArrayLike) -> Tracer:
     a, b = traced(a), traced(b)
     ndim = max(a.ndim, b.ndim)
     of_a, of_b = ((1,) * (ndim - x.ndim) + x.shape for x in (a, b))
@@ -145,23 +152,23 @@ def kron(a: Traced, b: Traced) -> Traced:
 
 @implements(np.cross, np.linalg.cross)
 def cross(
-    a: Traced, b: Traced, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None
-) -> Traced:
+    a: ArrayLike, b: ArrayLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Tracer:
     if axis is not None:
         axisa = axisb = axisc = axis
-    a, b = np.moveaxis(traced(a), static(axisa), -1), np.moveaxis(traced(b), static(axisb), -1)
+    a, b = tnp.moveaxis(traced(a), static(axisa), -1), tnp.moveaxis(traced(b), static(axisb), -1)
     # NumPy decides whether vectors of length two are still allowed.
     np.cross(np.zeros(a.shape[-1], a.dtype), np.zeros(b.shape[-1], b.dtype))
     u, v = ([x[..., k] if k < x.shape[-1] else 0 for k in range(3)] for x in (a, b))
     components = [u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))]
     if a.shape[-1] == b.shape[-1] == 2:
         return new_array(traced(components[2]).value)
-    result = new_array(traced(np.stack(components, axis=-1)).value)
-    return np.moveaxis(result, -1, one_axis(axisc, result.ndim))
+    result = new_array(traced(tnp.stack(components, axis=-1)).value)
+    return tnp.moveaxis(result, -1, one_axis(axisc, result.ndim))
 
 
 @implements(np.linalg.multi_dot)
-def multi_dot(arrays: Any, *, out: Any = None) -> Traced:
+def multi_dot(arrays: Iterable[ArrayLike], *, out: Tracer | None = None) -> Tracer:
     factors = [traced(x) for x in arrays]
     if len(factors) < 2 or (len(factors) > 2 and any(x.ndim != 2 for x in factors[1:-1])):
         reject(np.linalg.multi_dot, factors)

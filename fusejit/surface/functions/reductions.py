@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fusejit import ops
 from fusejit.ir import DType, Value
 from fusejit.ops.cumulative import cumulative
 from fusejit.ops.reductions import KINDS
 from fusejit.ops.views import inverse
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
-    Traced,
     along,
     deliver,
     like,
@@ -27,16 +28,23 @@ from fusejit.surface.functions.support import (
     static,
     traced,
 )
+from fusejit.surface.option_types import Axes
 from fusejit.surface.registry import hook, implements
 from fusejit.tracing.conversion import result_order, value_of
-from fusejit.tracing.tracer import Kind, wrap
+from fusejit.tracing.tracer import Kind, Tracer, wrap
 
-ON_BOOLS = {np.logical_and: np.minimum, np.logical_or: np.maximum, np.logical_xor: np.bitwise_xor}
+ON_BOOLS: dict[np.ufunc, np.ufunc] = {
+    np.logical_and: np.minimum,
+    np.logical_or: np.maximum,
+    np.logical_xor: np.bitwise_xor,
+}
 ASSOCIATIVE = {*KINDS, "logaddexp", "logaddexp2", "hypot", "gcd", "lcm"}
 
 
-def _loop_dtype(ufunc: np.ufunc, x: Traced, dtype: Any, out: Any) -> Any:
-    target = out[0] if type(out) is tuple else out
+def _loop_dtype(
+    ufunc: np.ufunc, x: Tracer, dtype: DTypeLike | None, out: Tracer | tuple[Tracer] | None
+) -> DTypeLike | None:
+    target = out[0] if isinstance(out, tuple) else out
     if dtype is not None or target is None:
         return dtype
     return ufunc.resolve_dtypes((target.dtype, x.dtype, None), reduction=True, casting="unsafe")[0]
@@ -94,16 +102,16 @@ def _fold(ufunc: np.ufunc, x: Value, axes: list[int], start: Value | None, mask:
 @hook("reduce")
 def reduce(
     ufunc: np.ufunc,
-    array: Traced,
-    axis: Any = 0,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Traced:
+    array: ArrayLike,
+    axis: Axes = 0,
+    dtype: DTypeLike | None = None,
+    out: Tracer | tuple[Tracer] | None = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike = True,
+) -> Tracer:
     x, axis = traced(array), static(axis)
-    mask = None if where is True else traced(np.broadcast_to(traced(where), x.shape))
+    mask = None if where is True else traced(tnp.broadcast_to(traced(where), x.shape))
     options: dict[str, Any] = {} if initial is None else {"initial": 0}
     with np.errstate(all="ignore"):
         sample = ufunc.reduce(
@@ -115,7 +123,7 @@ def reduce(
             **options,
         )
     dtype, axes = sample.dtype, some_axes(axis, x.ndim) if x.ndim else ()
-    ufunc = ON_BOOLS.get(ufunc, ufunc)  # type: ignore[call-overload, unused-ignore]
+    ufunc = ON_BOOLS.get(ufunc, ufunc)
     if initial is None and not _kernels_reduce(ufunc, dtype):
         initial = ufunc.identity
 
@@ -135,12 +143,18 @@ def reduce(
 
 
 @hook("accumulate")
-def accumulate(ufunc: np.ufunc, array: Traced, axis: Any = 0, dtype: Any = None, out: Any = None) -> Traced:
+def accumulate(
+    ufunc: np.ufunc,
+    array: ArrayLike,
+    axis: int = 0,
+    dtype: DTypeLike | None = None,
+    out: Tracer | tuple[Tracer] | None = None,
+) -> Tracer:
     x = traced(array)
     with np.errstate(all="ignore"):
         sample = ufunc.accumulate(small_like(x), static(axis), _loop_dtype(ufunc, x, dtype, out))
     value, axis = ops.cast(x.value, sample.dtype), one_axis(axis or 0, x.ndim)
-    ufunc = ON_BOOLS.get(ufunc, ufunc)  # type: ignore[call-overload, unused-ignore]
+    ufunc = ON_BOOLS.get(ufunc, ufunc)
     if ufunc.__name__ in ASSOCIATIVE and (value.dtype.kind != "c" or ufunc in (np.add, np.multiply)):
         value = cumulative(ufunc, value, axis)
     elif value.size:
@@ -152,87 +166,100 @@ def accumulate(ufunc: np.ufunc, array: Traced, axis: Any = 0, dtype: Any = None,
 
 @hook("reduceat")
 def reduceat(
-    ufunc: np.ufunc, array: Traced, indices: Any, axis: Any = 0, dtype: Any = None, out: Any = None
-) -> Traced:
+    ufunc: np.ufunc,
+    array: ArrayLike,
+    indices: ArrayLike,
+    axis: int = 0,
+    dtype: DTypeLike | None = None,
+    out: Tracer | tuple[Tracer] | None = None,
+) -> Tracer:
     x, starts = traced(array), np.asarray(static(indices)).tolist()
     axis = one_axis(axis, x.ndim)
     if not starts or not all(0 <= start < x.shape[axis] for start in starts):
         reject(ufunc.reduceat, x, starts, axis)
     spans = [slice(a, max(b, a + 1)) for a, b in zip(starts, [*starts[1:], x.shape[axis]], strict=True)]
     totals = [reduce(ufunc, x[along(axis, span)], axis, dtype, keepdims=True) for span in spans]
-    return deliver(np.concatenate(totals, axis), out)
+    return deliver(tnp.concatenate(totals, axis), out)
 
 
 @hook("outer")
-def outer(ufunc: np.ufunc, a: Traced, b: Traced, **options: Any) -> Traced:
+def outer(ufunc: np.ufunc, a: ArrayLike, b: ArrayLike, **options: Any) -> Tracer:
     a, b = traced(a), traced(b)
-    return ufunc(a[(..., *[None] * b.ndim)], b, **options)
+    table: Tracer = ufunc(a[(..., *[None] * b.ndim)], b, **options)
+    return table
 
 
-def _total(ufunc: np.ufunc) -> Callable[..., Traced]:
+def _total(ufunc: np.ufunc) -> Callable[..., Tracer]:
     def total(
-        a: Traced,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        keepdims: Any = False,
-        initial: Any = None,
-        where: Any = True,
-    ) -> Traced:
+        a: ArrayLike,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        out: Tracer | None = None,
+        keepdims: bool = False,
+        initial: ArrayLike | None = None,
+        where: ArrayLike = True,
+    ) -> Tracer:
         return reduce(ufunc, a, axis, dtype, out, keepdims, initial, where)
 
     return total
 
 
-def _extreme(ufunc: np.ufunc) -> Callable[..., Traced]:
+def _extreme(ufunc: np.ufunc) -> Callable[..., Tracer]:
     def extreme(
-        a: Traced,
-        axis: Any = None,
-        out: Any = None,
-        keepdims: Any = False,
-        initial: Any = None,
-        where: Any = True,
-    ) -> Traced:
+        a: ArrayLike,
+        axis: Axes = None,
+        out: Tracer | None = None,
+        keepdims: bool = False,
+        initial: ArrayLike | None = None,
+        where: ArrayLike = True,
+    ) -> Tracer:
         return reduce(ufunc, a, axis, None, out, keepdims, initial, where)
 
     return extreme
 
 
-def _truth(ufunc: np.ufunc) -> Callable[..., Traced]:
+def _truth(ufunc: np.ufunc) -> Callable[..., Tracer]:
     def truth(
-        a: Traced, axis: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
-    ) -> Traced:
+        a: ArrayLike,
+        axis: Axes = None,
+        out: Tracer | None = None,
+        keepdims: bool = False,
+        *,
+        where: ArrayLike = True,
+    ) -> Tracer:
         return reduce(ufunc, a, axis, bool, out, keepdims, where=where)
 
     return truth
 
 
-def without_nan(a: Traced, fill: float) -> Traced:
+def without_nan(a: ArrayLike, fill: float) -> Tracer:
     x = traced(a)
     if not ops.is_differentiable(x.dtype):
         return x
     return like(ops.where(ops.ufuncs.isnan(x.value), fill, x.value), x)
 
 
-def _skipping_nan(function: Callable[..., Traced], fill: float) -> Callable[..., Traced]:
-    def skipping(a: Traced, *args: Any, **options: Any) -> Traced:
+def _skipping_nan(function: Callable[..., Tracer], fill: float) -> Callable[..., Tracer]:
+    def skipping(a: ArrayLike, *args: object, **options: object) -> Tracer:
         return function(without_nan(a, fill), *args, **options)
 
     return skipping
 
 
-def _position(ufunc: np.ufunc, nan_fill: float | None = None) -> Callable[..., Traced]:
-    def position(a: Traced, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Traced:
+def _position(ufunc: np.ufunc, nan_fill: float | None = None) -> Callable[..., Tracer]:
+    def position(
+        a: ArrayLike, axis: int | None = None, out: Tracer | None = None, *, keepdims: bool = False
+    ) -> Tracer:
         x = traced(a)
         axes = range(x.ndim) if axis is None or not x.ndim else [one_axis(axis, x.ndim)]
         if any(x.shape[k] == 0 for k in axes):
             raise ValueError(f"attempt to get arg{ufunc.__name__[:3]} of an empty sequence")
         if nan_fill is not None:
-            require(np.any(~np.isnan(x), tuple(axes)), ValueError, "All-NaN slice encountered")
+            require(tnp.any(~tnp.isnan(x), tuple(axes)), ValueError, "All-NaN slice encountered")
             x = without_nan(x, nan_fill)
         found = x == reduce(ufunc, x, tuple(axes), keepdims=True)
         if ops.is_differentiable(x.dtype):
-            found = found | np.isnan(x)
+            found = found | tnp.isnan(x)
         index = ops.const(0, np.int64, x.shape)
         for k in axes:
             index = (
@@ -243,10 +270,12 @@ def _position(ufunc: np.ufunc, nan_fill: float | None = None) -> Callable[..., T
     return position
 
 
-def _running(ufunc: np.ufunc) -> Callable[..., Traced]:
-    def running(a: Traced, axis: Any = None, dtype: Any = None, out: Any = None) -> Traced:
+def _running(ufunc: np.ufunc) -> Callable[..., Tracer]:
+    def running(
+        a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: Tracer | None = None
+    ) -> Tracer:
         x = traced(a)
-        return accumulate(ufunc, np.ravel(x) if axis is None or not x.ndim else x, axis or 0, dtype, out)
+        return accumulate(ufunc, tnp.ravel(x) if axis is None or not x.ndim else x, axis or 0, dtype, out)
 
     return running
 
@@ -271,16 +300,22 @@ implements(np.nancumsum)(_skipping_nan(_running(np.add), 0))
 implements(np.nancumprod)(_skipping_nan(_running(np.multiply), 1))
 
 
-def _running_with_start(ufunc: np.ufunc) -> Callable[..., Traced]:
+def _running_with_start(ufunc: np.ufunc) -> Callable[..., Tracer]:
     def running(
-        x: Traced, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: Any = False
-    ) -> Traced:
-        x = np.atleast_1d(traced(x))
+        x: ArrayLike,
+        /,
+        *,
+        axis: int | None = None,
+        dtype: DTypeLike | None = None,
+        out: Tracer | None = None,
+        include_initial: bool = False,
+    ) -> Tracer:
+        x = tnp.atleast_1d(traced(x))
         if axis is None and x.ndim > 1:
             raise ValueError("For arrays which have more than one dimension ``axis`` argument is required.")
         totals, axis = accumulate(ufunc, x, axis or 0, dtype), one_axis(axis or 0, x.ndim)
         if static(include_initial):
-            totals = np.pad(
+            totals = tnp.pad(
                 totals, [(int(k == axis), 0) for k in range(x.ndim)], constant_values=ufunc.identity
             )
         return deliver(totals, out)
@@ -294,7 +329,7 @@ if hasattr(np, "cumulative_sum"):  # since NumPy 2.1
 
 
 @implements(np.count_nonzero)
-def count_nonzero(a: Traced, axis: Any = None, *, keepdims: Any = False) -> Traced:
+def count_nonzero(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Tracer:
     count = reduce(np.add, traced(a).astype(bool), axis, np.intp, keepdims=keepdims)
     is_python_int = (
         type(np.count_nonzero(small_like(traced(a)), static(axis), keepdims=static(keepdims))) is int
@@ -303,6 +338,6 @@ def count_nonzero(a: Traced, axis: Any = None, *, keepdims: Any = False) -> Trac
 
 
 @implements(np.ptp)
-def ptp(a: Traced, axis: Any = None, out: Any = None, keepdims: Any = False) -> Traced:
+def ptp(a: ArrayLike, axis: Axes = None, out: Tracer | None = None, keepdims: bool = False) -> Tracer:
     high, low = (reduce(ufunc, a, axis, keepdims=keepdims) for ufunc in (np.maximum, np.minimum))
     return deliver(high - low, out)

@@ -8,17 +8,18 @@ from __future__ import annotations
 import math
 import sys
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import apply
 from fusejit.ops.linalg import Expm, SolveTriangular
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions import linalg
+from fusejit.surface.functions.axes import sliding_window_view
 from fusejit.surface.functions.statistics import root
 from fusejit.surface.functions.support import (
-    Traced,
     converted,
     inexact,
     new_array,
@@ -29,70 +30,77 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.registry import implements
 from fusejit.tracing.trace import refuse
+from fusejit.tracing.tracer import Tracer
 
 
-def _finite(a: Traced, check_finite: Any) -> Traced:
+def _finite(a: ArrayLike, check_finite: bool) -> Tracer:
     x = traced(a)
     if x.ndim > 2 or x.dtype.itemsize < 4:
         raise refuse(
             "scipy.linalg is compiled only for single matrices of 32 bits or more.", "Use np.linalg."
         )
     if static(check_finite):
-        require(np.isfinite(x), ValueError, "array must not contain infs or NaNs")
+        require(tnp.isfinite(x), ValueError, "array must not contain infs or NaNs")
     return inexact(x)
 
 
-def _square(a: Traced, check_finite: Any) -> Traced:
+def _square(a: ArrayLike, check_finite: bool) -> Tracer:
     x = _finite(a, check_finite)
     if x.ndim != 2 or x.shape[0] != x.shape[1]:
         raise ValueError(f"expected a square matrix, not an array of shape {x.shape}")
     return x
 
 
-def _laid_out(x: Traced, function: str, *sample: Any) -> Traced:
+def _laid_out(x: Tracer, function: str, *sample: object) -> Tracer:
     """In the memory order that this version of SciPy gives."""
     result = getattr(sys.modules["scipy.linalg"], function)(*sample)
     return x.copy("C" if result.flags.c_contiguous else "F")
 
 
 @implements("scipy.linalg.cholesky")
-def cholesky(a: Traced, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+def cholesky(
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Tracer:
     factor = linalg.cholesky(_square(a, check_finite), upper=not static(lower))
     return _laid_out(factor, "cholesky", np.eye(2))
 
 
 @implements("scipy.linalg.cho_factor")
-def cho_factor(a: Traced, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+def cho_factor(
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Tracer, bool]:
     """The other triangle, which SciPy leaves unspecified, is the input's."""
     factor, lower = cholesky(a, lower, check_finite=check_finite), static(lower)
-    rest = np.triu(traced(a), 1) if lower else np.tril(traced(a), -1)
+    rest = tnp.triu(traced(a), 1) if lower else tnp.tril(traced(a), -1)
     return _laid_out(factor + rest.astype(factor.dtype), "cholesky", np.eye(2)), lower
 
 
 @implements("scipy.linalg.solve_triangular")
 def solve_triangular(
-    a: Traced,
-    b: Traced,
-    trans: Any = 0,
-    lower: Any = False,
-    unit_diagonal: Any = False,
-    overwrite_b: Any = False,
-    check_finite: Any = True,
-) -> Traced:
+    a: ArrayLike,
+    b: ArrayLike,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Tracer:
     x, trans, lower = _square(a, check_finite), static(trans), bool(static(lower))
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
     if trans not in (0, "N"):
-        x, lower = (x if trans in (1, "T") else np.conjugate(x)).T, not lower
+        x, lower = (x if trans in (1, "T") else tnp.conjugate(x)).T, not lower
     if static(unit_diagonal):
         x = x.copy()
-        np.fill_diagonal(x, 1)
+        tnp.fill_diagonal(x, 1)
     result = new_array(linalg.solved(SolveTriangular(lower), x, _finite(b, check_finite)))
     return _laid_out(result, "solve_triangular", np.eye(2), np.eye(2))
 
 
 @implements("scipy.linalg.cho_solve")
-def cho_solve(c_and_lower: Any, b: Traced, overwrite_b: Any = False, check_finite: Any = True) -> Traced:
+def cho_solve(
+    c_and_lower: tuple[ArrayLike, bool], b: ArrayLike, overwrite_b: bool = False, check_finite: bool = True
+) -> Tracer:
     factor, lower = c_and_lower
     first, second = ("N", "C") if static(lower) else ("C", "N")
     halfway = solve_triangular(factor, b, first, lower, check_finite=check_finite)
@@ -102,14 +110,14 @@ def cho_solve(c_and_lower: Any, b: Traced, overwrite_b: Any = False, check_finit
 
 @implements("scipy.linalg.solve")
 def solve(
-    a: Traced,
-    b: Traced,
-    lower: Any = False,
-    overwrite_a: Any = False,
-    overwrite_b: Any = False,
-    check_finite: Any = True,
-    assume_a: Any = None,
-) -> Traced:
+    a: ArrayLike,
+    b: ArrayLike,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    assume_a: str | None = None,
+) -> Tracer:
     if assume_a in ("pos", "positive definite"):
         return cho_solve(
             (cholesky(a, lower, check_finite=check_finite), lower), b, check_finite=check_finite
@@ -119,18 +127,18 @@ def solve(
 
 
 @implements("scipy.linalg.inv")
-def inv(a: Traced, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+def inv(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
     return linalg.inv(_square(a, check_finite))
 
 
 @implements("scipy.linalg.det")
-def det(a: Traced, overwrite_a: Any = False, check_finite: Any = True) -> Traced:
+def det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
     x = _square(a, check_finite)
     return converted(linalg.det(x), np.result_type(x.dtype, np.float64))
 
 
 @implements("scipy.linalg.expm")
-def expm(A: Traced) -> Traced:
+def expm(A: ArrayLike) -> Tracer:
     x = _finite(A, check_finite=False)
     if x.ndim != 2 or x.shape[0] != x.shape[1]:
         raise refuse("scipy.linalg.expm is compiled only for a square matrix.")
@@ -138,8 +146,8 @@ def expm(A: Traced) -> Traced:
 
 
 @implements("scipy.linalg.block_diag")
-def block_diag(*arrs: Traced) -> Traced:
-    blocks = [np.atleast_2d(traced(x)) for x in arrs]
+def block_diag(*arrs: ArrayLike) -> Tracer:
+    blocks = [tnp.atleast_2d(traced(x)) for x in arrs]
     if any(x.ndim > 2 for x in blocks):
         raise refuse("scipy.linalg.block_diag is compiled only for single matrices.")
     corners = np.cumsum([(0, 0), *[x.shape for x in blocks]], axis=0).tolist()
@@ -150,16 +158,16 @@ def block_diag(*arrs: Traced) -> Traced:
 
 
 @implements("scipy.linalg.toeplitz")
-def toeplitz(c: Traced, r: Any = None) -> Traced:
+def toeplitz(c: ArrayLike, r: ArrayLike | None = None) -> Tracer:
     column = traced(c)
     row = column.conj() if r is None else traced(r)
     if column.ndim != 1 or row.ndim != 1 or not (column.size and row.size):
         raise refuse("scipy.linalg.toeplitz is compiled only for vectors.")
-    diagonals = np.concatenate([column[::-1], row[1:]])
-    return np.lib.stride_tricks.sliding_window_view(diagonals, row.size)[::-1].copy()
+    diagonals = tnp.concatenate([column[::-1], row[1:]])
+    return sliding_window_view(diagonals, row.size)[::-1].copy()
 
 
-def _distances(differences: Traced, metric: Any) -> Traced:
+def _distances(differences: Tracer, metric: str) -> Tracer:
     only_defaults(
         "cdist or pdist", metric=metric not in ("euclidean", "sqeuclidean", "cityblock", "chebyshev")
     )
@@ -169,14 +177,14 @@ def _distances(differences: Traced, metric: Any) -> Traced:
     return root(squares) if metric == "euclidean" else squares
 
 
-def _points(x: Traced) -> Traced:
+def _points(x: ArrayLike) -> Tracer:
     if traced(x).ndim != 2:
         raise ValueError("the points must be given as a 2-dimensional array.")
     return converted(traced(x), np.float64)
 
 
 @implements("scipy.spatial.distance.cdist")
-def cdist(XA: Traced, XB: Traced, metric: Any = "euclidean") -> Traced:
+def cdist(XA: ArrayLike, XB: ArrayLike, metric: str = "euclidean") -> Tracer:
     a, b = _points(XA), _points(XB)
     if a.shape[1] != b.shape[1]:
         raise ValueError("XA and XB must have the same number of columns (i.e. feature dimension.)")
@@ -184,10 +192,10 @@ def cdist(XA: Traced, XB: Traced, metric: Any = "euclidean") -> Traced:
 
 
 @implements("scipy.spatial.distance.squareform")
-def squareform(X: Traced) -> Traced:
+def squareform(X: ArrayLike) -> Tracer:
     x = traced(X)
     if x.ndim == 2 and len(x) == x.shape[1]:
-        is_valid = (x == x.T).all() & (np.diagonal(x) == 0).all()
+        is_valid = (x == x.T).all() & (tnp.diagonal(x) == 0).all()
         require(is_valid, ValueError, "a distance matrix must be symmetric, with a zero diagonal.")
         return x[np.triu_indices(len(x), 1)]
     side = math.isqrt(2 * x.size) + 1
@@ -195,11 +203,11 @@ def squareform(X: Traced) -> Traced:
         raise ValueError(f"an array of shape {x.shape} is neither a distance matrix nor its condensed form.")
     places = np.zeros((side, side), np.intp)
     places[np.triu_indices(side, 1)] = np.arange(1, x.size + 1)
-    return np.pad(x, (1, 0))[places + places.T]
+    return tnp.pad(x, (1, 0))[places + places.T]
 
 
 @implements("scipy.spatial.distance.pdist")
-def pdist(X: Traced, metric: Any = "euclidean") -> Traced:
+def pdist(X: ArrayLike, metric: str = "euclidean") -> Tracer:
     x = _points(X)
     first, second = np.triu_indices(len(x), 1)
     return _distances(x[first] - x[second], metric)

@@ -7,9 +7,9 @@ assignment applies the mask. Any other use settles it into an ordinary array, un
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,8 @@ from fusejit.ops.cumulative import cumulative
 from fusejit.ops.sorting import indices_along
 from fusejit.ops.sources import INDEX
 from fusejit.surface import registry
-from fusejit.surface.functions.support import Traced, new_array, require, some_axes, static
+from fusejit.surface import traced_numpy as tnp
+from fusejit.surface.functions.support import new_array, require, some_axes, static
 from fusejit.tracing import conversion
 from fusejit.tracing.layout import copy_order
 from fusejit.tracing.trace import active_trace
@@ -33,11 +34,14 @@ REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, *EXTREME
 REDUCTIONS |= {np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd}
 # An element that is left out counts for as much as a zero.
 ZERO_BLIND = {np.linalg.norm, np.count_nonzero}
-METHODS: dict[str, Any] = {
-    function.__name__: function
+METHODS = {
+    function.__name__
     for function in (*REDUCTIONS, np.clip, np.round)
     if hasattr(np.ndarray, function.__name__)
 }
+
+
+T = TypeVar("T")
 
 
 def count_of(mask: Value) -> Value:
@@ -88,7 +92,9 @@ class Selection(Tracer):
 
     __slots__ = ("axis", "base", "is_settled", "mask", "whole")
 
-    def __init__(self, whole: Traced, mask: Value, axis: int, base: Any = None) -> None:
+    def __init__(
+        self, whole: Tracer, mask: Value, axis: int, base: tuple[Selection, object] | None = None
+    ) -> None:
         self.whole, self.mask, self.axis = whole, mask, axis
         self.base = base  # for a view: the selection that it is of, and the key
         self._dtype, self.kind, self.is_settled = whole.dtype, Kind.ARRAY, False
@@ -106,7 +112,7 @@ class Selection(Tracer):
         return not self.is_settled and (self.base is None or self.base[0].is_lazy)
 
     @property
-    def spread_mask(self) -> Traced:
+    def spread_mask(self) -> Tracer:
         return new_array(lying_along(self.mask, self.axis, self.ndim))
 
     def _settle(self) -> None:
@@ -126,12 +132,12 @@ class Selection(Tracer):
             self._settle()
             return getattr(self, name)
         if self.is_lazy and name in METHODS:
-            return partial(METHODS[name], self)
+            return partial(getattr(np, name), self)
         if self.is_lazy and name in ("astype", "copy"):
             return lambda *args, **options: self._after(getattr(self.whole, name)(*args, **options))
         return super().__getattr__(name)
 
-    def _after(self, result: Traced) -> Traced:
+    def _after(self, result: Tracer) -> Tracer:
         """The selection that is `result`, made by elementwise work on the whole."""
         return (
             self
@@ -139,7 +145,7 @@ class Selection(Tracer):
             else Selection(result, self.mask, result.ndim - self.ndim + self.axis)
         )
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Tracer:
         entries = key if type(key) is tuple else (key,)
         first = entries[0] if entries else None
         keeps_rows = type(first) is slice and all(
@@ -150,7 +156,7 @@ class Selection(Tracer):
             return Selection(self.whole[key], self.mask, 0, (self, key))
         return super().__getitem__(key)
 
-    def lines_up_with(self, other: Any) -> bool:
+    def lines_up_with(self, other: object) -> bool:
         """Whether `other` broadcasts against the whole as it would against the selection."""
         from_end = self.ndim - self.axis
         if is_lazy(other):
@@ -159,27 +165,27 @@ class Selection(Tracer):
         return len(shape) < from_end or shape[-from_end] == 1
 
 
-def is_lazy(x: Any) -> bool:
+def is_lazy(x: object) -> TypeGuard[Selection]:
     return type(x) is Selection and x.is_lazy
 
 
-def whole_of(x: Any) -> Any:
+def whole_of(x: T) -> T | Tracer:
     return x.whole if is_lazy(x) else x
 
 
-def _product(a: Any, b: Any) -> Any:
+def _product(a: object, b: object) -> object:
     """`a @ b`, of vectors and matrices."""
     if not is_lazy(a) or a.axis or a.ndim > 2:
         return NotImplemented
-    if a.ndim == 2 and not is_lazy(b) and np.ndim(b) in (1, 2):
+    if a.ndim == 2 and not is_lazy(b) and len(conversion.shape_of(b)) in (1, 2):
         return Selection(a.whole @ b, a.mask, 0)
     if a.ndim == 1 and is_lazy(b) and b.ndim == 1 and a.lines_up_with(b):
-        return np.sum(terms := a * b, dtype=terms.dtype)
+        return tnp.sum(terms := a * b, dtype=terms.dtype)
     return NotImplemented
 
 
 @registry.hook("lazy_ufunc")
-def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _call_ufunc(ufunc: np.ufunc, inputs: Sequence[object], options: dict[str, Any]) -> object:
     """A ufunc's plain call. NotImplemented if no operand is a lazy selection, or if they must settle."""
     if Selection not in map(type, inputs):
         return NotImplemented
@@ -192,7 +198,7 @@ def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], options: dict[str, Any
         return NotImplemented
     operands = list(map(whole_of, inputs))
     if ufunc is np.power and is_lazy(inputs[1]) and inputs[1].dtype.kind == "i":
-        operands[1] = np.where(inputs[1].spread_mask, operands[1], 0)  # a negative one would raise
+        operands[1] = tnp.where(inputs[1].spread_mask, operands[1], 0)  # a negative one would raise
     if outs:
         ufunc(*operands, **options | {"out": tuple(map(whole_of, outs))})
         return outs if len(outs) > 1 else outs[0]
@@ -201,7 +207,9 @@ def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], options: dict[str, Any
 
 
 @registry.hook("lazy_function")
-def _call_function(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _call_function(
+    function: Callable[..., Tracer], args: Sequence[object], options: dict[str, object]
+) -> object:
     """As `_call_ufunc`, for a NumPy function."""
     operands = (*args, *options.values())
     chosen = next(filter(is_lazy, operands), None)
@@ -210,11 +218,11 @@ def _call_function(function: Callable[..., Any], args: tuple[Any, ...], options:
     if function is np.dot and len(operands) == 2:
         return _product(*operands)
     if function not in ELEMENTWISE | REDUCTIONS | ZERO_BLIND or len(args) < (
-        3 if function is np.where else 1
+        3 if function is tnp.where else 1
     ):
         return NotImplemented
     try:
-        given = inspect.signature(registry.find(function)).bind(*args, **options).arguments  # type: ignore[arg-type, unused-ignore]
+        given = inspect.signature(registry.FUNCTIONS[function]).bind(*args, **options).arguments
     except TypeError:
         return NotImplemented
     if any(given.get(option) is not None for option in ("out", "shape", "where", "mean")):
@@ -226,7 +234,7 @@ def _call_function(function: Callable[..., Any], args: tuple[Any, ...], options:
     return chosen._after(function(*map(whole_of, args), **{k: whole_of(x) for k, x in options.items()}))
 
 
-def _reduced(function: Callable[..., Any], chosen: Selection, given: dict[str, Any]) -> Any:
+def _reduced(function: Callable[..., Tracer], chosen: Selection, given: dict[str, Any]) -> object:
     options = dict(list(given.items())[1:])
     axes, whole = some_axes(options.get("axis"), chosen.ndim), chosen.whole
     if chosen.axis not in axes:

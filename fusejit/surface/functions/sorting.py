@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import apply
 from fusejit.ops.sorting import Argsort, Partition, Sort, search_sorted
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
-    Traced,
     like,
     new_array,
     one_axis,
@@ -22,20 +23,33 @@ from fusejit.surface.functions.support import (
     traced,
     written,
 )
+from fusejit.surface.option_types import Ints, Side, SortKind
 from fusejit.surface.registry import implements
 from fusejit.tracing.trace import active_trace
-from fusejit.tracing.tracer import wrap
+from fusejit.tracing.tracer import Tracer, wrap
 
 
 @implements(np.sort)
-def sort(a: Traced, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Traced:
+def sort(
+    a: ArrayLike,
+    axis: int | None = -1,
+    kind: SortKind | None = None,
+    order: str | None = None,
+    *,
+    stable: bool | None = None,
+) -> Tracer:
     x, axis = (traced(a).ravel(), 0) if axis is None else (traced(a), static(axis))
     np.sort(small_like(x), axis, kind, order, stable=stable)
     return like(apply(Sort(one_axis(axis, x.ndim), "stable" if stable else kind or "quicksort"), x.value), x)
 
 
 def sort_in_place(
-    a: Traced, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+    a: Tracer,
+    axis: int = -1,
+    kind: SortKind | None = None,
+    order: str | None = None,
+    *,
+    stable: bool | None = None,
 ) -> None:
     written(a).write(sort(a, one_axis(axis, a.ndim), kind, order, stable=stable).value)
 
@@ -44,7 +58,14 @@ implements(method="sort")(sort_in_place)
 
 
 @implements(np.argsort, method="argsort")
-def argsort(a: Traced, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Traced:
+def argsort(
+    a: ArrayLike,
+    axis: int | None = -1,
+    kind: SortKind | None = None,
+    order: str | None = None,
+    *,
+    stable: bool | None = None,
+) -> Tracer:
     x = traced(a)
     x, axis = (x.ravel(), 0) if axis is None or not x.ndim else (x, static(axis))
     np.argsort(small_like(x), axis, kind, order, stable=stable)
@@ -53,7 +74,7 @@ def argsort(a: Traced, axis: Any = -1, kind: Any = None, order: Any = None, *, s
     )
 
 
-def _partitioned(a: Traced, kth: Any, axis: Any, values: bool) -> Traced:
+def _partitioned(a: ArrayLike, kth: Ints, axis: int | None, values: bool) -> Tracer:
     x = traced(a)
     x, axis = (x.ravel(), 0) if axis is None else (x, one_axis(axis, x.ndim))
     np.partition(np.zeros(x.shape[axis], bool), static(kth))
@@ -62,28 +83,30 @@ def _partitioned(a: Traced, kth: Any, axis: Any, values: bool) -> Traced:
 
 
 @implements(np.partition)
-def partition(a: Traced, kth: Any, axis: Any = -1) -> Traced:
+def partition(a: ArrayLike, kth: Ints, axis: int | None = -1) -> Tracer:
     return _partitioned(a, kth, axis, values=True)
 
 
 @implements(np.argpartition, method="argpartition")
-def argpartition(a: Traced, kth: Any, axis: Any = -1) -> Traced:
+def argpartition(a: ArrayLike, kth: Ints, axis: int | None = -1) -> Tracer:
     return _partitioned(a, kth, axis, values=False)
 
 
 @implements(np.lexsort)
-def lexsort(keys: Any, axis: Any = -1) -> Traced:
+def lexsort(keys: Iterable[ArrayLike], axis: int | None = -1) -> Tracer:
     first, *others = map(traced, keys)
     if any(key.shape != first.shape for key in others):
         raise ValueError("all keys need to be the same shape")
     order = argsort(first, axis, "stable")
     for key in others:
-        order = np.take_along_axis(order, argsort(np.take_along_axis(key, order, axis), axis, "stable"), axis)
+        order = tnp.take_along_axis(
+            order, argsort(tnp.take_along_axis(key, order, axis), axis, "stable"), axis
+        )
     return order.copy()
 
 
 @implements(np.searchsorted, method="searchsorted")
-def searchsorted(a: Traced, v: Traced, side: Any = "left", sorter: Any = None) -> Traced:
+def searchsorted(a: ArrayLike, v: ArrayLike, side: Side = "left", sorter: ArrayLike | None = None) -> Tracer:
     table, values = traced(a), traced(v)
     np.searchsorted(small_like(table), small_like(values), side)
     table = table if sorter is None else table[traced(sorter)]
@@ -92,18 +115,19 @@ def searchsorted(a: Traced, v: Traced, side: Any = "left", sorter: Any = None) -
 
 
 @implements(np.digitize)
-def digitize(x: Traced, bins: Traced, right: Any = False) -> Traced:
-    edges, side = traced(bins), "left" if static(right) else "right"
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tracer:
+    edges = traced(bins)
+    side: Side = "left" if static(right) else "right"
     if edges.ndim != 1 or traced(x).dtype.kind == "c":
         reject(np.digitize, traced(x), edges)
-    rising, falling = np.all(edges[1:] >= edges[:-1]), np.all(edges[1:] <= edges[:-1])
+    rising, falling = tnp.all(edges[1:] >= edges[:-1]), tnp.all(edges[1:] <= edges[:-1])
     require(rising | falling, ValueError, "bins must be monotonically increasing or decreasing")
-    places = searchsorted(np.where(rising, edges, edges[::-1]), x, side)
-    return np.where(rising, places, edges.size - places)[()]
+    places = searchsorted(tnp.where(rising, edges, edges[::-1]), x, side)
+    return tnp.where(rising, places, edges.size - places)[()]
 
 
 @implements(np.bincount)
-def bincount(x: Traced, /, weights: Any = None, minlength: Any = 0) -> Traced:
+def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int = 0) -> Tracer:
     x, minlength = traced(x), static(minlength)
     amounts = None if weights is None else traced(weights)
     if amounts is not None and amounts.shape != x.shape:
@@ -122,16 +146,20 @@ def bincount(x: Traced, /, weights: Any = None, minlength: Any = 0) -> Traced:
 
 @implements(np.histogram)
 def histogram(
-    a: Traced, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
-) -> Traced:
+    a: ArrayLike,
+    bins: ArrayLike = 10,
+    range: tuple[float, float] | None = None,
+    density: bool | None = None,
+    weights: ArrayLike | None = None,
+) -> tuple[Tracer, Tracer]:
     x = traced(a).ravel()
     only_defaults("histogram", bins=isinstance(bins, str))
     if np.ndim(bins) == 0 and range is None and x.size:
         dtype = np.histogram_bin_edges(small_like(x), static(bins)).dtype
         low, high = x.min(), x.max()
-        require(np.isfinite(low) & np.isfinite(high), ValueError, "the range of the data is not finite")
-        margin = np.where(low == high, 0.5, 0).astype(dtype)
-        edges = traced(np.linspace(low - margin, high + margin, static(bins) + 1, dtype=dtype))
+        require(tnp.isfinite(low) & tnp.isfinite(high), ValueError, "the range of the data is not finite")
+        margin = tnp.where(low == high, 0.5, 0).astype(dtype)
+        edges = traced(tnp.linspace(low - margin, high + margin, np.add(static(bins), 1), dtype=dtype))
     elif np.ndim(bins) == 0:
         edges = traced(np.histogram_bin_edges(small_like(x), static(bins), static(range))).copy()
     else:
@@ -139,11 +167,11 @@ def histogram(
         require(edges[:-1] <= edges[1:], ValueError, "`bins` must increase monotonically, when an array")
     if weights is not None and np.shape(weights) != np.shape(a):
         raise ValueError("weights should have the same shape as a.")
-    amounts = traced(np.ones_like(x, np.intp) if weights is None else weights).ravel()
+    amounts = traced(tnp.ones_like(x, np.intp) if weights is None else weights).ravel()
     count = edges.size - 1
     place = ops.clamp_index((searchsorted(edges, x, "right") - 1).value, count)
     inside = (x >= edges[0]) & (x <= edges[-1])
     totals = new_array(
         ops.scatter_add(ops.const(0, amounts.dtype, (count,)), [place], amounts.value, inside.value)
     )
-    return (totals / np.diff(edges).astype(float) / totals.sum() if static(density) else totals), edges
+    return (totals / tnp.diff(edges).astype(float) / totals.sum() if static(density) else totals), edges

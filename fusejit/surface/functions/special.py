@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import apply
 from fusejit.regions.rules import StopGradient
+from fusejit.surface import traced_numpy as tnp
+from fusejit.surface.functions.axes import broadcast_arrays
 from fusejit.surface.functions.elementwise import operand
 from fusejit.surface.functions.support import (
-    Traced,
     converted,
     like,
     new_array,
@@ -21,77 +22,84 @@ from fusejit.surface.functions.support import (
     static,
     traced,
 )
+from fusejit.surface.option_types import Axes
 from fusejit.surface.registry import implements
 from fusejit.tracing.conversion import result_type
-from fusejit.tracing.tracer import wrap
+from fusejit.tracing.tracer import Tracer, wrap
 
 
-def _peak(x: Traced, axis: Any) -> Traced:
+def _peak(x: Tracer, axis: Axes) -> Tracer:
     """A shift that keeps `exp` in range. It cancels from the result, so it needs no gradient."""
-    peak = np.max(x, axis=static(axis), keepdims=True)
+    peak = tnp.max(x, axis=static(axis), keepdims=True)
     return like(apply(StopGradient(), peak.value), peak)
 
 
 @implements("scipy.special.softmax")
-def softmax(x: Traced, axis: Any = None) -> Traced:
+def softmax(x: ArrayLike, axis: Axes = None) -> Tracer:
     x = traced(x)
-    weights = np.exp(x - _peak(x, axis))
-    return weights / np.sum(weights, axis=axis, keepdims=True)
+    weights = tnp.exp(x - _peak(x, axis))
+    return weights / tnp.sum(weights, axis=axis, keepdims=True)
 
 
 @implements("scipy.special.log_softmax")
-def log_softmax(x: Traced, axis: Any = None) -> Traced:
+def log_softmax(x: ArrayLike, axis: Axes = None) -> Tracer:
     x = traced(x)
     peak = _peak(x, axis)
-    shifted = x - np.where(np.isfinite(peak), peak, 0)
-    return shifted - np.log(np.sum(np.exp(shifted), axis=axis, keepdims=True))
+    shifted = x - tnp.where(tnp.isfinite(peak), peak, 0)
+    return shifted - tnp.log(tnp.sum(tnp.exp(shifted), axis=axis, keepdims=True))
 
 
 @implements("scipy.special.logsumexp")
 def logsumexp(
-    a: Traced, axis: Any = None, b: Any = None, keepdims: Any = False, return_sign: Any = False
-) -> Traced:
+    a: ArrayLike,
+    axis: Axes = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+) -> Tracer | tuple[Tracer, ...]:
     dtype = result_type(*[operand(x) for x in (a, b) if x is not None], 0.0)
-    x = np.atleast_1d(converted(traced(a), dtype))
+    x = tnp.atleast_1d(converted(traced(a), dtype))
     if b is not None:
-        x, b = np.broadcast_arrays(x, converted(traced(b), dtype))
+        x, b = broadcast_arrays(x, converted(traced(b), dtype))
     axes = some_axes(axis, x.ndim)
-    counted = x.real if b is None else np.where(b == 0, -math.inf, x.real)
-    peak = _peak(counted, axes) if x.size else np.sum(counted, axes, keepdims=True)
-    shift = np.where(np.isfinite(peak), peak, 0)
-    terms = np.exp(x - shift)
+    counted = x.real if b is None else tnp.where(b == 0, -math.inf, x.real)
+    peak = _peak(counted, axes) if x.size else tnp.sum(counted, axes, keepdims=True)
+    shift = tnp.where(tnp.isfinite(peak), peak, 0)
+    terms = tnp.exp(x - shift)
     if b is None and dtype.kind != "c" and not static(return_sign):
         # Leaving the leading one out of the sum keeps the digits of a result that the others barely move.
         leading = counted == shift
-        rest = np.sum(terms - leading, axes, keepdims=True) + (
-            np.sum(leading, axes, dtype, keepdims=True) - 1
+        rest = tnp.sum(terms - leading, axes, keepdims=True) + (
+            tnp.sum(leading, axes, dtype, keepdims=True) - 1
         )
-        results = [np.log1p(rest) + shift]
+        results = [tnp.log1p(rest) + shift]
     else:
         # A zero weight removes its term even if that is infinite.
-        terms = terms if b is None else b * np.where((b == 0) & ~np.isfinite(terms), 0, terms)
-        total = np.sum(terms, axes, keepdims=True)
+        terms = terms if b is None else b * tnp.where((b == 0) & ~tnp.isfinite(terms), 0, terms)
+        total = tnp.sum(terms, axes, keepdims=True)
         results = (
-            [np.log(abs(total)) + shift, np.sign(total)] if static(return_sign) else [np.log(total) + shift]
+            [tnp.log(abs(total)) + shift, tnp.sign(total)]
+            if static(return_sign)
+            else [tnp.log(total) + shift]
         )
-    results = [y if static(keepdims) else np.squeeze(y, axes)[()] for y in results]
+    results = [y if static(keepdims) else tnp.squeeze(y, axes)[()] for y in results]
     return tuple(results) if static(return_sign) else results[0]
 
 
 @implements("scipy.special.softplus")
-def softplus(x: Traced) -> Traced:
-    return np.logaddexp(0, x)
+def softplus(x: ArrayLike) -> Tracer:
+    return tnp.logaddexp(0, x)
 
 
 @implements("scipy.special.polygamma")
-def polygamma(n: Any, x: Traced) -> Traced:
+def polygamma(n: ArrayLike, x: ArrayLike) -> Tracer:
     order, x = converted(traced(n), np.float64), converted(traced(x), np.float64)
     digamma, higher = ops.ELEMENTWISE["psi"](x.value), ops.ELEMENTWISE["polygamma"](order.value, x.value)
     return new_array(ops.where(ops.ufuncs.equal(order.value, 0), digamma, higher))
 
 
 @implements("scipy.special.multigammaln")
-def multigammaln(a: Traced, d: Any) -> Traced:
+def multigammaln(a: ArrayLike, d: int) -> Tracer:
     x, d = converted(traced(a), np.float64), static(d)
     if d != int(d):
         raise ValueError("d should be a positive integer (dimension)")

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fusejit import ops
 from fusejit.ir import apply
 from fusejit.ops.reductions import accumulator
 from fusejit.ops.sorting import Sort
+from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.reductions import reduce
 from fusejit.surface.functions.support import (
-    Traced,
     converted,
     deliver,
     inexact,
@@ -26,49 +26,50 @@ from fusejit.surface.functions.support import (
     static,
     traced,
 )
+from fusejit.surface.option_types import Axes, PlainArray
 from fusejit.surface.registry import implements
-from fusejit.tracing.tracer import wrap
+from fusejit.tracing.tracer import Tracer, wrap
 
 COV_TURNS_A_SINGLE_ROW = np.lib.NumpyVersion(np.__version__) >= "2.2.0"
 # Selecting a few ranks of a long row is quicker than sorting it.
 MOST_SELECTED, SHORTEST_SELECTED = 8, 256
 
 
-def _count(x: Traced, axis: Any, keepdims: Any, where: Any) -> Any:
+def _count(x: Tracer, axis: Axes, keepdims: bool, where: ArrayLike) -> Tracer | int:
     if where is True:
         return math.prod(x.shape[k] for k in some_axes(axis, x.ndim))
-    return reduce(np.add, np.broadcast_to(traced(where), x.shape), axis, np.intp, keepdims=keepdims)
+    return reduce(np.add, tnp.broadcast_to(traced(where), x.shape), axis, np.intp, keepdims=keepdims)
 
 
-def _divided(total: Traced, count: Any) -> Traced:
+def _divided(total: Tracer, count: ArrayLike) -> Tracer:
     """In the dtype of `total`, even where that cannot hold the count."""
     wide = accumulator(total.dtype) if ops.is_differentiable(total.dtype) else np.dtype(np.float64)
     return converted(converted(total, wide) / traced(count).astype(wide), total.dtype)
 
 
-def _present(x: Traced, where: Any) -> Any:
-    return ~np.isnan(x) if where is True else ~np.isnan(x) & where
+def _present(x: Tracer, where: ArrayLike) -> Tracer:
+    return ~tnp.isnan(x) if where is True else ~tnp.isnan(x) & where
 
 
-def squared_modulus(x: Traced) -> Traced:
+def squared_modulus(x: Tracer) -> Tracer:
     return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
 
 
-def root(x: Traced) -> Traced:
+def root(x: Tracer) -> Tracer:
     """The square root of a sum of squares: a cone, whose gradient at the tip is zero."""
     return like(ops.where(ops.ufuncs.equal(x.value, 0), 0, ops.ufuncs.sqrt(x.value)), x)
 
 
 @implements(np.mean, method="mean")
 def mean(
-    a: Traced,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
+    a: ArrayLike,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    out: Tracer | None = None,
+    keepdims: bool = False,
     *,
-    where: Any = True,
-) -> Traced:
+    where: ArrayLike = True,
+) -> Tracer:
     x = inexact(a) if dtype is None else traced(a)
     count = _count(x, axis, keepdims, where)
     total = reduce(
@@ -79,30 +80,30 @@ def mean(
 
 @implements(np.nanmean)
 def nanmean(
-    a: Traced,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
+    a: ArrayLike,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    out: Tracer | None = None,
+    keepdims: bool = False,
     *,
-    where: Any = True,
-) -> Traced:
+    where: ArrayLike = True,
+) -> Tracer:
     return mean(a, axis, dtype, out, keepdims, where=_present(traced(a), where))
 
 
-def _spread(take_root: bool, skip_nan: bool) -> Callable[..., Traced]:
+def _spread(take_root: bool, skip_nan: bool) -> Callable[..., Tracer]:
     def spread(
-        a: Traced,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        ddof: Any = 0,
-        keepdims: Any = False,
+        a: ArrayLike,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        out: Tracer | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
         *,
-        where: Any = True,
-        mean: Any = None,
-        correction: Any = None,
-    ) -> Traced:
+        where: ArrayLike = True,
+        mean: ArrayLike | None = None,
+        correction: float | None = None,
+    ) -> Tracer:
         if correction is not None:
             if static(ddof) != 0:
                 raise ValueError("ddof and correction can't be provided simultaneously.")
@@ -115,8 +116,8 @@ def _spread(take_root: bool, skip_nan: bool) -> Callable[..., Traced]:
                 reduce(np.add, x, axis, dtype, None, True, where=where), _count(x, axis, True, where)
             )
         total = reduce(np.add, squared_modulus(x - mean), axis, dtype, None, keepdims, where=where)
-        freedom = np.maximum(traced(_count(x, axis, keepdims, where) - ddof), 0)
-        variance = _divided(total, np.where(freedom > 0, freedom, np.nan) if skips else freedom)
+        freedom = tnp.maximum(traced(_count(x, axis, keepdims, where) - ddof), 0)
+        variance = _divided(total, tnp.where(freedom > 0, freedom, np.nan) if skips else freedom)
         return deliver(converted(root(variance), variance.dtype) if take_root else variance, out)
 
     return spread
@@ -130,8 +131,13 @@ implements(np.nanstd)(_spread(take_root=True, skip_nan=True))
 
 @implements(np.average)
 def average(
-    a: Traced, axis: Any = None, weights: Any = None, returned: Any = False, *, keepdims: Any = False
-) -> Traced:
+    a: ArrayLike,
+    axis: Axes = None,
+    weights: ArrayLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Tracer | tuple[Tracer, ...]:
     x = traced(a)
     if weights is None:
         result = mean(x, axis, keepdims=keepdims)
@@ -148,11 +154,13 @@ def average(
         dtype = np.result_type(x.dtype, w.dtype, np.float64 if x.dtype.kind in "biu" else x.dtype)
         scale = reduce(np.add, w, axis, dtype, keepdims=keepdims)
         require(scale != 0, ZeroDivisionError, "Weights sum to zero, can't be normalized")
-        result = reduce(np.add, np.multiply(x, w, dtype=dtype), axis, keepdims=keepdims) / scale
+        result = reduce(np.add, tnp.multiply(x, w, dtype=dtype), axis, keepdims=keepdims) / scale
     return (result, wrap(ops.broadcast(scale.value, result.shape))) if static(returned) else result
 
 
-def _sorted_rows(a: Traced, axis: Any, keepdims: Any, shares: Any = None) -> tuple[Traced, list[int]]:
+def _sorted_rows(
+    a: ArrayLike, axis: Axes, keepdims: bool, shares: PlainArray | float | None = None
+) -> tuple[Tracer, list[int]]:
     """The reduced axes as one, last and sorted; and the shape of the reduction.
 
     With `shares` of a row's length, only its end and the elements around those places need be right.
@@ -166,20 +174,26 @@ def _sorted_rows(a: Traced, axis: Any, keepdims: Any, shares: Any = None) -> tup
     shape = [1 if k in axes else n for k, n in enumerate(x.shape) if k in kept or static(keepdims)]
     last = rows.shape[-1] - 1
     if shares is None or np.size(shares) > MOST_SELECTED or last < SHORTEST_SELECTED:
-        return np.sort(rows), shape
+        return tnp.sort(rows), shape
     nearby = np.floor(np.nan_to_num(np.ravel(shares)) * last)[:, None] + np.arange(2)
     ranks = sorted({last, *nearby.clip(0, last).astype(int).ravel().tolist()})
     return wrap(apply(Sort(rows.ndim - 1, "quicksort", tuple(ranks)), rows.value)), shape
 
 
-def _nan_if_any(rows: Traced, result: Traced) -> Traced:
-    return np.where(np.isnan(rows[..., -1]), np.nan, result) if ops.is_differentiable(rows.dtype) else result
+def _nan_if_any(rows: Tracer, result: Tracer) -> Tracer:
+    return (
+        tnp.where(tnp.isnan(rows[..., -1]), np.nan, result) if ops.is_differentiable(rows.dtype) else result
+    )
 
 
 @implements(np.median)
 def median(
-    a: Traced, axis: Any = None, out: Any = None, overwrite_input: Any = False, keepdims: Any = False
-) -> Traced:
+    a: ArrayLike,
+    axis: Axes = None,
+    out: Tracer | None = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Tracer:
     """`overwrite_input` permits a write that it does not require."""
     rows, shape = _sorted_rows(a, axis, keepdims, 0.5)
     n = rows.shape[-1]
@@ -189,29 +203,33 @@ def median(
 
 @implements(np.nanmedian)
 def nanmedian(
-    a: Traced, axis: Any = None, out: Any = None, overwrite_input: Any = False, keepdims: Any = False
-) -> Traced:
+    a: ArrayLike,
+    axis: Axes = None,
+    out: Tracer | None = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Tracer:
     rows, shape = _sorted_rows(a, axis, keepdims)
     if rows.shape[-1]:
-        n = np.sum(~np.isnan(rows), -1, keepdims=True)
-        rows = np.take_along_axis(rows, np.concatenate([(n - 1) // 2, n // 2], -1), -1)
+        n = tnp.sum(~tnp.isnan(rows), -1, keepdims=True)
+        rows = tnp.take_along_axis(rows, tnp.concatenate([(n - 1) // 2, n // 2], -1), -1)
     return deliver(wrap(ops.reshape(mean(rows, -1).value, shape)), out)
 
 
-def _quantiles(function: Callable[..., Any], whole: int) -> Callable[..., Traced]:
+def _quantiles(function: Callable[..., PlainArray], whole: int) -> Callable[..., Tracer]:
     def quantiles(
-        a: Traced,
-        q: Any,
-        axis: Any = None,
-        out: Any = None,
-        overwrite_input: Any = False,
+        a: ArrayLike,
+        q: ArrayLike,
+        axis: Axes = None,
+        out: Tracer | None = None,
+        overwrite_input: bool = False,
         method: str = "linear",
-        keepdims: Any = False,
-    ) -> Traced:
+        keepdims: bool = False,
+    ) -> Tracer:
         only_defaults(function.__name__, method=method != "linear")
         levels = traced(q)
-        is_known = levels.concrete is not None and (levels.dtype.kind in "iu" or levels.dtype == np.float64)
-        rows, shape = _sorted_rows(a, axis, keepdims, levels.concrete / whole if is_known else None)
+        known = levels.concrete if levels.dtype.kind in "iu" or levels.dtype == np.float64 else None
+        rows, shape = _sorted_rows(a, axis, keepdims, None if known is None else known / whole)
         is_weak = isinstance(q, int | float) and not isinstance(q, np.generic)
         dtype = function(
             np.zeros(min(rows.shape[-1], 2), rows.dtype),
@@ -221,10 +239,12 @@ def _quantiles(function: Callable[..., Any], whole: int) -> Callable[..., Traced
         require((levels >= 0) & (levels <= whole), ValueError, f"{name} must be in the range [0, {whole}]")
         last = rows.shape[-1] - 1
         place = (levels / whole * last).reshape(-1)
-        below = np.clip(np.floor(place), 0, last).astype(np.intp)
-        low, high = (np.moveaxis(np.take(rows, i, -1), -1, 0) for i in (below, np.minimum(below + 1, last)))
+        below = tnp.clip(tnp.floor(place), 0, last).astype(np.intp)
+        low, high = (
+            tnp.moveaxis(tnp.take(rows, i, -1), -1, 0) for i in (below, tnp.minimum(below + 1, last))
+        )
         t = (place - below).reshape(-1, *[1] * (rows.ndim - 1))
-        between = np.where(t >= 0.5, high - (high - low) * (1 - t), low + (high - low) * t)
+        between = tnp.where(t >= 0.5, high - (high - low) * (1 - t), low + (high - low) * t)
         result = converted(_nan_if_any(rows, between), dtype)
         return deliver(wrap(ops.reshape(result.value, [*levels.shape, *shape])), out)
 
@@ -237,42 +257,44 @@ implements(np.percentile)(_quantiles(np.percentile, 100))
 
 @implements(np.cov)
 def cov(
-    m: Traced,
-    y: Any = None,
-    rowvar: Any = True,
-    bias: Any = False,
-    ddof: Any = None,
-    fweights: Any = None,
-    aweights: Any = None,
+    m: ArrayLike,
+    y: ArrayLike | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: float | None = None,
+    fweights: ArrayLike | None = None,
+    aweights: ArrayLike | None = None,
     *,
-    dtype: Any = None,
-) -> Traced:
+    dtype: DTypeLike | None = None,
+) -> Tracer:
     only_defaults("cov", fweights=fweights is not None)
     given = [traced(x) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in given):
         reject(np.cov, *given)
     dtype = dtype or np.result_type(*[x.dtype for x in given], np.float64)
-    blocks = [np.atleast_2d(x).astype(dtype) for x in given]
+    blocks = [tnp.atleast_2d(x).astype(dtype) for x in given]
     for k, x in enumerate(given):
         if not static(rowvar) and x.ndim == 2 and (len(x) != 1 or (k == 0 and COV_TURNS_A_SINGLE_ROW)):
             blocks[k] = blocks[k].T
-    rows = np.concatenate(blocks)
+    rows = tnp.concatenate(blocks)
     ddof = int(not static(bias)) if ddof is None else ddof
     w = None if aweights is None else traced(aweights, np.float64)
     if w is not None:
         require(w >= 0, ValueError, "aweights cannot be negative")
-    centred = rows - average(rows, 1, w)[:, None]
+    centred = rows - tnp.average(rows, 1, w)[:, None]
     freedom = rows.shape[1] - ddof if w is None else w.sum() - ddof * (w * w).sum() / w.sum()
-    products = centred @ np.conjugate(centred if w is None else centred * w).T
-    return np.squeeze(converted(products * (1 / np.maximum(traced(freedom), 0)), products.dtype))
+    products = centred @ tnp.conjugate(centred if w is None else centred * w).T
+    return tnp.squeeze(converted(products * (1 / tnp.maximum(traced(freedom), 0)), products.dtype))
 
 
 @implements(np.corrcoef)
-def corrcoef(x: Traced, y: Any = None, rowvar: Any = True, *, dtype: Any = None) -> Traced:
+def corrcoef(
+    x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
+) -> Tracer:
     c = cov(x, y, rowvar, dtype=dtype)
     if c.ndim == 0:
         return c / c
-    deviation = np.sqrt(np.diagonal(c).real)
+    deviation = tnp.sqrt(tnp.diagonal(c).real)
     ratios = (c / deviation[:, None] / deviation).value
     # Only rounding can pass the bounds, and a correlation of exactly one must keep its whole gradient.
     return wrap(ops.partwise(lambda r: ops.where(abs(r) > 1, ops.ufuncs.sign(r), r), ratios))
