@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+from fusejit.forks import renewed_lock
+
 logger = logging.getLogger("fusejit")
 
 _counts: Counter[str] = Counter()
-_lock = threading.Lock()
+_lock = renewed_lock()
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 import functools
 import os
-import subprocess
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from agreement import assert_same
+from child_process import run_script
 from schedule_cases import CASES, arguments, expected, softmax
 
 import fusejit
@@ -19,14 +18,6 @@ from fusejit.backends.cpu.device import generate
 from fusejit.backends.cpu.target import NAMED_TARGETS, compile_object, load_object
 from fusejit.lru import RecentlyUsed
 from fusejit.transforms.inspection import inspect_call
-
-
-def run_script(script, folder, **environment):
-    path = folder / "script.py"
-    path.write_text("import numpy as np, fusejit\n" + textwrap.dedent(script))
-    return subprocess.check_output(
-        [sys.executable, path], env=os.environ | environment, text=True, timeout=200
-    ).split()
 
 
 def test_results_do_not_depend_on_the_thread_count(tmp_path):
@@ -85,29 +76,6 @@ def test_a_child_process_runs_threaded_kernels_after_its_parent_has(method, tmp_
     printed = run_script(script, tmp_path, FUSEJIT_NUM_THREADS="3")
 
     assert [float(total) / 2**20 for total in printed] == [1, 2, 3, 1]
-
-
-@pytest.mark.parametrize(
-    "test", ["v > low", "np.cumsum(v + np.zeros(99)).min() > low"], ids=["kernel", "tape"]
-)
-def test_ctrl_c_stops_a_compiled_loop_that_never_ends(test, tmp_path):
-    script = f"""
-        import os, signal, threading
-
-        @fusejit.jit(strict=True)
-        def halve(x, low):
-            return fusejit.while_loop(lambda v: {test}, lambda v: v / 2, x)
-
-        halve(np.float64(8), np.float64(1))
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-        try:
-            halve(np.float64(8), np.float64(-1))
-        except KeyboardInterrupt:
-            print("stopped", halve(np.float64(8), np.float64(3)))
-    """
-
-    assert run_script(script, tmp_path) == ["stopped", "2.0"]
 
 
 def test_ctrl_c_while_compiling_leaves_the_function_usable(monkeypatch, tmp_path):
@@ -247,4 +215,4 @@ def test_kernels_compile_for_other_processors_and_agree_where_they_can_run(name,
 
 @pytest.mark.parametrize("processor", [name for name, target in NAMED_TARGETS.items() if target.is_arm])
 def test_the_runtime_compiles_for_arm(processor):
-    assert b"launch" in compile_object(native.RUNTIME.read_text(), NAMED_TARGETS[processor])
+    assert b"launch" in compile_object(native.runtime_text(), NAMED_TARGETS[processor])

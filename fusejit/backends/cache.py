@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fusejit import config, counters
+from fusejit.backends.compile_thread import on_compile_thread
 
 FORMAT = "fusejit kernel 1"
 LIMIT_BYTES = 256 << 20
@@ -22,15 +23,20 @@ _written = 0
 
 def fetch(key: Sequence[str], build: Callable[[], bytes], cause: str | None) -> bytes:
     """The code for `key`, which names source, toolchain and target. With `cause`, a build is counted."""
-    name = hashlib.sha256("\0".join([FORMAT, *key]).encode()).hexdigest()
-    code = read(name)
-    if code is None:
-        code = build()
-        if cause is not None:
-            counters.count("compile", cause)
-        with contextlib.suppress(OSError):
-            write(name, code)
+    code, is_new = read_or_build(hashlib.sha256("\0".join([FORMAT, *key]).encode()).hexdigest(), build)
+    if is_new and cause is not None:
+        counters.count("compile", cause)
     return code
+
+
+@on_compile_thread
+def read_or_build(name: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
+    if (code := read(name)) is not None:
+        return code, False
+    code = build()
+    with contextlib.suppress(OSError):
+        write(name, code)
+    return code, True
 
 
 def is_private(folder: Path) -> bool:

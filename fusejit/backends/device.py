@@ -37,8 +37,6 @@ class Scheduled(ABC):
 
 
 class Device(ABC):
-    # A while loop returns to Python after this many operations, so that Ctrl-C can stop it. None: never.
-    poll_interval: int | None = None
     # Whether one thread going through the elements in turn is quick, as `cumsum` and assignment can use.
     works_in_order = False
 

@@ -9,6 +9,7 @@ from fusejit import ops
 from fusejit.autodiff import journal
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.saving import values_to_save
+from fusejit.compiler.footprint import graph_bytes
 from fusejit.fusion.fuse import fuse
 from fusejit.ir import Cotangent, Graph, Value, inline, rewrite
 from fusejit.lru import RecentlyUsed
@@ -19,7 +20,9 @@ from fusejit.regions.fused import values_of, with_values
 LARGEST_KEPT_TABLE = 1 << 16  # bytes
 
 # Every function is traced twice, and some on every call.
-_derived: RecentlyUsed[tuple[Graph, list[Cotangent | None]]] = RecentlyUsed(8)
+_derived: RecentlyUsed[tuple[Graph, list[Cotangent | None]]] = RecentlyUsed(
+    8, 32 << 20, lambda derived: graph_bytes(derived[0])
+)
 
 
 def fused_for_gradient(graph: Graph) -> Graph:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +27,6 @@ from fusejit.lowering.recurrence import (
 )
 from fusejit.lowering.shaping import Addresses, shape_loops
 from fusejit.regions.fused import Fused, WriteKind
-from fusejit.regions.while_loop import RUNNING, While
 
 UNBOUNDED = 1 << 62
 
@@ -102,8 +99,10 @@ class Planner:
             self.places[node.output] = Place(name, node.output.shape, strides=())
 
     def add_table(self, node: Node) -> None:
+        host = self.host
+
         def make() -> Callable[[], Array]:
-            array = self.host.xp.asarray(node.op.bind(self.host)(), order="C")
+            array = host.xp.asarray(node.op.bind(host)(), order="C")
             return lambda: array
 
         self.places[node.output] = place = Place(self.script.variable(), node.output.shape)
@@ -240,44 +239,16 @@ class Planner:
         self.places[total] = target
 
     def add_recurrence(self, node: Node, loops: Loops) -> None:
-        op, poll_interval = node.op, self.device.poll_interval
         inputs = [self.operand(value) for value in node.inputs]
-        is_resumed = isinstance(op, While) and poll_interval is not None
-        if isinstance(op, While) and poll_interval is not None:
-            work = len(op.body.nodes) * max(value.size for value in node.outputs)
-            loops = recurrence_loops(node, max(poll_interval // work, 1)) or loops
-            inputs[: op.carries] = map(self.copied, node.inputs[: op.carries])
         outputs = [self.allocate(value.shape, value.dtype) for value in node.outputs]
         strides = [
             place.strides_as(v) for place, v in zip(inputs + outputs, node.inputs + node.outputs, strict=True)
         ]
         self.add_kernel(
-            node, op.graphs[0], Addresses(draft_recurrence(node, loops), strides), inputs, outputs
+            node, node.op.graphs[0], Addresses(draft_recurrence(node, loops), strides), inputs, outputs
         )
         self.places |= dict(zip(node.outputs, outputs, strict=True))
-        if is_resumed:
-            line = self.script.lines[-1]
-            pairs = [
-                (line.arguments.index(a.name), line.arguments.index(b.name))
-                for a, b in zip(inputs, outputs, strict=False)
-            ]
-            self.script.lines[-1] = dataclasses.replace(
-                line, make_function=lambda: resuming(line.make_function(), pairs), role=Role.CALL
-            )
 
 
 def reshaped(array: Array, shape: Shape) -> Array:
     return array.reshape(shape)
-
-
-def resuming(launch: Callable[..., Any], carries: Sequence[tuple[int, int]]) -> Callable[..., None]:
-    """Launch a while loop's kernel again for as long as it stops only to let Python see signals."""
-
-    def run(*buffers: Array) -> None:
-        launch(*buffers)
-        while buffers[carries[RUNNING][1]]:
-            for start, end in carries:
-                buffers[start][...] = buffers[end]
-            launch(*buffers)
-
-    return run

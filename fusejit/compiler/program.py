@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusejit.backends.compile_thread import on_compile_thread
+from fusejit.backends.cuda import staging
 from fusejit.backends.device import Device, Function
 from fusejit.backends.reference import Reference
+from fusejit.compiler.footprint import graph_bytes
 from fusejit.compiler.info import KernelInfo
 from fusejit.compiler.planner import Planner
+from fusejit.compiler.replay import can_replay, replaying
 from fusejit.compiler.script import Script
 from fusejit.fusion.fuse import fuse
 from fusejit.fusion.updates import arrange_updates
@@ -50,6 +55,11 @@ class Program:
     nested: list[tuple[Graph, Program]] = field(default_factory=list)
     script: Script | None = None
 
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it keeps alive."""
+        return graph_bytes(self.fused)
+
 
 def prepare(
     graph: Graph, strides: Sequence[Strides], options: Options, overwrite: Mapping[int, int] | None = None
@@ -78,20 +88,23 @@ def prepare(
     planner = Planner(device, host, options.fastmath)
     script = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)
 
-    def first_run(*arrays: Array) -> Sequence[Array]:
+    @functools.cache
+    def load() -> Function:
         if not is_staged:
-            program.run = device.load(script.build)
-        else:
-            from fusejit.backends.cuda.staging import gpu_is_usable, staged
+            return device.load(script.build)
+        if staging.gpu_is_usable():
+            return writing_back(staging.staged(device.load(script.build), on_host), overwrite)
+        on_cpu = prepare(graph, strides, Options("cpu", False, options.fastmath), overwrite)
+        return lambda *arrays: on_cpu.run(*arrays)
 
-            if gpu_is_usable():
-                program.run = writing_back(staged(device.load(script.build), on_host), overwrite)
-            else:
-                on_cpu = prepare(graph, strides, Options("cpu", False, options.fastmath), overwrite)
-                program.run = lambda *arrays: on_cpu.run(*arrays)
-        return program.run(*arrays)
+    def first_run(*arrays: Array) -> Sequence[Array]:
+        run = load()
+        if (owner := reference()) is not None:
+            owner.run = run
+        return run(*arrays)
 
-    program = Program(first_run, fused, planner.kernels, list(host.programs), script)
+    program = Program(first_run, fused, planner.kernels, host.finish_planning(), script)
+    reference = weakref.ref(program)  # a strong one would be a cycle
     planner.kernels += [kernel for _, inner in program.nested for kernel in inner.kernels]
     return program
 
@@ -116,6 +129,7 @@ def writing_back(run: Function, overwrite: Mapping[int, int]) -> Function:
 
 
 @functools.cache
+@on_compile_thread
 def choose_device(backend: str, gpu: int) -> Device:
     """Back ends are imported when first used, which keeps `import fusejit` light."""
     if backend == "cpu":
@@ -137,6 +151,12 @@ class Nested:
     def __init__(self, device: Device, options: Options) -> None:
         self.device, self.options = device, options
         self.programs: list[tuple[Graph, Program]] = []
+        self.is_planning = True
+
+    def finish_planning(self) -> list[tuple[Graph, Program]]:
+        """What ops compile later, as they run, is theirs to keep or drop."""
+        self.is_planning = False
+        return self.programs
 
     @property
     def xp(self) -> Any:
@@ -149,8 +169,6 @@ class Nested:
     def bind(self, op: Op) -> Callable[..., Any]:
         run = op.bind(self)
         if isinstance(op, Scan | While) and self.options.backend == "cpu":
-            from fusejit.compiler.replay import can_replay, replaying
-
             body = self.programs[-1][1].script
             if body is not None and can_replay(op, body):
                 return replaying(op, body)
@@ -158,5 +176,6 @@ class Nested:
 
     def compile(self, graph: Graph) -> Function:
         program = prepare(graph, [row_major_strides(value.shape) for value in graph.inputs], self.options)
-        self.programs.append((graph, program))
+        if self.is_planning:
+            self.programs.append((graph, program))
         return lambda *arrays: program.run(*arrays)

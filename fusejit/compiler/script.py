@@ -72,5 +72,5 @@ class Script:
                 text.append(f"    del {', '.join(dead)}")
         text.append(f"    return ({''.join(f'{name}, ' for name in results)})")
         exec(compile("\n".join(text), "<fusejit program>", "exec"), namespace)
-        run: Callable[..., Any] = namespace["run"]
+        run: Callable[..., Any] = namespace.pop("run")  # or it and its globals would be a cycle
         return run

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from fusejit.errors import TraceError
+from fusejit.forks import cached_property
 from fusejit.ir.arrays import Array, DType, Namespace, Shape
 from fusejit.ir.source import Source
 

@@ -12,9 +12,9 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from fusejit.forks import cached_property
 from fusejit.ir import DType
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeAlias
 
 from fusejit.compiler.program import Options, Program, Strides, prepare
+from fusejit.forks import cached_property
 from fusejit.ir import Graph
 from fusejit.lru import RecentlyUsed
 from fusejit.passes.simplify import simplify
 from fusejit.tree import Structure
 
-_programs: RecentlyUsed[Program] = RecentlyUsed(256)
+_programs: RecentlyUsed[Program] = RecentlyUsed(256, 128 << 20, lambda program: program.nbytes)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from fusejit import ops
 from fusejit.compiler.info import KernelInfo
+from fusejit.forks import cached_property
 from fusejit.fusion.accesses import FREE, Copy
 from fusejit.ir import DType, GradientSource, Graph, Node, Shape, Source, Value
 from fusejit.passes.simplify import simplify

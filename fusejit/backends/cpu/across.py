@@ -20,7 +20,7 @@ from fusejit.lowering.kernel import Code
 
 
 class AcrossRows(TaskNest):
-    """A tile of rows at a time, so that memory is read in order. Each row's running values are on the stack.
+    """A tile of rows at a time, so that memory is read in order. Its running values are in scratch memory.
 
     This is also the whole of an elementwise kernel, which has no sweeps, and of a recurrence.
     """
@@ -33,7 +33,7 @@ class AcrossRows(TaskNest):
             self.row(scope, row)
 
     def turned_rows(self, uniform: ScalarScope) -> None:
-        """An elementwise kernel whose transposed operands are turned, a square at a time, onto the stack."""
+        """An elementwise kernel whose transposed operands are turned, a square at a time, into a tile."""
         kernel = self.kernel
         dtypes = {k: kernel.code[k].dtype for k in self.variant.turned}
         fits = TURNED_ROWS * TRANSPOSED_TILE * sum(dtype.itemsize for dtype in dtypes.values()) <= KEPT_BYTES

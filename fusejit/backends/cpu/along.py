@@ -22,7 +22,7 @@ def fold_to(width: int, kind: str, lane: Lane) -> Lane:
 
 
 class AlongRows(TaskNest):
-    """One row at a time. Its reductions end as scalars, and dear values wait on the stack between sweeps."""
+    """One row at a time. Its reductions end as scalars, and dear values are kept between sweeps."""
 
     def all_rows(self, uniform: ScalarScope) -> None:
         kernel = self.kernel

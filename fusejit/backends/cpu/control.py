@@ -27,6 +27,10 @@ def least(a: Lane, b: Lane) -> Lane:
     return (a < b).select(a, b)
 
 
+def greatest(a: Lane, b: Lane) -> Lane:
+    return (a < b).select(b, a)
+
+
 @contextmanager
 def branch(scalars: Lanes, condition: Lane) -> Iterator[None]:
     code = scalars.code

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from fusejit import config
 from fusejit.backends.cpu import native
 from fusejit.backends.cpu.across import AcrossRows
 from fusejit.backends.cpu.along import AlongRows
-from fusejit.backends.cpu.schedule import THREADED_WORK, Variant, schedule
+from fusejit.backends.cpu.schedule import Variant, schedule
 from fusejit.backends.cpu.short import ShortRows
 from fusejit.backends.cpu.target import CpuTarget, Loaded, assembly, host_target
 from fusejit.backends.device import Device, Scheduled
@@ -22,8 +23,9 @@ from fusejit.lowering.kernel import Kernel, Launch
 from fusejit.lru import RecentlyUsed
 
 POOLED_BYTES = 1 << 14
+SYMBOLS = ("kernel", "scratch_bytes")
 
-_compiled: RecentlyUsed[Loaded] = RecentlyUsed(1024)
+_compiled: RecentlyUsed[Loaded] = RecentlyUsed(1024, 256 << 20, lambda code: code.nbytes)
 
 
 def generate(kernel: Kernel, variant: Variant, target: CpuTarget) -> str:
@@ -46,15 +48,9 @@ def generator_digest() -> str:
 def compiled(kernel: Kernel, variant: Variant, cause: str) -> Loaded:
     def load() -> Loaded:
         identity = f"{generator_digest()} {kernel!r} {variant!r}"
-        return native.machine_code(identity, lambda: generate(kernel, variant, host_target()), cause)
+        return native.machine_code(identity, lambda: generate(kernel, variant, host_target()), cause, SYMBOLS)
 
     return _compiled.get((kernel, variant), load)
-
-
-class Record(np.ndarray):
-    """What `launch` in runtime.ll reads. It keeps alive the code and the numbers that it points to."""
-
-    keeps: object
 
 
 class CpuLaunch(Scheduled):
@@ -69,18 +65,11 @@ class CpuLaunch(Scheduled):
         numbers = np.frombuffer(
             np.array([*launch.sizes, *plan.cuts], np.int64).tobytes() + constants, np.int64
         )
-        threads = min(config.thread_count(), native.MOST_THREADS) if plan.threaded else 1
-        is_long = launch.rows * launch.row_length * launch.cost >= THREADED_WORK
-        header = [
-            code.address("kernel"),
-            threads,
-            is_long or plan.threaded,
-            len(plan.phases),
-            numbers.ctypes.data,
-        ]
-        record = np.array([*header, *plan.phases], np.int64).view(Record)
-        record.keeps = code, numbers
-        return native.runtime().builtin("launch", record)
+        scratch_bytes = ctypes.c_int64.from_address(code.address("scratch_bytes")).value
+        threads = config.thread_count() if plan.threaded else 1
+        # A kernel that polls needs a launch that is watched.
+        work = max(plan.work, native.POLLED_WORK) if plan.variant.polls else plan.work
+        return native.runtime().launcher(code, "kernel", numbers, work, scratch_bytes, plan.phases, threads)
 
     def describe(self) -> str:
         kernel, plan = self.launch.kernel, self.schedule
@@ -108,7 +97,6 @@ class CpuLaunch(Scheduled):
 
 
 class Cpu(Device):
-    poll_interval = 1 << 26
     works_in_order = True
 
     def schedule(self, launch: Launch) -> Scheduled:

@@ -1,25 +1,34 @@
-"""Loads `runtime.ll` and gives its functions to Python as built-ins, far cheaper to call than ctypes'."""
+"""Loads the `.ll` files and gives their functions to Python as built-ins, cheaper to call than ctypes'."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_void_p, py_object
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fusejit.backends import cache
+from fusejit.backends.compile_thread import on_compile_thread
 from fusejit.backends.cpu.target import Loaded, compile_object, host_target, load_object, toolchain_version
 
-RUNTIME = Path(__file__).with_name("runtime.ll")
 MOST_THREADS = 256
 SPARE_BYTES = 256 << 20
 HUGE_BYTES = SPARE_BYTES // 2
 LENT_SHARE = 1 / 16  # of the machine's memory, for huge blocks
+
+# In the schedule's units of work, some of which take a nanosecond and most far less.
+UNLOCKED_WORK = 1 << 19  # from here on a launch releases the GIL
+POLLED_WORK = 1 << 26  # and from here on it polls for signals
+SIGNAL_SECONDS = 0.05  # between looks at them, each of which may have to wait for the GIL
 
 METH_FASTCALL = 0x80
 # Positions in NumPy's table of C functions, which is part of its stable ABI.
@@ -43,15 +52,31 @@ def python_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def machine_code(identity: str, text: Callable[[], str], cause: str | None) -> Loaded:
+def machine_code(
+    identity: str, text: Callable[[], str], cause: str | None, symbols: Sequence[str] = ()
+) -> Loaded:
     target = host_target()
     key = (identity, toolchain_version(), repr(target))
-    return load_object(cache.fetch(key, lambda: compile_object(text(), target), cause))
+    return load_object(cache.fetch(key, lambda: compile_object(text(), target), cause), symbols)
+
+
+def runtime_text() -> str:
+    return "\n".join(
+        Path(__file__).with_name(f"{part}.ll").read_text() for part in ("runtime", "threads", "buffers")
+    )
+
+
+class LaunchRecord(np.ndarray):
+    """`%Record` in runtime.ll. It keeps alive the code and the numbers that it points to."""
+
+    keeps: object
+    work: int
+    scratch_bytes: int
 
 
 class Runtime:
     def __init__(self) -> None:
-        self.code = machine_code(RUNTIME.read_text(), RUNTIME.read_text, None)
+        self.code = machine_code(runtime_text(), runtime_text, None, ["play_tape"])
         self.definitions = {
             name: MethodDef(name.encode(), self.code.address(name), METH_FASTCALL, None)
             for name in ("launch", "allocate")
@@ -59,6 +84,9 @@ class Runtime:
         self.new_builtin = python_function("PyCFunction_NewEx", py_object, c_void_p, py_object, c_void_p)
         self.variable("none").value = id(None)
         self.variable("data_offset").value = object.__basicsize__
+        self.variable("main_thread").value = threading.main_thread().ident or 0
+        self.variable("monotonic_clock").value = time.CLOCK_MONOTONIC
+        self.variable("signal_interval").value = round(SIGNAL_SECONDS * 1e9)
         self.variable("spare_limit").value = SPARE_BYTES
         if hasattr(mmap, "MADV_FREE"):
             memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
@@ -67,7 +95,7 @@ class Runtime:
             self.variable("huge_size").value = HUGE_BYTES
         self.install_allocator()
         self.allocate = self.builtin("allocate", np.empty)
-        os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self.code.address("forget_workers")))
+        os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self.code.address("after_fork")))
         # Workers and pooled arrays may outlive the interpreter's last collection, so this is never freed.
         python_function("Py_IncRef", None, py_object)(self)
 
@@ -77,6 +105,23 @@ class Runtime:
     def builtin(self, name: str, bound: object) -> Callable[..., Any]:
         function: Callable[..., Any] = self.new_builtin(ctypes.addressof(self.definitions[name]), bound, None)
         return function
+
+    def launcher(
+        self,
+        code: Loaded,
+        symbol: str,
+        numbers: NDArray[np.int64],
+        work: int,
+        scratch_bytes: int,
+        phases: Sequence[int] = (1,),
+        threads: int = 1,
+    ) -> Callable[..., None]:
+        """A function of a kernel's buffers. Its `__self__` is the record; `phases` are counts of tasks."""
+        header = [code.address(symbol), numbers.ctypes.data, min(threads, MOST_THREADS)]
+        header += [work >= UNLOCKED_WORK, work >= POLLED_WORK, scratch_bytes, len(phases)]
+        record = np.array([*header, *phases], np.int64).view(LaunchRecord)
+        record.keeps, record.work, record.scratch_bytes = (code, numbers), work, scratch_bytes
+        return self.builtin("launch", record)
 
     def install_allocator(self) -> None:
         contents = python_function("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
@@ -95,10 +140,9 @@ class Runtime:
             self.variable(f"numpy_{name}").value = getattr(usual, name) or 0
 
 
-_loaded: list[Runtime] = []
-
-
+@functools.cache
 def runtime() -> Runtime:
-    if not _loaded:
-        _loaded.append(Runtime())  # threads that race here all go on to use the first
-    return _loaded[0]
+    return on_compile_thread(_only_runtime)()
+
+
+_only_runtime = functools.cache(Runtime)  # jobs take turns, so threads that race all get the same one

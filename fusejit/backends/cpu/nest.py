@@ -1,9 +1,10 @@
 """The loops of one task of a CPU kernel.
 
-    void kernel(ptr buffers, ptr numbers, i64 phase, i64 task)
+    void kernel(ptr buffers, ptr numbers, i64 phase, i64 task, ptr scratch, ptr watch)
 
 `numbers` holds the launch's sizes, the schedule's cuts and the constants, eight bytes each. A split
-kernel's workspace follows its buffers.
+kernel's workspace follows its buffers. `scratch` is the thread's own, `@scratch_bytes` long, and `watch` is
+what a long task polls (see runtime.ll).
 """
 
 from __future__ import annotations
@@ -15,20 +16,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusejit.backends.cpu.control import StackVariable, branch, count, least, loop_while
+from fusejit.backends.cpu.control import StackVariable, branch, count, greatest, least, loop_while
 from fusejit.backends.cpu.memory import Lanes
-from fusejit.backends.cpu.schedule import Cuts, Variant
+from fusejit.backends.cpu.schedule import STRETCH_WORK, Cuts, Variant
 from fusejit.backends.cpu.scope import KernelFrame, ScalarScope, VectorScope
 from fusejit.backends.cpu.target import CpuTarget
 from fusejit.backends.cpu.text import FunctionText
 from fusejit.ir import DType
-from fusejit.lanes.language import Lane
+from fusejit.lanes.language import BOOL, Lane
 from fusejit.lowering.arithmetic import from_memory, lane_dtype, memory_dtype
 from fusejit.lowering.kernel import Code, Instruction, Kernel, Param
 from fusejit.ops import ELEMENTWISE
 from fusejit.ops.sources import INDEX
 
-HEADER = "define void @kernel(ptr noalias %buffers, ptr noalias %numbers, i64 %phase, i64 %task)"
+HEADER = (
+    "define void @kernel(ptr noalias %buffers, ptr noalias %numbers, i64 %phase, i64 %task,"
+    " ptr noalias align 64 %scratch, ptr %watch)"
+)
 
 # Steps of the interior loop between folds into the totals, which keeps a sum as accurate as a pairwise one.
 BLOCK = 32
@@ -45,8 +49,12 @@ def lane_numbers(kernel: Kernel) -> list[Instruction]:
     return [i for i in varying if i.code not in (Code.AXIS, Code.WITHIN, Code.QUOTIENT)]
 
 
+def work_of(code: Sequence[Instruction]) -> int:
+    return sum(ELEMENTWISE[i.detail].cost if i.code is Code.CALL else 1 for i in code)
+
+
 def lane_work(kernel: Kernel) -> int:
-    return sum(ELEMENTWISE[i.detail].cost if i.code is Code.CALL else 1 for i in lane_numbers(kernel))
+    return work_of(lane_numbers(kernel))
 
 
 def widths(kernel: Kernel, target: CpuTarget) -> tuple[int, int]:
@@ -144,17 +152,57 @@ class TaskNest:
         self.all_rows(uniform)
         if self.variant.streaming:
             self.scalars.code.line("fence seq_cst")  # other threads see streamed stores only after one
-        self.scalars.code.line("ret void")
-        return self.scalars.code.module(HEADER)
+        code = self.scalars.code
+        code.line("ret void")
+        code.declare(f"@scratch_bytes = constant i64 {code.scratch_bytes}")
+        return code.module(HEADER)
 
     def all_rows(self, uniform: ScalarScope) -> None:
         raise NotImplementedError
 
     @contextmanager
+    def stretches(
+        self,
+        position: StackVariable,
+        span: Span,
+        inner: Sequence[Span],
+        also: Callable[[], Lane] | None = None,
+    ) -> Iterator[Lane]:
+        """Polls around a loop, so that the loop itself stays as it is. Yields where it has to pause.
+
+        Each of its steps runs through the `inner` spans.
+        """
+        if not self.variant.polls:
+            yield span.stop
+            return
+        scalars, code = self.scalars, self.scalars.code
+        length = self.zero + STRETCH_WORK // work_of(self.kernel.code)
+        for start, stop in inner:
+            length /= greatest(stop - start, self.zero + 1)
+
+        def goes_on() -> Lane:
+            return (position.get() < span.stop) & also() if also else position.get() < span.stop
+
+        with loop_while(scalars, goes_on):
+            yield least(span.stop, position.get() + length + 1)
+            with branch(scalars, goes_on()):
+                poll = code.emit("load ptr, ptr %watch")
+                with branch(scalars, scalars.emit(BOOL, f"call i1 {poll}(ptr %watch)")):
+                    code.line("ret void")
+                    code.begin(code.label())
+
+    def inside(self, axes: Sequence[int]) -> list[Span]:
+        """The spans that one step along these outer axes runs through."""
+        return [self.steps, self.lanes] if axes[0] < self.kernel.parallel else [self.lanes]
+
+    @contextmanager
     def batches(self, most: int) -> Iterator[Span]:
         """The task's rows, a few at a time. Those of one batch differ only along the last outer axis."""
         start, height = StackVariable(self.rows.start), self.frame.sizes[self.outer_rows[-1]]
-        with loop_while(self.scalars, lambda: start.get() < self.rows.stop):
+        with (
+            self.stretches(start, self.rows, self.inside(self.outer_rows)) as pause,
+            loop_while(self.scalars, lambda: start.get() < pause),
+        ):
             first = start.get()
             stop = least(first + most, self.rows.stop)
             batch = Span(first, least(stop, (first / height + 1) * height) if self.outer_rows[1:] else stop)
@@ -178,8 +226,13 @@ class TaskNest:
         if not axes:
             yield outer.nested(), self.zero
             return
-        with count(self.scalars, *span, also) as flat:
+        position = StackVariable(span.start)
+        with (
+            self.stretches(position, span, self.inside(axes), also) as pause,
+            count(self.scalars, position.get(), pause, also) as flat,
+        ):
             yield self.placed(outer, axes, flat), flat
+            position.set(flat + 1)
 
     def in_phase(self, number: int) -> AbstractContextManager[None]:
         return branch(self.scalars, self.phase.equals(number)) if self.variant.split else nullcontext()
@@ -214,13 +267,8 @@ class TaskNest:
         `block` wraps each run of interior steps. A `brief` loop is not worth an interior.
         """
         scalars, narrow, wide, (start, stop) = self.scalars, self.narrow, self.wide, self.lanes
-        if narrow.width == 1:
-            with (
-                count(scalars, start, stop)
-                if self.kernel.vector is not None
-                else nullcontext(self.zero) as only
-            ):
-                body(VectorScope(outer, narrow, only, None, False))
+        if self.kernel.vector is None:
+            body(VectorScope(outer, narrow, self.zero, None, False))
             return
         # Beside so much arithmetic a mask costs nothing, and one copy of the loop compiles in half the time.
         brief |= lane_work(self.kernel) > HEAVY and not (
@@ -229,11 +277,15 @@ class TaskNest:
         low, high = map(self.frame.size, self.kernel.interior) if self.kernel.interior else (start, stop)
         last_whole = least(high, stop) - wide.width
         position = StackVariable(start)
-        with loop_while(scalars, lambda: position.get() < stop):
+        with (
+            self.stretches(position, self.lanes, ()) as pause,
+            loop_while(scalars, lambda: position.get() < pause),
+        ):
             here = position.get()
             is_inside = (low <= here) & (here <= last_whole)
             if not brief:
                 limit = least(last_whole, here + (BLOCK - 1) * wide.width) if block else last_whole
+                limit = least(limit, pause) if self.variant.polls and not block else limit
                 with (
                     branch(scalars, is_inside),
                     block() if block else nullcontext(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusejit.lowering.arithmetic import lane_dtype
@@ -25,7 +25,10 @@ TRANSPOSED_TILE, TURNED_ROWS = 128, 64
 MOST_TURNED = 4
 SHORT_ROW, BATCH = 64, 16
 STREAMED_BYTES = 12 << 20
-KEPT_BYTES = 1 << 17  # of stack
+KEPT_BYTES = 1 << 17  # of scratch memory
+# A task of this much work may take a good part of a second, so it polls for signals between stretches.
+LONG_TASK_WORK = 1 << 28
+STRETCH_WORK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,9 @@ class Variant:
     split: bool  # each sweep is a phase of its own, whose tasks leave partial results in a workspace
     kept: tuple[int, ...] = ()  # values stored in one sweep of a row and reloaded in a later one
     short: bool = False  # rows of a few vectors: masked throughout, and swept a batch at a time
-    turned: tuple[int, ...] = ()  # loads of transposed operands, which go through a tile on the stack
+    turned: tuple[int, ...] = ()  # loads of transposed operands, which go through a tile in scratch memory
     streaming: bool = False  # the results are too large for the caches, and are written past them
+    polls: bool = False  # its loops run in stretches, and stop if a signal handler has raised
 
 
 class Cuts(NamedTuple):
@@ -57,6 +61,7 @@ class Schedule:
     threaded: bool
     row_blocks: int
     workspace_bytes: int
+    work: int
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -97,19 +102,16 @@ def schedule(launch: Launch) -> Schedule:
     row_blocks = ceil_div(rows, row_chunk)
     tasks = row_blocks * cuts.sweep_count * cuts.lane_count
     splits = cuts.sweep_count * (cuts.lane_count if kernel.lanes_in_row else 1)
-    threaded = tasks > 1 and elements * launch.cost >= THREADED_WORK and not kernel.scatters
+    work = elements * max(launch.cost, 1)
+    threaded = tasks > 1 and work >= THREADED_WORK and not kernel.scatters
+    polls = min(row_chunk, rows) * sweep_chunk * max(lane_chunk, 16) * max(launch.cost, 1) >= LONG_TASK_WORK
     if splits == 1:
-        return Schedule(
-            unsplit_variant(launch),
-            cuts,
-            (tasks,),
-            threaded,
-            row_blocks,
-            0,
-        )
+        variant = replace(unsplit_variant(launch), polls=polls)
+        return Schedule(variant, cuts, (tasks,), threaded, row_blocks, 0, work)
     phases = (tasks,) * len(kernel.sweeps) + ((tasks // splits,) if kernel.row_stores else ())
     workspace = 8 * len(kernel.reductions) * splits * launch.rows
-    return Schedule(Variant(True, streaming=streams(launch)), cuts, phases, threaded, row_blocks, workspace)
+    variant = Variant(True, streaming=streams(launch), polls=polls)
+    return Schedule(variant, cuts, phases, threaded, row_blocks, workspace, work)
 
 
 def unsplit_variant(launch: Launch) -> Variant:
@@ -159,7 +161,7 @@ def chunk_of_lanes(launch: Launch, lanes: int, rows: int, target: int) -> int:
 
 
 def tile_length(kernel: Kernel) -> int:
-    """How many rows' running values the stack holds at once."""
+    """How many rows' running values are held at once."""
     return TILE if len(kernel.code) <= 64 and not kernel.steps else TILE // 8
 
 
@@ -200,5 +202,5 @@ def recomputing_cost(kernel: Kernel, number: int, kept: list[int]) -> int:
 
 
 def kept_row_length(kernel: Kernel, kept: list[int] | tuple[int, ...]) -> int:
-    """The longest row whose kept values fit on the stack."""
+    """The longest row whose kept values fit in scratch memory."""
     return KEPT_BYTES // max(sum(lane_dtype(kernel.code[number].dtype).itemsize for number in kept), 1)

@@ -219,17 +219,13 @@ class VectorScope(ScalarScope):
     def combine_in_turn(self, store: Store, lane: Lane, active: Lane | None) -> None:
         """Two lanes may add to one address, so only the arithmetic before the store is vectorised."""
         scalars, width = self.frame.scalars, self.lanes.width
-        parts = [
-            self.index(store.address),
-            lane,
-            self.lanes.literal(True, BOOL) if active is None else active,
-        ]
+        parts = [self.index(store.address), lane, *([] if active is None else [active])]
         spilled = [ScratchArray(scalars, part.dtype, width) for part in parts]
         for scratch, part in zip(spilled, parts, strict=True):
             scratch.put(self.lanes, part)
         with count(scalars, scalars.literal(0, INDEX), scalars.literal(width, INDEX)) as turn:
-            offset, value, is_active = (scratch.get(scalars, turn) for scratch in spilled)
-            mask = None if active is None else is_active
+            offset, value, *masks = (scratch.get(scalars, turn) for scratch in spilled)
+            mask = masks[0] if masks else None
             pointer = scalars.advance(self.frame.pointers[store.buffer], value.dtype, offset)
             total = apply_function(store.mode, [scalars.load(pointer, value.dtype, mask), value])
             scalars.store(pointer, total, mask)
@@ -264,12 +260,12 @@ class VectorScope(ScalarScope):
 
 
 class ScratchArray:
-    """Stack memory with one element for each lane position of a task."""
+    """Memory with one element for each lane position of a task."""
 
     def __init__(self, scalars: Lanes, dtype: DType, length: int) -> None:
         self.dtype = lane_dtype(dtype)
         self.stored = memory_dtype(self.dtype)
-        self.pointer = scalars.code.alloca(f"[{length} x {scalars.type(self.stored)}]", 64)
+        self.pointer = scalars.code.array(length * self.stored.itemsize)
 
     def get(self, lanes: Lanes, position: Lane | int = 0) -> Lane:
         return from_memory(

@@ -72,10 +72,11 @@ class ShortRows(AlongRows):
             self.frame.across_started = self.rows.start < batch.start + slot
             for reduction, total in self.sweep(scope, number).items():
                 totals[reduction].put(self.narrow, total, slot * side)
+        assert across.active is not None
         for reduction, scratch in totals.items():
             rows = [scratch.get(self.narrow, k * side) for k in range(side)]
             total = self.fold_each(kernel.code[reduction].detail, rows)
-            across.known[reduction] = self.first_lanes(batch.stop - batch.start).select(total, total.like(0))
+            across.known[reduction] = across.active.select(total, total.like(0))
 
     def fold_each(self, kind: str, vectors: list[Lane]) -> Lane:
         """Lane k of the result folds vector k."""

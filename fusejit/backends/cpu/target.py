@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
+import importlib
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
-# A target machine is reused between compilations, and LLVM's are not safe to share between threads.
-_LOCK = threading.RLock()
+from fusejit.backends.compile_thread import hold_over_fork, on_compile_thread
+from fusejit.forks import cached_property
 
-if hasattr(os, "register_at_fork"):
-    # A child forked during another thread's compilation would inherit a lock that nobody releases.
-    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+LIBRARY = "object"
+LINKER_BYTES = 160 << 10  # about what LLVM keeps beside the code of one object
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class CpuTarget:
     cpu: str
     features: str
 
-    @functools.cached_property
+    @cached_property
     def enabled(self) -> frozenset[str]:
         return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
 
@@ -67,15 +68,16 @@ NAMED_TARGETS = {"baseline": BASELINE, "avx2": AVX2, "avx512": AVX512, "neon": N
 
 
 @functools.cache
-def _llvm() -> Any:
-    import llvmlite.binding as llvm
-
+def _llvm() -> ModuleType:
+    llvm = importlib.import_module("llvmlite.binding")
+    hold_over_fork(llvm.ffi.lib._lock._lock)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm
 
 
 @functools.cache
+@on_compile_thread
 def host_target() -> CpuTarget:
     llvm = _llvm()
     try:
@@ -85,6 +87,8 @@ def host_target() -> CpuTarget:
     return CpuTarget(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
+@functools.cache
+@on_compile_thread
 def toolchain_version() -> str:
     """What, beside the text and the target, decides the bytes of an object."""
     import llvmlite
@@ -104,26 +108,25 @@ def _machine(target: CpuTarget) -> Any:
     )
 
 
+@on_compile_thread
 def _generate(llvm_text: str, target: CpuTarget, output: str) -> Any:
-    llvm = _llvm()
-    with _LOCK:
-        machine = _machine(target)
-        # A context of its own frees the module's types and constants with it.
-        with llvm.create_context() as context, llvm.parse_assembly(llvm_text, context) as module:
-            module.triple = target.triple
-            module.data_layout = str(machine.target_data)
-            module.verify()
-            # Kernels arrive vectorised and unrolled, so the full pipeline would only add latency.
-            # The code generator hoists loop invariants by itself.
-            with llvm.create_new_module_pass_manager() as passes:
-                passes.add_sroa_pass()
-                passes.add_instruction_combine_pass()
-                passes.add_simplify_cfg_pass()
-                passes.add_new_gvn_pass()
-                passes.add_dead_code_elimination_pass()
-                with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder:
-                    passes.run(module, builder)
-            return getattr(machine, output)(module)
+    llvm, machine = _llvm(), _machine(target)
+    # A context of its own frees the module's types and constants with it.
+    with llvm.create_context() as context, llvm.parse_assembly(llvm_text, context) as module:
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        # Kernels arrive vectorised and unrolled, so the full pipeline would only add latency.
+        # The code generator hoists loop invariants by itself.
+        with llvm.create_new_module_pass_manager() as passes:
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.add_new_gvn_pass()
+            passes.add_dead_code_elimination_pass()
+            with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder:
+                passes.run(module, builder)
+        return getattr(machine, output)(module)
 
 
 def compile_object(llvm_text: str, target: CpuTarget) -> bytes:
@@ -135,27 +138,45 @@ def assembly(llvm_text: str, target: CpuTarget) -> str:
 
 
 class Loaded:
-    """Machine code in executable memory, which is freed when this object is dropped."""
+    """Machine code in executable memory. Once this object is dropped, the next load frees it."""
 
-    def __init__(self, linker: Any, library: Any) -> None:
-        self._linker = linker
-        self._library = library
-        # Dropping the result of any lookup unloads the whole library, so all are kept.
-        self._lookups: dict[str, Any] = {}
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._addresses: dict[str, int] = {}
 
     def address(self, symbol: str) -> int:
-        with _LOCK:
-            if symbol not in self._lookups:
-                self._lookups[symbol] = self._linker.lookup(self._library.name, symbol)
-            return int(self._lookups[symbol][symbol])
+        if symbol not in self._addresses:
+            self._addresses[symbol] = _look_up(self, symbol)
+        return self._addresses[symbol]
 
 
-def load_object(code: bytes) -> Loaded:
-    """Link an object against this process, which supplies the C library and Python's C API."""
+# The linker and its results for each object. They have finalisers, so only the compile thread drops them.
+_linked: dict[weakref.ref[Loaded], list[Any]] = {}
+
+
+@on_compile_thread
+def _look_up(loaded: Loaded, symbol: str) -> int:
+    kept = _linked[weakref.ref(loaded)]
+    # Dropping the result of any lookup would unload the whole library.
+    kept.append(kept[0].lookup(LIBRARY, symbol))
+    return int(kept[-1][symbol])
+
+
+@on_compile_thread
+def load_object(code: bytes, symbols: Sequence[str] = ()) -> Loaded:
+    """Link an object against this process, which supplies the C library and Python's C API.
+
+    The addresses of `symbols` are looked up at once.
+    """
+    for dropped in [reference for reference in _linked if reference() is None]:
+        del _linked[dropped]  # a list drops its last item first
     llvm = _llvm()
     # Unlike MCJIT, JITLink keeps code and constants together, as the small code model needs, and raises
     # on a missing symbol. A linker shared between objects would keep 10 kB of each for good.
     linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    with _LOCK:
-        return Loaded(linker, library.link(linker, "object"))
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().link(linker, LIBRARY)
+    loaded = Loaded(len(code) + LINKER_BYTES)
+    _linked[weakref.ref(loaded)] = [linker, library]
+    for symbol in symbols:
+        loaded.address(symbol)
+    return loaded

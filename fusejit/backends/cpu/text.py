@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+STACK_BYTES = 16 << 10  # for arrays: the caller may be a thread with little more
+
 
 class FunctionText:
     """The text of one function under construction."""
@@ -11,6 +13,7 @@ class FunctionText:
         self._count = 0
         self._allocas: list[str] = []
         self._lines: list[str] = []
+        self._stack_bytes = self.scratch_bytes = 0
         self.declarations: dict[str, None] = {}
 
     def name(self) -> str:
@@ -42,6 +45,17 @@ class FunctionText:
     def alloca(self, type: str, align: int) -> str:
         name = self.name()
         self._allocas.append(f"  {name} = alloca {type}, align {align}")
+        return name
+
+    def array(self, nbytes: int) -> str:
+        """Memory that starts on a cache line: on the stack while there is room, and then in `%scratch`."""
+        nbytes += -nbytes % 64
+        if self._stack_bytes + nbytes <= STACK_BYTES:
+            self._stack_bytes += nbytes
+            return self.alloca(f"[{nbytes} x i8]", 64)
+        name = self.name()
+        self._allocas.append(f"  {name} = getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}")
+        self.scratch_bytes += nbytes
         return name
 
     def function(self, header: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusejit.backends import cache
+from fusejit.backends.compile_thread import on_compile_thread
 from fusejit.ir import DType
 
 ENTRY = "kernel"
@@ -38,6 +39,7 @@ class CudaSource(NamedTuple):
 
 
 @functools.cache
+@on_compile_thread
 def toolchain() -> str:
     """All that decides the code beside the source: the tools' versions, and what the intrinsics expand to."""
     parts = [
@@ -64,7 +66,7 @@ def ptx(source: CudaSource, capability: Capability, cause: str | None = None) ->
 def cubin(source: CudaSource, capability: Capability, cause: str | None = None) -> bytes:
     """A driver rejects PTX that is newer than itself, but loads machine code."""
     return cache.fetch(
-        key("cubin", source, capability), lambda: link(ptx(source, capability, cause), capability)[0], None
+        key("cubin", source, capability), lambda: link(ptx(source, capability), capability)[0], cause
     )
 
 

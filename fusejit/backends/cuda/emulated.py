@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -13,6 +12,7 @@ from fusejit.backends.cuda.compiler import CudaSource
 from fusejit.backends.cuda.emulator import Machine, PtxProgram
 from fusejit.backends.cuda.launches import CudaDevice, Start
 from fusejit.backends.device import Function
+from fusejit.forks import renewed_lock
 from fusejit.ir import Array, DType, Shape
 from fusejit.lru import RecentlyUsed
 
@@ -21,7 +21,7 @@ class EmulatedGpu(CudaDevice):
     def __init__(self) -> None:
         self.machine = Machine()
         self.address = attrgetter("ctypes.data")
-        self.lock = threading.RLock()
+        self.lock = renewed_lock()
         self.programs: RecentlyUsed[PtxProgram] = RecentlyUsed(256)
 
     def starter(self, source: CudaSource, cause: str) -> Start:

@@ -1,12 +1,13 @@
 """Arrays that stand for fresh device memory, and which of their bytes have been written."""
 
-import threading
 import weakref
 from bisect import bisect, insort
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from fusejit.forks import renewed_lock
 
 from .grid import Array, round_up
 from .memory import ALIGNMENT
@@ -24,7 +25,7 @@ class Allocations:
         self._starts: list[int] = []
         # A finaliser can run in the middle of any method, so it only leaves a note.
         self._freed: list[int] = []
-        self._lock = threading.Lock()
+        self._lock = renewed_lock()
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
         size = round_up(int(np.prod(shape)) * np.dtype(dtype).itemsize, ALIGNMENT)

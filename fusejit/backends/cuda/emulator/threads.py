@@ -5,10 +5,11 @@ agree. Values are never changed in place, so registers may share an array.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from fusejit.forks import cached_property
 
 from .grid import WARP, Array, Fault, Grid, coordinates
 from .memory import Memory

@@ -1,0 +1,115 @@
+"""Compilers, their imports and the disk cache run on a thread of their own, one job at a time.
+
+They need more stack than the caller may have. They catch exceptions and run finalisers, either of which would
+swallow what a signal handler raises, and handlers run only on the main thread. And they hold locks, so a fork
+waits for the job at hand.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import logging  # noqa: F401  (its fork hook takes a lock that a job may need, so it must run after ours)
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+STACK_BYTES = 16 << 20
+
+_turn = threading.RLock()
+_held_over_fork = [_turn]  # in the order in which a job takes them
+_waiting: dict[int, Callable[[], None]] = {}
+_thread = threading.local()
+
+
+def on_compile_thread(function: Callable[P, T]) -> Callable[P, T]:
+    """A caller that is interrupted stops waiting, and the job finishes without it."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if getattr(_thread, "has_turn", False) or sys.is_finalizing():
+            return function(*args, **kwargs)
+        results: list[T] = []
+        errors: list[BaseException] = []
+
+        def job() -> None:
+            try:
+                results.append(function(*args, **kwargs))
+            except BaseException as error:
+                errors.append(error)
+
+        _run_and_wait(job)
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
+    return call
+
+
+def hold_over_fork(lock: threading.RLock) -> None:
+    """For a compiler's own lock, which other libraries take too. Call it from a job."""
+    _held_over_fork.append(lock)
+
+
+def _run_and_wait(job: Callable[[], None]) -> None:
+    """`threading` can choose a stack size only for the whole process, so the thread is the C library's."""
+    done = threading.Lock()
+    done.acquire()
+
+    def take_turn() -> None:
+        with _turn:
+            _thread.has_turn = True
+            job()
+            _thread.has_turn = False
+        done.release()
+
+    libc, thread, attributes = _libc(), ctypes.c_void_p(), (ctypes.c_int64 * 32)()
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(STACK_BYTES))
+    _waiting[id(done)] = take_turn
+    failed = libc.pthread_create(ctypes.byref(thread), attributes, _start, ctypes.c_void_p(id(done)))
+    libc.pthread_attr_destroy(attributes)
+    if failed:  # the process may have no more threads
+        _waiting.pop(id(done))()
+        return
+    try:
+        done.acquire()
+    except BaseException:
+        libc.pthread_detach(thread)
+        raise
+    libc.pthread_join(thread, None)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+_start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda key: _waiting.pop(key)())
+
+
+def _acquire_locks() -> None:
+    for lock in _held_over_fork:
+        lock.acquire()
+
+
+def _release_locks() -> None:
+    for lock in reversed(_held_over_fork):
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_acquire_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
+
+
+@atexit.register
+def _finish_job() -> None:
+    """LLVM must not be at work while the process destroys its globals."""
+    with _turn:
+        pass
