@@ -20,6 +20,7 @@ from fusejit.compiler.planner import Planner
 from fusejit.compiler.replay import can_replay, replaying
 from fusejit.compiler.script import Script
 from fusejit.fusion.fuse import fuse
+from fusejit.fusion.products import scale_products
 from fusejit.fusion.updates import arrange_updates
 from fusejit.ir import Array, Graph, Op
 from fusejit.ir.affine import row_major_strides
@@ -76,7 +77,7 @@ def prepare(
     if options.backend == "numpy":
         return Program(writing_back(Reference(namespace(options)).compile(simplified), overwrite), simplified)
     device = choose_device(options.backend, options.gpu)
-    fused = fuse(arrange_updates(simplified, device.works_in_order))
+    fused = fuse(arrange_updates(scale_products(simplified), device.works_in_order))
     is_staged = options.backend == "cuda" and not options.on_device
     if is_staged:
         on_host = [given is None for given in strides]

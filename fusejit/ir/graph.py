@@ -250,6 +250,12 @@ class Op:
         """`evaluate` for one back end. An op with nested graphs compiles them here."""
         return partial(self.evaluate, host.xp)
 
+    def bind_oracle(self, host: Host) -> Callable[..., Array | Sequence[Array]]:
+        """`bind` for an op of one output in which CuPy differs: NumPy computes it for NumPy's arrays."""
+        if host.oracle is host.xp:
+            return partial(self.evaluate, host.xp)
+        return lambda *arrays: host.xp.asarray(self.evaluate(host.oracle, *map(host.xp.asnumpy, arrays)))
+
     def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         """What the cotangents of the outputs, of which at least one is given, add to each wanted input's."""
         return self.pullback(node, next(filter(None, cotangents)), wanted)

@@ -111,8 +111,11 @@ def spacing(x: Lane) -> Lane:
 def ldexp(x: Lane, exponent: Lane) -> Lane:
     form = format_of(x)
     reach = 3 * form.bias
+    exponent = at_least(at_most(exponent, reach), -reach).convert(form.integer)
+    if (scaled := x.emitter.native("scale", x, exponent.convert(x.dtype))) is not None:
+        return scaled
     # Both factors stay normal, so only the last product can round.
-    rest = at_least(at_most(exponent, reach), -reach).convert(form.integer) + _exponent_of(x)
+    rest = exponent + _exponent_of(x)
     rest = at_least(at_most(rest, form.bias + 2), -form.bias - form.fraction_bits - 2)
     half = rest >> 1
     return frexp_mantissa(x) * power_of_two(half, x.dtype) * power_of_two(rest - half, x.dtype)
@@ -137,13 +140,23 @@ def _exponent_of(x: Lane) -> Lane:
     return _is_ordinary(x).select(subnormal.select(exponent - form.width, exponent), 0)
 
 
+def _native_exponent(x: Lane) -> Lane | None:
+    """frexp's exponent as a float, where an instruction gives it."""
+    floor = x.emitter.native("binary_exponent", x)
+    return None if floor is None else isfinite(floor).select(floor + 1, 0)
+
+
 @define("frexp_exponent")
 def frexp_exponent(x: Lane) -> Lane:
-    return _exponent_of(x).convert(np.int32)
+    native = _native_exponent(x)
+    return (_exponent_of(x) if native is None else native).convert(np.int32)
 
 
 @define("frexp_mantissa")
 def frexp_mantissa(x: Lane) -> Lane:
+    exponent = _native_exponent(x)
+    if exponent is not None and (scaled := x.emitter.native("scale", x, -exponent)) is not None:
+        return scaled
     form = format_of(x)
     bits, _ = _normalised(x)
     kept = bits & (form.sign_bit | ((1 << form.fraction_bits) - 1))

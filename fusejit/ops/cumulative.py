@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Namespace, Node, Number, Op, Terms, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Host, Namespace, Node, Number, Op, Terms, Type, Value, apply
 from fusejit.ops import boxes
 from fusejit.ops.cotangents import dense
 from fusejit.ops.library import conjugate
 from fusejit.ops.pointwise import ELEMENTWISE
 from fusejit.ops.promotion import where
-from fusejit.ops.sources import full_like
+from fusejit.ops.scaling import LEVELS_BETWEEN_SCALINGS, normalised, scaled
+from fusejit.ops.sources import const, full_like
 from fusejit.ops.views import pad, positions, take_span
 
 
@@ -44,6 +45,10 @@ class Cumulative(Op):
             accumulate_by_doubling(getattr(xp, self.kind), out.swapaxes(0, self.axis))
         return result
 
+    def bind(self, host: Host) -> Callable[..., Array | Sequence[Array]]:
+        # A parallel scan multiplies runs of factors, which may overflow where no running product does.
+        return self.bind_oracle(host) if self.kind == "multiply" else super().bind(host)
+
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         (x,), y, gradient, used = node.inputs, node.output, dense(g), g.selected
         if used is not None:
@@ -55,7 +60,9 @@ class Cumulative(Op):
         assert not self.reverse, "only sums and masks run backwards"
         by_previous, by_x = self._partials(y, shifted(y, self.axis, 1, fill=1), x)
         carried = by_previous if used is None else where(used, by_previous, 0)
-        total = solve_recurrence(gradient, shifted(carried, self.axis, -1), self.axis)
+        total = solve_recurrence(
+            gradient, shifted(carried, self.axis, -1), self.axis, self.kind == "multiply"
+        )
         return [Cotangent(where(positions(x.shape, self.axis) > 0, total * by_x, total), used, used is None)]
 
     def _partials(self, y: Value, previous: Value, x: Value) -> list[Value]:
@@ -80,13 +87,21 @@ def shifted(x: Value, axis: int, step: int, fill: Number = 0) -> Value:
     return pad(take_span(x, axis, kept), boxes.along(x.shape, axis, landing), x.shape, fill)
 
 
-def solve_recurrence(terms: Value, factors: Value, axis: int) -> Value:
-    """The `s` with `s[i] = terms[i] + factors[i] * s[i + 1]`, in a logarithmic number of passes."""
-    step = 1
+def solve_recurrence(terms: Value, factors: Value, axis: int, scales: bool) -> Value:
+    """The `s` with `s[i] = terms[i] + factors[i] * s[i + 1]`, in a logarithmic number of passes.
+
+    If it `scales`, the products of runs of factors keep their exponents apart, and so stay in range.
+    """
+    step, exponent = 1, const(0, np.int64, terms.shape)
+    period = LEVELS_BETWEEN_SCALINGS if terms.dtype.itemsize > 2 else 1
     while step < terms.shape[axis]:
+        if scales and (step.bit_length() - 1) % period == 0:
+            factors, shift = normalised(factors)
+            exponent += shift
         inside = positions(terms.shape, axis) < terms.shape[axis] - step
-        terms = terms + where(inside, factors, 0) * shifted(terms, axis, -step)
-        factors = factors * shifted(factors, axis, -step)
+        carried = where(inside, factors, 0) * shifted(terms, axis, -step)
+        terms += scaled(carried, exponent) if scales else carried
+        factors, exponent = factors * shifted(factors, axis, -step), exponent + shifted(exponent, axis, -step)
         step *= 2
     return terms
 

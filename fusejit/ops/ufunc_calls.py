@@ -39,10 +39,8 @@ class UfuncCall(Op):
         return xp.asarray(getattr(module, self.function)(*arrays), arrays[0].dtype)
 
     def bind(self, host: Host) -> Callable[..., Any]:
-        if host.oracle is host.xp:
-            return super().bind(host)
         # CuPy lacks some of these, and differs from NumPy at infinities and on branch cuts.
-        return lambda *arrays: host.xp.asarray(self.evaluate(host.oracle, *map(host.xp.asnumpy, arrays)))
+        return self.bind_oracle(host)
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         gradients: list[Cotangent | None] = []

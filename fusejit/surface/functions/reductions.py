@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fusejit import ops
 from fusejit.ir import DType, Value
 from fusejit.ops.cumulative import cumulative
-from fusejit.ops.reductions import KINDS
+from fusejit.ops.reductions import KINDS, accumulator
 from fusejit.ops.views import inverse
 from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
@@ -39,6 +41,7 @@ ON_BOOLS: dict[np.ufunc, np.ufunc] = {
     np.logical_xor: np.bitwise_xor,
 }
 ASSOCIATIVE = {*KINDS, "logaddexp", "logaddexp2", "hypot", "gcd", "lcm"}
+MOST_UNROLLED_FACTORS = 8
 
 
 def _loop_dtype(
@@ -73,11 +76,21 @@ def _fold_in_order(ufunc: np.ufunc, rows: Value, total: Value | None, mask: Valu
     return totals
 
 
+def _product(x: Value, axes: list[int], start: Value) -> Value:
+    """`start` meets the first factor, as in NumPy: the product of the factors alone may be out of range."""
+    wide = ops.cast(x, accumulator(x.dtype))
+    is_first = functools.reduce(operator.add, [ops.positions(x.shape, axis) for axis in axes]) < 1
+    factors = ops.where(is_first, ops.cast(start, wide.dtype) * wide, wide)
+    return ops.cast(ops.reduce(np.multiply, factors, axes, keepdims=True), x.dtype)
+
+
 def _fold(ufunc: np.ufunc, x: Value, axes: list[int], start: Value | None, mask: Value | None) -> Value:
     """Keeps the folded axes. `start` has no axes, and is None only where NumPy needs none."""
     if _kernels_reduce(ufunc, x.dtype):
         if mask is not None:
             x = ops.where(mask, x, ops.const(ops.neutral_element(ufunc.__name__, x.dtype), x.dtype))
+        if ufunc is np.multiply and start is not None and x.size and axes:
+            return _product(x, axes, start)
         total = ops.reduce(ufunc, x, axes, keepdims=True)
         return total if start is None else ops.call(ufunc, start, total)
 
@@ -95,6 +108,11 @@ def _fold(ufunc: np.ufunc, x: Value, axes: list[int], start: Value | None, mask:
     if mask is not None:
         # Without an identity the op is an extreme or lcm, which `start` may enter any number of times.
         x = ops.where(mask, x, start if ufunc.identity is None else ops.const(ufunc.identity, x.dtype))
+    if ufunc is np.multiply:  # of complex numbers
+        assert start is not None
+        if math.prod(x.shape[axis] for axis in axes) > MOST_UNROLLED_FACTORS:
+            return _product(x, axes, start)
+        return ops.reshape(_fold_in_order(ufunc, as_rows(x), start, None)[-1], shape)
     total = ops.reshape(_fold_in_halves(ufunc, as_rows(x)), shape)
     return total if start is None else ops.call(ufunc, start, total)
 
