@@ -17,6 +17,7 @@ import numpy as np
 from fusejit.errors import TraceError
 from fusejit.ir import Array, Namespace, Node, Type, Value, apply, apply_many
 from fusejit.ops import ufuncs
+from fusejit.ops.elementwise import FREXP_EXPONENT
 from fusejit.ops.library import Stacked, conjugate
 from fusejit.ops.matmul import adjoint, matmul
 from fusejit.ops.pointwise import BOOL, parts
@@ -321,5 +322,10 @@ class Expm(Stacked):
     def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
         # The exponential of [[a, e], [0, a]] has the derivative along `e` in its upper right block.
         turned, n = adjoint(node.inputs[0]), node.output.shape[0]
-        rows = [concatenate(pair, 1) for pair in ((turned, incoming[0]), (full_like(turned, 0), turned))]
-        return [take_box(apply(self, concatenate(rows, 0)), (range(n), range(n, 2 * n)))]
+        # A large `e` would cost the digits of `a`, so it is brought near one by a power of two.
+        largest = reduce(np.maximum, abs(incoming[0]))
+        scale = ufuncs.ldexp(full_like(largest, 1), FREXP_EXPONENT(largest) - 1)
+        rows = [
+            concatenate(pair, 1) for pair in ((turned, incoming[0] / scale), (full_like(turned, 0), turned))
+        ]
+        return [scale * take_box(apply(self, concatenate(rows, 0)), (range(n), range(n, 2 * n)))]

@@ -44,6 +44,12 @@ def operate(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -> An
         if any(isinstance(operand, Tracer) for operand in operands):
             return _python_arithmetic(ufunc, function, operands)
         return on_host(function, *operands)
+    base, exponent = operands[0], operands[-1]
+    is_bool_array = isinstance(base, Tracer) and base.is_mutable and base.dtype == bool
+    if ufunc is np.power and is_bool_array and type(exponent) in (Number, int, float):
+        # The operator may call `square`, which promotes bools otherwise than `power` does.
+        dtype = (np.ones(1, bool) ** pinned(exponent)).dtype
+        return ufunc(base, exponent, dtype=dtype)
     if (lazy := registry.HOOKS["lazy_ufunc"](ufunc, operands, {})) is not NotImplemented:
         return lazy
     strangers = [x for x in operands if not (is_understood(type(x)) or type(x) in PYTHON_NUMBERS)]
@@ -51,12 +57,6 @@ def operate(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -> An
         return result
     if is_concrete(operands, numbers=False):
         return run_concrete(function, operands, {})
-    base, exponent = operands[0], operands[-1]
-    is_bool_array = isinstance(base, Tracer) and base.is_mutable and base.dtype == bool
-    if ufunc is np.power and is_bool_array and type(exponent) in (Number, int, float):
-        # The operator may call `square`, which promotes bools otherwise than `power` does.
-        dtype = (np.ones(1, bool) ** pinned(exponent)).dtype
-        return call_ufunc(ufunc, base, exponent, dtype=dtype)
     return _call_any_ufunc(ufunc, operands, {})
 
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import SupportsFloat
 
 import numpy as np
 
 from fusejit import ops
-from fusejit.ir import Value
+from fusejit.ir import apply_many
+from fusejit.ops.exact_sum import ExactSum, SumStatus
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.conversion import python_float, value_of
 from fusejit.tracing.scalars import on_host
 from fusejit.tracing.trace import active_trace
@@ -25,8 +28,12 @@ PRIMITIVES = {
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     **{"pow": "power", "erf": "erf", "erfc": "erfc", "lgamma": "gammaln"},
 }
-# An infinite result of finite operands is an overflow in these, and a pole in the rest.
-OVERFLOWING = ("exp", "exp2", "expm1", "sinh", "cosh", "pow")
+# An infinite result of finite operands is an overflow where these hold of the first, and else a pole.
+OVERFLOWS: dict[str, Callable[[Tracer], Tracer | bool]] = {
+    **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh"), lambda x: True),
+    "pow": lambda x: x != 0,
+    "lgamma": lambda x: x > 0,
+}
 NEVER_RAISING = (
     "cbrt",
     "tanh",
@@ -40,12 +47,16 @@ NEVER_RAISING = (
     "erf",
     "erfc",
 )
+FSUM_ERRORS: dict[SumStatus, Callable[[], Exception]] = {
+    SumStatus.OVERFLOW: lambda: OverflowError("intermediate overflow in fsum"),
+    SumStatus.OPPOSITE_INFINITIES: lambda: ValueError("-inf + inf in fsum"),
+}
 
 
-def _register(name: str, on_values: Callable[..., Any]) -> None:
+def _register(name: str, on_values: Callable[..., Tracer]) -> None:
     real = getattr(math, name)
 
-    def implementation(*numbers: Any) -> Any:
+    def implementation(*numbers: SupportsFloat) -> object:
         if not any(type(number) is Tracer for number in numbers):
             return on_host(real, *numbers)
         real(*[0.5 + (name == "acosh")] * len(numbers))  # Python's own error for the wrong number of them
@@ -54,49 +65,50 @@ def _register(name: str, on_values: Callable[..., Any]) -> None:
     implements(real)(implementation)
 
 
-def _double(number: Any) -> Tracer:
+def _double(number: SupportsFloat) -> Tracer:
     converted = python_float(number) if type(number) is Tracer else number
-    result: Tracer = wrap(value_of(converted, np.dtype(float)))
-    return result
+    return wrap(value_of(converted, np.dtype(float)))
 
 
-def _primitive(name: str, *operands: Any) -> Tracer:
+def _primitive(name: str, *operands: Tracer) -> Tracer:
     op, values = PRIMITIVES.get(name, name), [operand.value for operand in operands]
-    result: Any = getattr(np, op)(*operands) if hasattr(np, op) else wrap(ops.ELEMENTWISE[op](*values))
+    result: Tracer = getattr(np, op)(*operands) if hasattr(np, op) else wrap(ops.ELEMENTWISE[op](*values))
     if name not in NEVER_RAISING:
         _require_in_range(name, result, operands)
-    return _python(result)
+    return _python(tnp.where(tnp.isinf(operands[0]), math.inf, result) if name == "lgamma" else result)
 
 
-def _require_in_range(name: str, result: Any, operands: tuple[Any, ...]) -> None:
+def _require_in_range(name: str, result: Tracer, operands: Sequence[Tracer]) -> None:
     """CPython's rule: NaN from no NaN, or infinity from finite operands, is an error."""
-    any_nan = functools.reduce(np.logical_or, map(np.isnan, operands))
-    all_finite = functools.reduce(np.logical_and, map(np.isfinite, operands))
-    blows_up = np.isinf(result) & all_finite
-    outside = np.isnan(result) & ~any_nan
+    any_nan = functools.reduce(operator.or_, [tnp.isnan(x) for x in operands])
+    all_finite = functools.reduce(operator.and_, [tnp.isfinite(x) for x in operands])
+    blows_up = tnp.isinf(result) & all_finite
     trace = active_trace()
-    if name in OVERFLOWING:
-        trace.require((~blows_up).value, lambda: OverflowError("math range error"))
-    else:
-        outside = outside | blows_up
+    if name in OVERFLOWS:
+        overflows = blows_up & OVERFLOWS[name](operands[0])
+        trace.require((~overflows).value, lambda: OverflowError("math range error"))
+    outside = blows_up | tnp.isnan(result) & ~any_nan
     trace.require((~outside).value, lambda: ValueError("math domain error"))
 
 
-def _python(number: Any) -> Tracer:
-    value: Value = number.value
-    return wrap(value, Kind.PYTHON)
+def _python(number: Tracer) -> Tracer:
+    return wrap(number.value, Kind.PYTHON)
 
 
-def _test(ufunc: np.ufunc, x: Any) -> Tracer:
+def _test(ufunc: np.ufunc, x: Tracer) -> Tracer:
     return _python(ufunc(x))
 
 
-def _log(x: Any, base: Any = None) -> Any:
+def _log(x: Tracer, base: Tracer | None = None) -> Tracer:
     return _primitive("log", x) if base is None else _primitive("log", x) / _primitive("log", base)
 
 
-def _hypot(*coordinates: Any) -> Tracer:
-    return _python(functools.reduce(np.hypot, coordinates[1:], abs(coordinates[0])))
+def _hypot(*coordinates: Tracer) -> Tracer:
+    """In halves, so that the error grows with the logarithm of their number."""
+    half = len(coordinates) // 2
+    if not half:
+        return _python(abs(coordinates[0]))
+    return _python(tnp.hypot(_hypot(*coordinates[:half]), _hypot(*coordinates[half:])))
 
 
 for _name in PRIMITIVES:
@@ -108,7 +120,7 @@ _register("hypot", _hypot)
 
 
 @implements(math.dist)
-def dist(p: Iterable[Any], q: Iterable[Any], /) -> Any:
+def dist(p: Iterable[SupportsFloat], q: Iterable[SupportsFloat], /) -> Tracer | float:
     first, second = list(p), list(q)
     if len(first) != len(second):
         raise ValueError("both points must have the same number of dimensions")
@@ -116,24 +128,22 @@ def dist(p: Iterable[Any], q: Iterable[Any], /) -> Any:
 
 
 @implements(math.isclose)
-def isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Tracer:
+def isclose(a: SupportsFloat, b: SupportsFloat, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Tracer:
     if rel_tol < 0 or abs_tol < 0:
         raise ValueError("tolerances must be non-negative")
     x, y = _double(a), _double(b)
-    near = abs(x - y) <= np.maximum(rel_tol * np.maximum(abs(x), abs(y)), abs_tol)
-    return _python((x == y) | (near & np.isfinite(x) & np.isfinite(y)))
+    near = abs(x - y) <= tnp.maximum(rel_tol * tnp.maximum(abs(x), abs(y)), abs_tol)
+    return _python((x == y) | (near & tnp.isfinite(x) & tnp.isfinite(y)))
 
 
 @implements(math.fsum)
-def fsum(numbers: Iterable[Any], /) -> Tracer:
-    """Not exactly rounded, but summed as if in twice the precision."""
-    total = lost = _double(0.0)
-    for number in map(_double, numbers):
-        new = total + number
-        share = new - total
-        lost = lost + ((total - (new - share)) + (number - share))
-        total = new
-    return _python(np.where(np.isfinite(total), total + lost, total))
+def fsum(numbers: Iterable[SupportsFloat], /) -> Tracer:
+    is_vector = isinstance(numbers, Tracer) and numbers.ndim == 1
+    terms = value_of(numbers if is_vector else [*map(_double, numbers)], np.float64)
+    total, status = apply_many(ExactSum(), terms)
+    for fault, make_error in FSUM_ERRORS.items():
+        active_trace().require(ops.ufuncs.not_equal(status, int(fault)), make_error)
+    return wrap(total, Kind.PYTHON)
 
 
 # These ask their argument's own methods, which is all that a traced number needs.

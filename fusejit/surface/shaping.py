@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from fusejit import ops
 from fusejit.ir import Shape
 from fusejit.ops import boxes
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.option_types import Casting, Ints
 from fusejit.surface.registry import implements
 from fusejit.surface.subscripts import assigned_value
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing import conversion
 from fusejit.tracing.conversion import asarray, checked_dtype, python_float, shape_of, value_of
 from fusejit.tracing.layout import (

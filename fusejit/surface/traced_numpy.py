@@ -12,8 +12,10 @@ import numpy as np
 from fusejit.tracing.tracer import Tracer
 
 
-def __getattr__(name: str) -> Callable[..., Tracer]:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    function: Callable[..., Tracer] = getattr(np, name)
-    return function
+class TracedNumPy:
+    def __getattr__(self, name: str) -> Callable[..., Tracer]:
+        function: Callable[..., Tracer] = getattr(np, name)
+        return function
+
+
+tnp = TracedNumPy()

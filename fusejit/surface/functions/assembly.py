@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from fusejit import ops
 from fusejit.ir import Value
 from fusejit.ops.sorting import indices_along
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.axes import expand_dims
 from fusejit.surface.functions.elementwise import operand
 from fusejit.surface.functions.support import (
@@ -28,6 +27,7 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Casting, Ints
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.conversion import result_type
 from fusejit.tracing.tracer import Tracer
 

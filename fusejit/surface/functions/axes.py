@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import Array, Shape, Value
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
     along,
     dummy_like,
@@ -25,6 +24,7 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Axes, Ints, PlainArray
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.lenses import Indexed
 from fusejit.tracing.tracer import Tracer
 

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusejit import ops
-from fusejit.surface import traced_numpy as tnp
+from fusejit.surface import shaping
 from fusejit.surface.functions.elementwise import operand
 from fusejit.surface.functions.support import (
     along,
     converted,
     dummy_like,
     inexact,
+    like,
     one_axis,
     reject,
     some_axes,
@@ -23,6 +24,8 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import SlideMode
 from fusejit.surface.registry import implements
+from fusejit.surface.surrogates import with_derivative_of
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.tracer import Tracer, wrap
 
 # A filter up to this long is a sum of shifted copies; a longer one is a reduction over windows.
@@ -57,40 +60,54 @@ def diff(
 
 def _slopes(f: Tracer, spacing: Tracer | complex, edge_order: int) -> Tracer:
     """Along the first axis. `spacing` is a number, or the coordinates."""
-    result = tnp.empty_like(f)
     if np.ndim(spacing) == 0:
-        first = second = last_but_one = last = spacing
-        result[1:-1] = (f[2:] - f[:-2]) / (2.0 * spacing)
-    else:
-        steps = tnp.diff(inexact(spacing))
-        first, last = steps[0], steps[-1]
-        second, last_but_one = (steps[1], steps[-2]) if edge_order == 2 else (first, last)
-        behind, ahead = (
-            part.reshape(-1, *[1] * (f.ndim - 1)) if part.size else 1 for part in (steps[:-1], steps[1:])
-        )
-        across = behind + ahead
-        result[1:-1] = (
-            -ahead / (behind * across) * f[:-2]
-            + (ahead - behind) / (behind * ahead) * f[1:-1]
-            + behind / (ahead * across) * f[2:]
-        )
+        return _even_slopes(f, spacing, edge_order)
+    steps = traced(tnp.diff(inexact(spacing)))
+    # As in NumPy, equal steps take the plain difference, in which an offset of `f` cancels exactly.
+    is_even, even = tnp.all(steps == steps[0]), _even_slopes(f, steps[0], edge_order)
+    if steps.concrete is not None:
+        return even if is_even else _uneven_slopes(f, steps, edge_order)
+    uneven = _uneven_slopes(f, steps, edge_order).value
+    return like(with_derivative_of(uneven, ops.where(is_even.value, even.value, uneven)), even)
+
+
+def _even_slopes(f: Tracer, step: Tracer | complex, edge_order: int) -> Tracer:
+    result = traced(tnp.empty_like(f))
+    result[1:-1] = (f[2:] - f[:-2]) / (2.0 * step)
     if edge_order == 1:
-        result[0], result[-1] = (f[1] - f[0]) / first, (f[-1] - f[-2]) / last
+        result[0], result[-1] = (f[1] - f[0]) / step, (f[-1] - f[-2]) / step
     else:
-        result[0] = _one_sided(f[0], f[1], f[2], first, second)
-        result[-1] = -_one_sided(f[-1], f[-2], f[-3], last, last_but_one)
+        result[0] = -1.5 / step * f[0] + 2.0 / step * f[1] - 0.5 / step * f[2]
+        result[-1] = 0.5 / step * f[-3] - 2.0 / step * f[-2] + 1.5 / step * f[-1]
     return result
 
 
-def _one_sided(
-    at: Tracer, near: Tracer, far: Tracer, step: Tracer | complex, next_step: Tracer | complex
-) -> Tracer:
-    """The slope, at its first point, of the parabola through three."""
+def _uneven_slopes(f: Tracer, steps: Tracer, edge_order: int) -> Tracer:
+    """Those of the parabola through each point and its two nearest."""
+    result = traced(tnp.empty_like(f))
+    behind, ahead = (part.reshape(len(part), *[1] * (f.ndim - 1)) for part in (steps[:-1], steps[1:]))
+    across = behind + ahead
+    result[1:-1] = (
+        -ahead / (behind * across) * f[:-2]
+        + (ahead - behind) / (behind * ahead) * f[1:-1]
+        + behind / (ahead * across) * f[2:]
+    )
+    if edge_order == 1:
+        result[0], result[-1] = (f[1] - f[0]) / steps[0], (f[-1] - f[-2]) / steps[-1]
+    else:
+        at, near, far = _end_weights(steps[0], steps[1])
+        result[0] = at * f[0] + near * f[1] + far * f[2]
+        at, near, far = _end_weights(steps[-1], steps[-2])
+        result[-1] = -far * f[-3] - near * f[-2] - at * f[-1]
+    return result
+
+
+def _end_weights(step: Tracer, next_step: Tracer) -> tuple[Tracer, Tracer, Tracer]:
     across = step + next_step
     return (
-        -(step + across) / (step * across) * at
-        + across / (step * next_step) * near
-        - step / (next_step * across) * far
+        -(2.0 * step + next_step) / (step * across),
+        across / (step * next_step),
+        -step / (next_step * across),
     )
 
 
@@ -160,6 +177,12 @@ def interp(
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         reject(np.interp, x, knots, heights)
     heights = converted(heights, np.result_type(heights.dtype, np.float64))
+    if heights.dtype.kind == "c":  # apart, so that an infinity in one part leaves the other alone
+        parts = []
+        for part in (shaping.real, shaping.imag):
+            before, after = (None if y is None else part(y) for y in (left, right))
+            parts.append(interp(x, knots, part(heights), before, after, period).value)
+        return wrap(ops.make_complex(*parts))
     if period is not None:
         if period == 0:
             raise ValueError("period must be a non-zero value")

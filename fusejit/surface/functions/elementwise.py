@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -10,7 +11,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fusejit import ops
 from fusejit.ir import Value
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
     deliver,
     like,
@@ -20,6 +20,7 @@ from fusejit.surface.functions.support import (
     traced,
 )
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.conversion import result_order, result_type, value_of
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.scalars import PYTHON_NUMBERS
@@ -82,7 +83,8 @@ def round_(a: ArrayLike, decimals: int = 0, out: Tracer | None = None) -> Tracer
     sample = np.round(given := np.zeros(1, x.dtype), decimals)
     if sample is given and out is None:  # older NumPy gives integers back as they are
         return x if x.ndim else x[()]
-    dtype, scale = sample.dtype, 10.0 ** abs(decimals)
+    # Step by step, as NumPy does: beyond 1e22 that is not the nearest float to the power.
+    dtype, scale = sample.dtype, math.prod([10.0] * min(abs(decimals), 309))
 
     def rounded(part: Value) -> Value:
         if decimals == 0:
@@ -223,6 +225,12 @@ def isin(
     x, table = traced(element), tnp.sort(traced(test_elements), axis=None)
     if table.size <= 16:
         found = tnp.any(x[..., None] == table, axis=-1)
+    elif {x.dtype.kind, table.dtype.kind} == {"i", "u"}:
+        # Their common dtype may be a float, in which neighbours are equal.
+        keys = tnp.sort(table.astype(np.uint64))
+        found = (
+            tnp.take(keys, tnp.searchsorted(keys, x.astype(np.uint64)), mode="clip").astype(table.dtype) == x
+        )
     else:
         found = tnp.take(table, tnp.searchsorted(table, x), mode="clip") == x
     return new_array(traced(found ^ bool(static(invert))).value)

@@ -9,15 +9,27 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusejit.ops import is_float
-from fusejit.surface import traced_numpy as tnp
-from fusejit.surface.functions.support import converted, only_defaults, some_axes, static, traced
-from fusejit.surface.option_types import Ints
+from fusejit.surface.functions.support import (
+    along,
+    converted,
+    new_array,
+    one_axis,
+    only_defaults,
+    some_axes,
+    static,
+    traced,
+)
+from fusejit.surface.option_types import Ints, PlainArray
 from fusejit.surface.registry import implements
+from fusejit.surface.surrogates import with_derivative_of
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.trace import refuse
 from fusejit.tracing.tracer import Tracer
 
 # A filter with more weights than this is a reduction over windows.
 UNROLLED_WEIGHTS = 32
+# `scipy.ndimage` takes a weight, or a difference of two, up to this size for zero.
+NEGLIGIBLE = float(np.finfo(np.float64).eps)
 NDIMAGE_MODES = {
     "reflect": "symmetric",
     "mirror": "reflect",
@@ -59,29 +71,61 @@ def _image(image: ArrayLike, mode: str, output: Tracer | None) -> Tracer:
     return x
 
 
-def _filtered(
-    x: Tracer, weights: ArrayLike, mode: str, cval: float, *, flip: bool, skips_zeros: bool
-) -> Tracer:
+def _weights(given: ArrayLike, flip: bool) -> Tracer:
+    if traced(given).dtype.kind == "c":
+        raise refuse("scipy.ndimage is compiled only for real weights.")
+    return traced(tnp.flip(traced(given)) if flip else given, np.float64)
+
+
+def _surrounded(x: Tracer, window: Sequence[int], mode: str, cval: float, flip: bool) -> Tracer:
     """In float64, as SciPy does."""
-    weights = traced(weights)
+    widths = [(n // 2, (n - 1) // 2)[:: -1 if flip else 1] for n in window]
+    return _padded(converted(x, np.float64), widths, NDIMAGE_MODES[mode], cval)
+
+
+def _as_scipy_takes(weights: Tracer, taken: Tracer) -> Tracer:
+    """SciPy's tests of the weights move no derivative."""
+    if weights.concrete is not None:
+        return traced(taken)
+    return new_array(with_derivative_of(weights.value, taken.value))
+
+
+def _filtered(x: Tracer, given: ArrayLike, mode: str, cval: float, flip: bool) -> Tracer:
+    weights = _weights(given, flip)
     if weights.ndim != x.ndim or not weights.size:
         raise RuntimeError("filter weights array has incorrect shape.")
-    if weights.dtype.kind == "c":
-        raise refuse("scipy.ndimage is compiled only for real weights.")
-    widths = [(n // 2, (n - 1) // 2)[:: -1 if flip else 1] for n in weights.shape]
-    padded = _padded(converted(x, np.float64), widths, NDIMAGE_MODES[mode], cval)
-    weights = traced(tnp.flip(weights) if flip else weights, np.float64)
-    return converted(_correlated(padded, weights, skips_zeros), x.dtype)
+    weights = _as_scipy_takes(weights, tnp.where(abs(weights) > NEGLIGIBLE, weights, 0))
+    padded = _surrounded(x, weights.shape, mode, cval, flip)
+    return converted(_correlated(padded, weights, skips_zeros=True), x.dtype)
 
 
 def _filtered_along(
-    x: Tracer, weights: ArrayLike, axis: int, mode: str, cval: float, flip: bool = False
+    x: Tracer, given: ArrayLike, axis: int, mode: str, cval: float, flip: bool = False
 ) -> Tracer:
-    line, (axis,) = traced(weights), some_axes(axis, x.ndim)
-    if line.ndim != 1:
+    line, axis = _weights(given, flip), one_axis(axis, x.ndim)
+    if line.ndim != 1 or not line.size:
         raise RuntimeError("no filter weights given")
-    line = line.reshape([-1 if k == axis else 1 for k in range(x.ndim)])
-    return _filtered(x, line, mode, cval, flip=flip, skips_zeros=False)
+    window, half = [line.size if k == axis else 1 for k in range(x.ndim)], line.size // 2
+    padded = _surrounded(x, window, mode, cval, flip)
+    if half and line.size % 2:
+        # SciPy reads only the first half of a line that is even or odd about its centre.
+        mirrored, rest = line[:half][::-1], line[half + 1 :]
+        is_even, is_odd = (~tnp.any(abs(rest - sign * mirrored) > NEGLIGIBLE) for sign in (1, -1))
+        if (known := line.concrete) is not None and line.size <= UNROLLED_WEIGHTS and (is_even or is_odd):
+            return converted(_paired(padded, known, axis, bool(is_even)), x.dtype)
+        rest = tnp.where(is_even, mirrored, tnp.where(is_odd, -mirrored, rest))
+        line = _as_scipy_takes(line, tnp.concatenate([line[: half + 1], rest]))
+    return converted(_correlated(padded, line.reshape(window), skips_zeros=False), x.dtype)
+
+
+def _paired(padded: Tracer, line: PlainArray, axis: int, is_even: bool) -> Tracer:
+    """Opposite samples meet before their weight, so that an offset cancels exactly from a difference."""
+    length, half = padded.shape[axis] - line.size + 1, line.size // 2
+    samples = [padded[along(axis, slice(k, k + length))] for k in range(line.size)]
+    total: Tracer = samples[half] * line[half]
+    for k in range(half):
+        total = total + (samples[k] + samples[-1 - k] if is_even else samples[k] - samples[-1 - k]) * line[k]
+    return total.copy()
 
 
 def _register_ndimage(name: str, flip: bool) -> None:
@@ -93,7 +137,7 @@ def _register_ndimage(name: str, flip: bool) -> None:
         mode: str = "reflect",
         cval: float = 0.0,
     ) -> Tracer:
-        return _filtered(_image(input, mode, output), weights, mode, cval, flip=flip, skips_zeros=True)
+        return _filtered(_image(input, mode, output), weights, mode, cval, flip)
 
     @implements(f"scipy.ndimage.{name}1d")
     def along_one_axis(
@@ -182,7 +226,7 @@ def gaussian_filter1d(
 
 def _bell(width: float, truncate: float) -> ArrayLike:
     radius = int(static(truncate) * width + 0.5) if width > 0 else 0
-    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / (width or 1)) ** 2)
+    weights = np.exp(-0.5 / (width * width or 1) * np.arange(-radius, radius + 1) ** 2)
     return np.asarray(weights / weights.sum())
 
 
@@ -214,7 +258,7 @@ def convolve2d(
     if (
         dtype.kind == "b"
         or dtype == np.float16
-        or tnp.any(np.greater(weights.shape, x.shape))
+        or np.any(np.greater(weights.shape, x.shape))
         or not weights.size
     ):
         raise refuse("convolve2d is compiled only for numbers, with a kernel no larger than the image.")

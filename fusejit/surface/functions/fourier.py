@@ -11,7 +11,6 @@ from fusejit import ops
 from fusejit.ir import Value, apply
 from fusejit.ops import boxes
 from fusejit.ops.fourier import OPPOSITE_NORM, Fft, Irfft, Rfft
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
     deliver,
     new_array,
@@ -25,6 +24,7 @@ from fusejit.surface.functions.support import (
     traced,
 )
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.tracer import Tracer
 
 

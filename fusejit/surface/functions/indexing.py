@@ -16,7 +16,6 @@ from fusejit.ir.affine import row_major_strides
 from fusejit.ops.sorting import Argsort, indices_along
 from fusejit.ops.sources import INDEX
 from fusejit.surface import subscripts
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.arithmetic import call_ufunc
 from fusejit.surface.functions.selection import (
     Selection,
@@ -36,6 +35,7 @@ from fusejit.surface.functions.support import (
     written,
 )
 from fusejit.surface.registry import hook
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing import conversion
 from fusejit.tracing.conversion import value_of
 from fusejit.tracing.trace import active_trace, refuse

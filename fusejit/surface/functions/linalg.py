@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Literal, TypeAlias
@@ -14,8 +15,9 @@ from numpy.typing import ArrayLike
 from fusejit import ops
 from fusejit.ir import Value, apply, apply_many
 from fusejit.ops import linalg
-from fusejit.ops.matmul import adjoint
-from fusejit.surface import traced_numpy as tnp
+from fusejit.ops.least_squares import Lstsq, Pinv
+from fusejit.ops.matmul import adjoint, matmul
+from fusejit.ops.reductions import accumulator
 from fusejit.surface.functions.statistics import root, squared_modulus
 from fusejit.surface.functions.support import (
     converted,
@@ -31,9 +33,14 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Axes
 from fusejit.surface.registry import implements
+from fusejit.surface.surrogates import detached, with_derivative_of
+from fusejit.surface.traced_numpy import tnp
+from fusejit.tracing.conversion import value_of
 from fusejit.tracing.tracer import Tracer, wrap
 
 NormOrder: TypeAlias = Literal["fro", "nuc"] | float | None
+
+PINV_CUTOFF = 1e-15
 
 # NumPy exports the classes of its named results only by returning them.
 RESULTS: dict[str, Callable[..., tuple[Tracer, ...]]] = {
@@ -140,30 +147,61 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Tracer | tuple[Tracer, ...]:
     return r if mode == "r" else RESULTS["qr"](q, r)
 
 
-def _pseudo_inverse(a: ArrayLike, cutoff: ArrayLike) -> tuple[Tracer, Tracer, Tracer]:
-    """Also the singular values, and which of them count."""
-    s, u, vh = _factors(a, vectors=True)
-    large = s > traced(cutoff)[..., None] * tnp.max(s, axis=-1, keepdims=True, initial=0)
-    return tnp.conjugate(vh).mT @ (tnp.where(large, 1 / s, 0)[..., None] * tnp.conjugate(u).mT), s, large
+def _rounding_noise(a: Value) -> float:
+    """The share of the largest singular value under which the others mean nothing."""
+    return float(np.finfo(a.dtype).eps) * max(a.shape[-2:])
+
+
+def _inverted(result: Value, cutoff: ArrayLike, op: Pinv | Lstsq, *inputs: Value) -> Value:
+    """`result` is the first of `op`. Where the cutoff drops more than noise, the op's rule does not hold."""
+    *operands, cutoffs = inputs
+    noise = _rounding_noise(operands[0])
+    if type(cutoff) is float and cutoff <= max(noise, PINV_CUTOFF):
+        return result
+    s = linalg.Svd(False)(detached(operands[0]))
+    largest = ops.reduce(np.maximum, s, [s.ndim - 1], keepdims=True)
+    limit = ops.reshape(cutoffs, largest.shape) * largest
+    truncates = ops.reduce(np.maximum, (s <= limit) & (s > noise * largest), [s.ndim - 1])
+    truncates = ops.reshape(truncates, (*truncates.shape, 1, 1))
+    # Each matrix takes its gradient from one of the two, whatever the other gives it.
+    by_rule = op(*[ops.where(truncates, detached(x), x) for x in operands], cutoffs)
+    a, *b = (ops.where(truncates, x, detached(x)) for x in operands)
+    s, u, vh, _ = apply_many(linalg.Svd(True), a)
+    weights = ops.reshape(ops.where(s > limit, 1 / s, 0), (*s.shape, 1))
+    by_factors = matmul(adjoint(vh), weights * (matmul(adjoint(u), b[0]) if b else adjoint(u)))
+    return with_derivative_of(by_rule + by_factors, result)
 
 
 @implements(np.linalg.pinv)
 def pinv(a: ArrayLike, rcond: ArrayLike | None = None) -> Tracer:
-    return _pseudo_inverse(a, 1e-15 if rcond is None else rcond)[0]
+    x, cutoff = _matrices(a, square=False), PINV_CUTOFF if rcond is None else rcond
+    inputs = x, detached(ops.broadcast(value_of(cutoff, np.float64), x.shape[:-2]))
+    (inverse,) = checked(Pinv(), "SVD did not converge", *inputs)
+    return new_array(_inverted(inverse, cutoff, Pinv(), *inputs))
 
 
 @implements(np.linalg.lstsq)
 def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Tracer, Tracer, Tracer, Tracer]:
     a, b = inexact(a), inexact(b)
-    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b) or 2 in (a.itemsize, b.itemsize):
         reject(np.linalg.lstsq, a, b)
-    dtype, eps = np.result_type(a.dtype, b.dtype), np.finfo(np.float64).eps
-    real, (m, n) = np.finfo(dtype).dtype, a.shape
-    a, b = (converted(x, np.result_type(dtype, np.float64)) for x in (a, b))
-    inverse, s, large = _pseudo_inverse(a, eps * max(m, n) if rcond is None else eps if rcond < 0 else rcond)
-    x, rank = inverse @ b, large.sum(dtype=np.int32)
-    residuals = tnp.atleast_1d(squared_modulus(b - a @ x).sum(axis=0))[: None if m > n and rank == n else 0]
-    return converted(x, dtype), converted(residuals, real), rank, converted(s, real)
+    dtype, (m, n) = np.result_type(a.dtype, b.dtype), a.shape
+    wide, real = np.result_type(dtype, np.float64), np.finfo(dtype).dtype
+    left, right = ops.cast(a.value, wide), ops.reshape(ops.cast(b.value, wide), (m, math.prod(b.shape[1:])))
+    # LAPACK takes a cutoff outside (0, 1) for the unit roundoff.
+    cutoff = _rounding_noise(left) if rcond is None else rcond if 0 < rcond < 1 else 2.0**-53
+    inputs = left, right, detached(value_of(cutoff, np.float64))
+    x, residuals, rank, s = checked(Lstsq(), "SVD did not converge in Linear Least Squares", *inputs)
+    x = _inverted(x, cutoff, Lstsq(), *inputs)
+    misfit = traced(squared_modulus(wrap(right - matmul(left, x))).sum(axis=0))
+    residuals = with_derivative_of(misfit.value, residuals)
+    s = with_derivative_of(linalg.Svd(False)(left), s)
+    return (
+        new_array(ops.reshape(ops.cast(x, dtype), (n, *b.shape[1:]))),
+        new_array(ops.cast(residuals, real) if m > n and wrap(rank) == n else ops.const(0, real, (0,))),
+        wrap(rank),
+        new_array(ops.cast(s, real)),
+    )
 
 
 @implements(np.linalg.matrix_rank)
@@ -184,6 +222,9 @@ def matrix_power(a: ArrayLike, n: int) -> Tracer:
         reject(np.linalg.matrix_power, x, n)
     if n == 0:
         return tnp.full_like(x, np.eye(x.shape[-1], dtype=x.dtype))
+    if abs(n) == 3:  # in the order that NumPy takes
+        base = inv(x) if n < 0 else x
+        return base @ base @ base
     square, remaining, factors = inv(x) if n < 0 else x, abs(int(n)), []
     while remaining:
         if remaining % 2:
@@ -194,7 +235,9 @@ def matrix_power(a: ArrayLike, n: int) -> Tracer:
 
 def _vector_norm(x: Tracer, order: float | None, axes: tuple[int, ...]) -> Tracer:
     if order is None or order == 2:
-        return root(squared_modulus(x).sum(axes, keepdims=True))
+        # NumPy takes a dot product, in which the squares of 16-bit floats do not underflow.
+        total = squared_modulus(converted(x, accumulator(x.dtype))).sum(axes, keepdims=True)
+        return root(converted(total, x.real.dtype))
     if order in (np.inf, -np.inf):
         return abs(x).max(axes, keepdims=True, initial=0) if order > 0 else abs(x).min(axes, keepdims=True)
     if order == 0:

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fusejit import ops
 from fusejit.ir import Value
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
     dummy_like,
     new_array,
@@ -24,6 +23,7 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Ints, OrderLetter
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.conversion import run_concrete
 from fusejit.tracing.tracer import Tracer
 

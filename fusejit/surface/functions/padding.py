@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import Value
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.assembly import fortran_if_input_is, resized, take_known
 from fusejit.surface.functions.support import only_defaults, small_like, static, traced
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.conversion import value_of
 from fusejit.tracing.tracer import Tracer, wrap
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.elementwise import operand
 from fusejit.surface.functions.linalg import lstsq
 from fusejit.surface.functions.support import inexact, reject, static, traced
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.tracer import Tracer
 
 
@@ -77,5 +77,5 @@ def polyfit(
     if w is not None:
         powers, y = powers * traced(w)[:, None], (y.T * traced(w)).T
     scale = tnp.sqrt((powers * powers).sum(axis=0))
-    scaled = lstsq(powers / scale, y, len(x) * np.finfo(x.dtype).eps if rcond is None else rcond)[0]
+    scaled = lstsq(powers / scale, y, float(len(x) * np.finfo(x.dtype).eps) if rcond is None else rcond)[0]
     return (scaled.T / scale).T

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from fusejit import ops
 from fusejit.ir import Value
 from fusejit.ops import matmul as matrices
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
     deliver,
     new_array,
@@ -26,6 +25,7 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Ints
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.tracer import Tracer, wrap
 
 
@@ -170,10 +170,32 @@ def cross(
 @implements(np.linalg.multi_dot)
 def multi_dot(arrays: Iterable[ArrayLike], *, out: Tracer | None = None) -> Tracer:
     factors = [traced(x) for x in arrays]
-    if len(factors) < 2 or (len(factors) > 2 and any(x.ndim != 2 for x in factors[1:-1])):
+    if len(factors) == 2:
+        return dot(factors[0], factors[1], out)
+    if len(factors) < 2 or any(x.ndim != 2 for x in factors[1:-1]) or {x.ndim for x in factors} - {1, 2}:
         reject(np.linalg.multi_dot, factors)
-    while len(factors) > 2:
-        # Removing the longest inner extent first keeps the intermediates small.
-        k = max(range(len(factors) - 1), key=lambda k: factors[k].shape[-1])
-        factors[k : k + 2] = [dot(*factors[k : k + 2])]
-    return dot(factors[0], factors[1], out)
+    first, last = factors[0].shape, factors[-1].shape
+    splits = _cheapest_splits(
+        [math.prod(first[:-1]), *[x.shape[-1] for x in factors[:-1]], math.prod(last[1:])]
+    )
+    return deliver(_chained(factors, splits, 0, len(factors)), out, "no")
+
+
+def _chained(factors: Sequence[Tracer], splits: dict[tuple[int, int], int], start: int, stop: int) -> Tracer:
+    if stop - start == 1:
+        return factors[start]
+    split = splits[start, stop]
+    return dot(_chained(factors, splits, start, split), _chained(factors, splits, split, stop))
+
+
+def _cheapest_splits(extents: Sequence[int]) -> dict[tuple[int, int], int]:
+    """Where to divide each run of a chain of matrices. Ties go as in NumPy, so that both overflow alike."""
+    count = len(extents) - 1
+    costs, splits = {(k, k + 1): 0 for k in range(count)}, {}
+    for length in range(2, count + 1):
+        for start, stop in enumerate(range(length, count + 1)):
+            costs[start, stop], splits[start, stop] = min(
+                (costs[start, k] + costs[k, stop] + extents[start] * extents[k] * extents[stop], k)
+                for k in range(start + 1, stop)
+            )
+    return splits

@@ -113,7 +113,10 @@ def _fold(ufunc: np.ufunc, x: Value, axes: list[int], start: Value | None, mask:
         if math.prod(x.shape[axis] for axis in axes) > MOST_UNROLLED_FACTORS:
             return _product(x, axes, start)
         return ops.reshape(_fold_in_order(ufunc, as_rows(x), start, None)[-1], shape)
-    total = ops.reshape(_fold_in_halves(ufunc, as_rows(x)), shape)
+    rows = as_rows(x)
+    if ufunc is np.lcm:  # once it wraps, the order matters
+        rows = ops.take_span(cumulative(ufunc, rows, 0), 0, range(rows.shape[0] - 1, rows.shape[0]))
+    total = ops.reshape(_fold_in_halves(ufunc, rows), shape)
     return total if start is None else ops.call(ufunc, start, total)
 
 

@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import apply
-from fusejit.ops.linalg import Expm, SolveTriangular
-from fusejit.surface import traced_numpy as tnp
+from fusejit.ops.linalg import Expm, Solve, SolveTriangular
+from fusejit.ops.scipy_solvers import ProductDet, StructuredInv, StructuredSolve
 from fusejit.surface.functions import linalg
 from fusejit.surface.functions.axes import sliding_window_view
 from fusejit.surface.functions.statistics import root
@@ -29,8 +29,9 @@ from fusejit.surface.functions.support import (
     traced,
 )
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.trace import refuse
-from fusejit.tracing.tracer import Tracer
+from fusejit.tracing.tracer import Tracer, wrap
 
 
 def _finite(a: ArrayLike, check_finite: bool) -> Tracer:
@@ -123,18 +124,19 @@ def solve(
             (cholesky(a, lower, check_finite=check_finite), lower), b, check_finite=check_finite
         ).copy()
     only_defaults("scipy.linalg.solve", assume_a=assume_a not in (None, "gen", "general"))
-    return linalg.solve(_square(a, check_finite), _finite(b, check_finite))
+    op = Solve() if assume_a else StructuredSolve()
+    return new_array(linalg.solved(op, _square(a, check_finite), _finite(b, check_finite)))
 
 
 @implements("scipy.linalg.inv")
 def inv(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
-    return linalg.inv(_square(a, check_finite))
+    return new_array(linalg.checked(StructuredInv(), "Singular matrix", _square(a, check_finite).value)[0])
 
 
 @implements("scipy.linalg.det")
 def det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
     x = _square(a, check_finite)
-    return converted(linalg.det(x), np.result_type(x.dtype, np.float64))
+    return wrap(apply(ProductDet(), ops.cast(x.value, np.result_type(x.dtype, np.float64))))
 
 
 @implements("scipy.linalg.expm")
@@ -171,8 +173,10 @@ def _distances(differences: Tracer, metric: str) -> Tracer:
     only_defaults(
         "cdist or pdist", metric=metric not in ("euclidean", "sqeuclidean", "cityblock", "chebyshev")
     )
-    if metric in ("cityblock", "chebyshev"):
-        return abs(differences).sum(-1) if metric == "cityblock" else abs(differences).max(-1, initial=0)
+    if metric == "cityblock":
+        return abs(differences).sum(-1)
+    if metric == "chebyshev":
+        return tnp.nanmax(abs(differences), -1, initial=0)
     squares = (differences * differences).sum(-1)
     return root(squares) if metric == "euclidean" else squares
 
@@ -180,6 +184,8 @@ def _distances(differences: Tracer, metric: str) -> Tracer:
 def _points(x: ArrayLike) -> Tracer:
     if traced(x).ndim != 2:
         raise ValueError("the points must be given as a 2-dimensional array.")
+    if traced(x).dtype.kind == "c":
+        raise refuse("scipy.spatial.distance is compiled only for real points.")
     return converted(traced(x), np.float64)
 
 

@@ -19,8 +19,8 @@ from fusejit.ops.cumulative import cumulative
 from fusejit.ops.sorting import indices_along
 from fusejit.ops.sources import INDEX
 from fusejit.surface import registry
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import new_array, require, some_axes, static
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing import conversion
 from fusejit.tracing.layout import copy_order
 from fusejit.tracing.trace import active_trace

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from fusejit import ops
 from fusejit.ir import apply
 from fusejit.ops.sorting import Argsort, Partition, Sort, search_sorted
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
     like,
     new_array,
@@ -25,6 +24,7 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Ints, Side, SortKind
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Tracer, wrap
 
@@ -153,13 +153,14 @@ def histogram(
     weights: ArrayLike | None = None,
 ) -> tuple[Tracer, Tracer]:
     x = traced(a).ravel()
-    only_defaults("histogram", bins=isinstance(bins, str))
+    only_defaults("histogram", bins=isinstance(bins, str), a=x.dtype.kind == "c")
     if np.ndim(bins) == 0 and range is None and x.size:
         dtype = np.histogram_bin_edges(small_like(x), static(bins)).dtype
         low, high = x.min(), x.max()
         require(tnp.isfinite(low) & tnp.isfinite(high), ValueError, "the range of the data is not finite")
         margin = tnp.where(low == high, 0.5, 0).astype(dtype)
         edges = traced(tnp.linspace(low - margin, high + margin, np.add(static(bins), 1), dtype=dtype))
+        require(edges[:-1] < edges[1:], ValueError, "Too many bins for data range.")
     elif np.ndim(bins) == 0:
         edges = traced(np.histogram_bin_edges(small_like(x), static(bins), static(range))).copy()
     else:
@@ -171,7 +172,10 @@ def histogram(
     count = edges.size - 1
     place = ops.clamp_index((searchsorted(edges, x, "right") - 1).value, count)
     inside = (x >= edges[0]) & (x <= edges[-1])
-    totals = new_array(
-        ops.scatter_add(ops.const(0, amounts.dtype, (count,)), [place], amounts.value, inside.value)
+    # One by one in single precision, a bin would stop growing once it dwarfs its weights.
+    wide = (
+        np.result_type(amounts.dtype, np.float64) if ops.is_differentiable(amounts.dtype) else amounts.dtype
     )
+    sums = ops.scatter_add(ops.const(0, wide, (count,)), [place], amounts.value, inside.value)
+    totals = new_array(ops.cast(sums, amounts.dtype))
     return (totals / tnp.diff(edges).astype(float) / totals.sum() if static(density) else totals), edges

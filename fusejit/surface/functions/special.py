@@ -8,9 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusejit import ops
-from fusejit.ir import apply
-from fusejit.regions.rules import StopGradient
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.axes import broadcast_arrays
 from fusejit.surface.functions.elementwise import operand
 from fusejit.surface.functions.support import (
@@ -24,6 +21,8 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Axes
 from fusejit.surface.registry import implements
+from fusejit.surface.surrogates import detached
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.conversion import result_type
 from fusejit.tracing.tracer import Tracer, wrap
 
@@ -31,7 +30,7 @@ from fusejit.tracing.tracer import Tracer, wrap
 def _peak(x: Tracer, axis: Axes) -> Tracer:
     """A shift that keeps `exp` in range. It cancels from the result, so it needs no gradient."""
     peak = tnp.max(x, axis=static(axis), keepdims=True)
-    return like(apply(StopGradient(), peak.value), peak)
+    return like(detached(peak.value), peak)
 
 
 @implements("scipy.special.softmax")
@@ -47,6 +46,20 @@ def log_softmax(x: ArrayLike, axis: Axes = None) -> Tracer:
     peak = _peak(x, axis)
     shifted = x - tnp.where(tnp.isfinite(peak), peak, 0)
     return shifted - tnp.log(tnp.sum(tnp.exp(shifted), axis=axis, keepdims=True))
+
+
+def _log_of_weighted(
+    weights: Tracer | None, terms: Tracer, leading: Tracer, axes: tuple[int, ...], of_modulus: bool
+) -> tuple[Tracer, Tracer]:
+    """The logarithm and the sign of the weighted sum of `terms`, which are one where `leading`."""
+    total = tnp.sum(terms if weights is None else weights * terms, axes, keepdims=True)
+    size = tnp.log(abs(total) if of_modulus else total)
+    if terms.dtype.kind == "c":
+        return size, tnp.sign(total)
+    lead = tnp.sum(tnp.where(leading, weights, 0), axes, keepdims=True)
+    share = tnp.sum(weights * (terms - leading), axes, keepdims=True) / lead
+    precise = tnp.log(abs(lead) if of_modulus else lead) + tnp.log1p(share)
+    return tnp.where(abs(share) < 0.5, precise, size), tnp.sign(total)
 
 
 @implements("scipy.special.logsumexp")
@@ -66,22 +79,17 @@ def logsumexp(
     peak = _peak(counted, axes) if x.size else tnp.sum(counted, axes, keepdims=True)
     shift = tnp.where(tnp.isfinite(peak), peak, 0)
     terms = tnp.exp(x - shift)
-    if b is None and dtype.kind != "c" and not static(return_sign):
+    leading = counted == shift
+    if b is None and dtype.kind != "c":
         # Leaving the leading one out of the sum keeps the digits of a result that the others barely move.
-        leading = counted == shift
-        rest = tnp.sum(terms - leading, axes, keepdims=True) + (
-            tnp.sum(leading, axes, dtype, keepdims=True) - 1
-        )
-        results = [tnp.log1p(rest) + shift]
+        ties = tnp.sum(leading, axes, dtype, keepdims=True)
+        rest = tnp.sum(terms - leading, axes, keepdims=True) + (ties - 1)
+        size, sign = tnp.log1p(rest), tnp.sign(1 + rest)
     else:
         # A zero weight removes its term even if that is infinite.
-        terms = terms if b is None else b * tnp.where((b == 0) & ~tnp.isfinite(terms), 0, terms)
-        total = tnp.sum(terms, axes, keepdims=True)
-        results = (
-            [tnp.log(abs(total)) + shift, tnp.sign(total)]
-            if static(return_sign)
-            else [tnp.log(total) + shift]
-        )
+        terms = terms if b is None else tnp.where((b == 0) & ~tnp.isfinite(terms), 0, terms)
+        size, sign = _log_of_weighted(b, terms, leading, axes, static(return_sign))
+    results = [size + shift, sign] if static(return_sign) else [size + shift]
     results = [y if static(keepdims) else tnp.squeeze(y, axes)[()] for y in results]
     return tuple(results) if static(return_sign) else results[0]
 

@@ -12,7 +12,6 @@ from fusejit import ops
 from fusejit.ir import apply
 from fusejit.ops.reductions import accumulator
 from fusejit.ops.sorting import Sort
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.reductions import reduce
 from fusejit.surface.functions.support import (
     converted,
@@ -28,6 +27,7 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Axes, PlainArray
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.tracer import Tracer, wrap
 
 COV_TURNS_A_SINGLE_ROW = np.lib.NumpyVersion(np.__version__) >= "2.2.0"
@@ -210,10 +210,13 @@ def nanmedian(
     keepdims: bool = False,
 ) -> Tracer:
     rows, shape = _sorted_rows(a, axis, keepdims)
-    if rows.shape[-1]:
-        n = tnp.sum(~tnp.isnan(rows), -1, keepdims=True)
-        rows = tnp.take_along_axis(rows, tnp.concatenate([(n - 1) // 2, n // 2], -1), -1)
-    return deliver(wrap(ops.reshape(mean(rows, -1).value, shape)), out)
+    if not rows.shape[-1]:
+        return deliver(wrap(ops.reshape(mean(rows, -1).value, shape)), out)
+    n = tnp.sum(~tnp.isnan(rows), -1, keepdims=True)
+    pair = tnp.take_along_axis(rows, tnp.concatenate([(n - 1) // 2, n // 2], -1), -1)
+    # Twice the middle element could overflow.
+    middle = tnp.where(n[..., 0] % 2 == 1, pair[..., 0], mean(pair, -1))
+    return deliver(wrap(ops.reshape(middle.value, shape)), out)
 
 
 def _quantiles(function: Callable[..., PlainArray], whole: int) -> Callable[..., Tracer]:
@@ -245,6 +248,8 @@ def _quantiles(function: Callable[..., PlainArray], whole: int) -> Callable[...,
         )
         t = (place - below).reshape(-1, *[1] * (rows.ndim - 1))
         between = tnp.where(t >= 0.5, high - (high - low) * (1 - t), low + (high - low) * t)
+        if whole == 1 and levels.dtype.kind in "biu":  # NumPy takes the element itself
+            between, dtype = low, rows.dtype
         result = converted(_nan_if_any(rows, between), dtype)
         return deliver(wrap(ops.reshape(result.value, [*levels.shape, *shape])), out)
 

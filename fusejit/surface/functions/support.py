@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fusejit import ops
 from fusejit.ir import Value
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.option_types import Casting, Ints, PlainArray
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.conversion import asarray, result_order
 from fusejit.tracing.layout import copy_order, dummy
 from fusejit.tracing.scalars import Number

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir.affine import row_major_strides
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions import indexing
 from fusejit.surface.functions.support import (
     along,
@@ -25,6 +24,7 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import ClipMode, Ints
 from fusejit.surface.registry import implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.tracer import Tracer, wrap
 
 
