@@ -1,5 +1,8 @@
 """`scipy.stats` on traced arrays, against SciPy itself."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -115,3 +118,71 @@ def test_densities_outside_their_domains():
         np.testing.assert_allclose(pdf(np.eye(2)), 0.5 / np.pi)
     with pytest.raises(np.linalg.LinAlgError):
         pdf(np.diag([1, 1e-12]))
+
+
+def bulk_of(name, size):
+    """Shape parameters of about this size, and points where the mass lies."""
+    shapes = {
+        "beta": (0.3 * size, 0.7 * size),
+        "binom": (round(size), 0.25),
+        "nbinom": (size, 0.4),
+        "bernoulli": (1 / size,),
+        "geom": (1 / size,),
+        "lognorm": (1 / size,),
+    }.get(name, (size,))
+    distribution = getattr(stats, name)(*shapes)
+    if name == "weibull_min":
+        return distribution.ppf([0.1, 0.5, 0.9]), shapes
+    points = distribution.mean() + distribution.std() * np.array([-0.9, 0, 1, 4])
+    return np.floor(points) if FAMILIES[name].is_discrete else points, shapes
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.shapes])
+def test_each_family_has_scipys_digits_at_any_size_of_its_parameters(name):
+    def f(x, *shapes):
+        return [getattr(getattr(stats, name), method)(x, *shapes) for method in sorted(methods_of(name))]
+
+    compiled = fusejit.jit(f, strict=True)
+    for size in (10.0, 9e3, 1e5, 1e9, 1e13):
+        x, shapes = bulk_of(name, size)
+        for args in ((x, *shapes), (x, *[np.full(x.shape, shape) for shape in shapes])):
+            np.testing.assert_allclose(compiled(*args), f(*args), rtol=2e-10)
+
+
+@pytest.mark.parametrize(
+    ("density", "x"),
+    [
+        (lambda k: stats.binom.pmf(k, 10**13, 1e-13), np.arange(4)),
+        (lambda k: stats.nbinom(2.5, 1e-12).pmf(k), np.array([1, 10**12])),
+        (lambda a: stats.beta.pdf(0.3, a, 7e11), np.array([3, 3e11])),
+        (lambda x: stats.gamma.logpdf(x, 1e12, 5, 2), np.float64(2e12)),
+    ],
+)
+def test_huge_constants_and_counts(density, x, backend):
+    got = fusejit.jit(density, strict=True, backend=backend)(x)
+
+    np.testing.assert_allclose(got, density(x), rtol=1e-11, strict=True)
+
+
+def test_the_slope_of_a_density_with_huge_parameters_is_in_scale_with_its_value():
+    a, b, x = 3e11, 7e11, np.float64(0.3000005)
+
+    slope = fusejit.grad(lambda x: stats.beta.pdf(x, a, b), backend="numpy")(x)
+
+    np.testing.assert_allclose(slope, stats.beta.pdf(x, a, b) * ((a - 1) / x - (b - 1) / (1 - x)), rtol=1e-8)
+
+
+def test_scipy_is_left_out_of_the_plan_while_a_number_keeps_the_parameter_small():
+    likelihood = fusejit.jit(lambda x, a: stats.gamma(a).logpdf(x).sum(), strict=True)
+
+    assert "gamma.logpdf" not in str(fusejit.explain(likelihood, np.ones(100), 2.5))
+    assert "gamma.logpdf" in str(fusejit.explain(likelihood, np.ones(100), 2.5e9))
+
+
+def test_the_families_are_not_loaded_without_scipy_stats():
+    program = (
+        "import sys, numpy, fusejit; fusejit.jit(lambda x: numpy.sin(x), backend='numpy')(numpy.ones(2));"
+        "print('fusejit.surface.families' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
