@@ -16,7 +16,6 @@ from fusejit.ir import DType, Value
 from fusejit.ops.cumulative import cumulative
 from fusejit.ops.reductions import KINDS, accumulator
 from fusejit.ops.views import inverse
-from fusejit.surface import traced_numpy as tnp
 from fusejit.surface.functions.support import (
     along,
     deliver,
@@ -32,6 +31,7 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Axes
 from fusejit.surface.registry import hook, implements
+from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.conversion import result_order, value_of
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 
