@@ -1,6 +1,8 @@
 """A pytest plugin that plays CuPy on the emulator, so that the code for device arrays runs without a GPU.
 
 Like CuPy's, its arrays are not NumPy's and never convert to them silently. It has no streams.
+Its linear algebra fails silently unless `errstate` says otherwise, its partition misplaces NaN, and
+its cumprod is not in order.
 """
 
 import contextlib
@@ -159,6 +161,52 @@ def array(source, dtype=None, copy=True, order="K"):
     return asarray(source, dtype, order, copy)
 
 
+linalg_errors = ["ignore"]
+
+
+@contextlib.contextmanager
+def errstate(*, linalg):
+    linalg_errors.append(linalg)
+    try:
+        yield
+    finally:
+        linalg_errors.pop()
+
+
+def unchecked(function):
+    def call(*arrays):
+        try:
+            return function(*arrays)
+        except np.linalg.LinAlgError:
+            if linalg_errors[-1] == "raise":
+                raise
+            return np.ones_like(arrays[-1])
+
+    call.__name__ = function.__name__
+    return on_device(call, "cupy.linalg")
+
+
+def argpartition(a, kth, axis=-1):
+    """CuPy selects from a long row with plain comparisons, so NaN may end anywhere."""
+    return np.argpartition(np.where(a != a, -np.inf, a) if a.shape[axis] > 512 else a, kth, axis)
+
+
+def partition(a, kth, axis=-1):
+    if a.shape[axis] <= 512:
+        return np.partition(a, kth, axis)
+    return np.take_along_axis(a, argpartition(a, kth, axis), axis)
+
+
+def cumprod(a, axis=None, dtype=None):
+    """A parallel scan, which multiplies runs of factors."""
+    a = np.array(a, dtype)
+    totals, step = a.reshape(-1) if axis is None else a.swapaxes(0, axis), 1
+    while step < len(totals):
+        totals[step:] = totals[:-step] * totals[step:]
+        step *= 2
+    return totals if axis is None else a
+
+
 for _function in (asarray, array, get_array_module):
     _function.__module__ = "cupy"
 
@@ -174,11 +222,18 @@ cupy = mirror(
     cuda=types.SimpleNamespace(
         Device=Device, Module=Module, runtime=runtime, driver=types.SimpleNamespace(CUDADriverError=OSError)
     ),
-    linalg=mirror("cupy.linalg", np.linalg),
+    cumprod=on_device(cumprod),
+    partition=on_device(partition),
+    argpartition=on_device(argpartition),
+    linalg=mirror(
+        "cupy.linalg",
+        np.linalg,
+        **{n: unchecked(getattr(np.linalg, n)) for n in ("solve", "inv", "cholesky")},
+    ),
     fft=mirror("cupy.fft", np.fft),
     random=types.SimpleNamespace(default_rng=generator),
     testing=types.SimpleNamespace(assert_allclose=on_device(np.testing.assert_allclose)),
 )
 special, linalg = mirror("cupyx.scipy.special", scipy.special), mirror("cupyx.scipy.linalg", scipy.linalg)
-mirror("cupyx", None, scipy=mirror("cupyx.scipy", None, special=special, linalg=linalg))
+mirror("cupyx", None, errstate=errstate, scipy=mirror("cupyx.scipy", None, special=special, linalg=linalg))
 compiler.cubin = lambda source, capability, cause: compiler.ptx(source, capability, cause).encode()

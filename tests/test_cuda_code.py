@@ -199,3 +199,34 @@ def test_cuda_without_a_gpu_warns_once_and_runs_on_the_cpu(monkeypatch):
     assert [(w.category, "there is no GPU here" in str(w.message)) for w in caught] == [
         (fusejit.FallbackWarning, True)
     ]
+
+
+def many_column_sums(x):
+    return [(x * k).sum(0) for k in range(2, 15)]
+
+
+def widened_column_sums(x):
+    return sum((x > k).sum(0) for k in range(3)) > 5
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"), [(many_column_sums, np.float32), (widened_column_sums, np.int8)]
+)
+def test_many_column_sums_fit_in_shared_memory(function, dtype):
+    for source in sources(function, [np.empty((256, 1 << 18), dtype)], (9, 0)):
+        assert compiler.link(compiler.ptx(source, (9, 0)), (9, 0))[0].startswith(b"\x7fELF")
+
+
+def test_column_sums_are_right_when_fewer_warps_share_a_column(rng):
+    x = rng.integers(0, 9, (24, 32768)).astype(np.float32)
+
+    sums = fusejit.jit(many_column_sums, strict=True, backend="cuda-emulator")(x)
+
+    np.testing.assert_array_equal(sums, many_column_sums(x))
+
+
+def test_a_failure_to_link_says_why():
+    ptx = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry kernel() { nonsense; }"
+
+    with pytest.raises(Exception, match="nonsense"):
+        compiler.link(ptx, (9, 0))

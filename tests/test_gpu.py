@@ -61,6 +61,37 @@ def test_gradients_and_library_calls_stay_on_the_device(cp, rng):
     np.testing.assert_allclose(gradient.get(), fusejit.grad(loss, backend="numpy")(w, x), rtol=1e-9)
 
 
+@pytest.mark.parametrize(
+    "f", [lambda a: np.linalg.solve(a, a[0]), lambda a: np.linalg.inv(a), lambda a: np.linalg.cholesky(a)]
+)
+def test_linear_algebra_on_numpy_arrays_fails_as_numpys_does(f):
+    compiled, a = fusejit.jit(f, strict=True, backend="cuda"), np.eye(40) * 4
+    np.testing.assert_allclose(compiled(a), f(a))
+
+    a[7, 7] = 0
+
+    with pytest.raises(np.linalg.LinAlgError):
+        compiled(a)
+
+
+def test_a_partition_of_a_long_numpy_array_puts_nan_last(rng):
+    x = rng.random(100_000)
+    x[::7] = np.nan
+
+    def fifth(x):
+        return np.partition(x, 5)[5], x[np.argpartition(x, 5)[5]]
+
+    assert fusejit.jit(fifth, strict=True, backend="cuda")(x) == fifth(x)
+
+
+def test_a_running_product_of_a_numpy_array_stays_in_range():
+    x = np.tile([1e-200, 1e200, 1e200, 1e-200], 500)
+
+    np.testing.assert_allclose(
+        fusejit.jit(np.cumprod, strict=True, backend="cuda")(x), np.cumprod(x), rtol=1e-12
+    )
+
+
 def test_kernels_run_on_the_current_stream(cp):
     double = fusejit.jit(lambda x: x * 2, strict=True)
     x = cp.zeros(1000)

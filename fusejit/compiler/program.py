@@ -24,6 +24,7 @@ from fusejit.fusion.products import scale_products
 from fusejit.fusion.updates import arrange_updates
 from fusejit.ir import Array, Graph, Op
 from fusejit.ir.affine import row_major_strides
+from fusejit.ops.linalg import Fallible
 from fusejit.passes.loops import optimise_loops
 from fusejit.passes.simplify import simplify
 from fusejit.regions.scan import Scan
@@ -169,6 +170,8 @@ class Nested:
 
     def bind(self, op: Op) -> Callable[..., Any]:
         run = op.bind(self)
+        if isinstance(op, Fallible) and self.options.from_host:
+            return staging.reporting_failure(run)
         if isinstance(op, Scan | While) and self.options.backend == "cpu":
             body = self.programs[-1][1].script
             if body is not None and can_replay(op, body):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fusejit.ir import Array, Cotangent, Namespace, Node, Op, Terms, Type, Value, apply
+from fusejit.ir import Array, Cotangent, Host, Namespace, Node, Op, Terms, Type, Value, apply
 from fusejit.ops import ufuncs
 from fusejit.ops.indexing import gather, scatter
 from fusejit.ops.pointwise import is_float
@@ -71,6 +72,12 @@ class Partition(Op):
 
     def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return (xp.partition if self.values else xp.argpartition)(arrays[0], list(self.kth), self.axis)
+
+    def bind(self, host: Host) -> Callable[..., Any]:
+        if host.oracle is host.xp:
+            return super().bind(host)
+        # CuPy's partition of a long row does not put NaN last, as NumPy's does. Its sort does.
+        return (Sort if self.values else Argsort)(self.axis, "stable").bind(host)
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         # Elements of equal rank in the input and in the result are the same element.

@@ -101,5 +101,10 @@ def link(text: str, capability: Capability) -> tuple[bytes, str]:
         report = bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_info_log(linker, report)
         return bytes(code), report.decode().rstrip("\0")
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        error.add_note(log.decode().rstrip("\0"))
+        raise
     finally:
         nvjitlink.destroy(linker)

@@ -11,6 +11,7 @@ WARP = 32
 THREADS = 256
 MOST_THREADS = 1024
 ACCESS_BYTES = 16
+SHARED_BYTES = 48 << 10  # that a kernel may declare, on every GPU
 TILE_RUN, TILE_THREADS = 4, 8  # across a transposed operand, a warp covers 8 x 4 threads of 4 x 4 elements
 
 # Enough blocks to fill any current GPU several times over.
@@ -239,21 +240,34 @@ def along_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_s
 def across_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_small: bool) -> Geometry:
     """Neighbouring threads take neighbouring rows, which are adjacent in memory."""
     if is_small:
-        return replace(geometry, row_threads=WARP, sweep_threads=THREADS // WARP)
+        geometry = replace(geometry, row_threads=WARP, sweep_threads=THREADS // WARP)
+        return within_shared_memory(launch.kernel, geometry)
     items, length = numbers["row_items"], numbers["sweep_items"]
     unroll = min(
         max(power_below(DATA_REGISTERS // registers_an_element(launch.kernel)) // geometry.run, 1), 4
     )
     side = WARP if items >= ENOUGH_BLOCKS * 8 or geometry.run == 1 else 8
     sweep_threads = min(THREADS // min(power_above(items), side), power_above(ceil_div(length, unroll)))
-    resident = length <= sweep_threads * unroll
-    return replace(
-        geometry,
-        unroll=unroll,
-        sweep_threads=sweep_threads,
-        row_threads=THREADS // sweep_threads,
-        resident=resident,
+    geometry = replace(
+        geometry, unroll=unroll, sweep_threads=sweep_threads, row_threads=THREADS // sweep_threads
     )
+    geometry = within_shared_memory(launch.kernel, geometry)
+    return replace(geometry, resident=length <= geometry.sweep_threads * unroll)
+
+
+def shared_bytes(kernel: Kernel, geometry: Geometry) -> int:
+    """The warps that share a row leave their totals there."""
+    in_warp = WARP if kernel.lanes_in_row else max(WARP // geometry.row_threads, 1)
+    warps = geometry.sweep_threads // in_warp
+    slots = warps * geometry.row_threads * (1 if kernel.lanes_in_row else geometry.run)
+    return slots * sum(kernel.code[r].dtype.itemsize for r in kernel.reductions) if warps > 1 else 0
+
+
+def within_shared_memory(kernel: Kernel, geometry: Geometry) -> Geometry:
+    """With many reductions, fewer warps share a row. One warp needs no shared memory."""
+    while shared_bytes(kernel, geometry) > SHARED_BYTES:
+        geometry = replace(geometry, sweep_threads=geometry.sweep_threads // 2)
+    return geometry
 
 
 def plan_splits(launch: Launch, geometry: Geometry, numbers: dict[str, int], blocks: int) -> LaunchPlan:

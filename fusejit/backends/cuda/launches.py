@@ -12,7 +12,15 @@ import numpy as np
 from fusejit.backends.cuda import compiler
 from fusejit.backends.cuda.codegen import generate
 from fusejit.backends.cuda.compiler import Capability, CudaSource
-from fusejit.backends.cuda.geometry import ACCESS_BYTES, MOST_BLOCKS, Geometry, LaunchPlan, plan
+from fusejit.backends.cuda.geometry import (
+    ACCESS_BYTES,
+    MOST_BLOCKS,
+    SHARED_BYTES,
+    Geometry,
+    LaunchPlan,
+    plan,
+    shared_bytes,
+)
 from fusejit.backends.device import Device, Scheduled
 from fusejit.errors import TraceError
 from fusejit.ir import Array
@@ -41,6 +49,8 @@ class CudaDevice(Device):
 
 @functools.lru_cache(maxsize=1024)
 def source_of(kernel: Kernel, geometry: Geometry, capability: Capability) -> CudaSource:
+    if shared_bytes(kernel, geometry) > SHARED_BYTES:
+        raise TraceError("a kernel needs more shared memory than CUDA allows. Split it with fusejit.barrier.")
     source = generate(kernel, geometry, capability)
     if sum(8 if p.is_pointer else max(p.dtype.itemsize, 4) for p in source.parameters) + 4 > PARAMETER_BYTES:
         raise TraceError("a kernel needs more arguments than CUDA allows. Split it with fusejit.barrier.")

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from fusejit.backends.cuda import availability
 from fusejit.errors import FallbackWarning
 from fusejit.ir import Array
+
+T = TypeVar("T")
 
 
 @functools.cache
@@ -30,3 +33,15 @@ def staged(run: Callable[..., Sequence[Array]], on_host: Sequence[bool]) -> Call
         return tuple(cupy.asnumpy(result) for result in run(*copies))
 
     return run_on_copies
+
+
+def reporting_failure(run: Callable[..., T]) -> Callable[..., T]:
+    """By default CuPy ignores cuSOLVER's status, and returns garbage where NumPy raises."""
+
+    def run_and_check(*arrays: Array) -> T:
+        import cupyx
+
+        with cupyx.errstate(linalg="raise"):
+            return run(*arrays)
+
+    return run_and_check
