@@ -5,7 +5,7 @@ The names in `__all__` are public. Every submodule is private, and may change in
 
 from typing import TYPE_CHECKING
 
-from fusejit.api import grad, jit, value_and_grad, vjp
+from fusejit.api import grad, hessian, jacobian, jit, jvp, value_and_grad, vjp, vmap
 from fusejit.counters import stats
 from fusejit.errors import FallbackWarning, TraceError
 from fusejit.gradient_check import check_grad
@@ -28,13 +28,17 @@ __all__ = [
     "explain",
     "flatten",
     "grad",
+    "hessian",
+    "jacobian",
     "jit",
+    "jvp",
     "scan",
     "stats",
     "stop_gradient",
     "tree_map",
     "value_and_grad",
     "vjp",
+    "vmap",
     "while_loop",
 ]
 

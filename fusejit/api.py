@@ -7,14 +7,18 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 from fusejit.transforms.differentiation import Function, Gradient
 from fusejit.transforms.dispatch import Compiled, check_backend
+from fusejit.transforms.jacobians import Jacobian, TangentPass
+from fusejit.transforms.mapping import Mapped
 from fusejit.transforms.per_function import PerFunction
 from fusejit.transforms.pullbacks import ForwardPass, Pullback
+from fusejit.transforms.sparse import SparseJacobian
 
 F = TypeVar("F", bound=Function)
 # The type of a derivative follows from the values of `argnums` and `has_aux`.
 Transformed: TypeAlias = Callable[..., Any]
 
 _forward_passes = PerFunction(ForwardPass)
+_tangent_passes = PerFunction(TangentPass)
 
 
 @overload
@@ -74,6 +78,52 @@ def vjp(f: Function, *args: object, backend: str | None = None) -> tuple[Any, Tr
     """`f(*args)`, and a function from a cotangent of that result to a gradient for each argument."""
     out, backward, saved = _forward_passes.call(f, _backend_for(f, backend), *args)
     return out, Pullback.of(backward, saved, out, args)
+
+
+def jvp(
+    f: Function, primals: Sequence[object], tangents: Sequence[object], *, backend: str | None = None
+) -> tuple[Any, Any]:
+    """`f(*primals)`, and how fast it changes as the arguments move along `tangents`."""
+    out, tangent = _tangent_passes.call(f, _backend_for(f, backend), primals, tangents)
+    return out, tangent
+
+
+def jacobian(
+    f: Function,
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+    sparse: bool = False,
+    backend: str | None = None,
+) -> Transformed:
+    """The compiled Jacobian, of shape `out.shape + arg.shape`, in whichever mode the shapes favour.
+
+    With `sparse` it is a `scipy.sparse.csr_array` of shape `(out.size, arg.size)`.
+    """
+    return (SparseJacobian if sparse else Jacobian)(f, argnums, has_aux, 1, _backend_for(f, backend))
+
+
+def hessian(
+    f: Function,
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+    sparse: bool = False,
+    backend: str | None = None,
+) -> Transformed:
+    """The Jacobian of the Jacobian."""
+    return (SparseJacobian if sparse else Jacobian)(f, argnums, has_aux, 2, _backend_for(f, backend))
+
+
+def vmap(
+    f: Function, in_axes: object = 0, out_axes: object = 0, *, backend: str | None = None
+) -> Transformed:
+    """`f` for each example of a batch, its results stacked.
+
+    `in_axes` gives the batch axis of the arguments, and `out_axes` that of the results: an int or None for
+    all, or containers of those. Keyword arguments are mapped over their first axis.
+    """
+    return Mapped(f, in_axes, out_axes, _backend_for(f, backend))
 
 
 def _backend_for(f: object, backend: str | None) -> str | None:

@@ -1,8 +1,8 @@
 """Solvers and factorisations, on stacks of matrices.
 
-None of them raises. One that can fail has a last output, a flag that is false if it did; the front end turns
-that into NumPy's LinAlgError. A gradient is taken of the function as it is computed: a routine that reads one
-triangle has no gradient in the other.
+None of them raises. One that can fail has a last output, a flag for each matrix that is false if it did; the
+front end turns that into NumPy's LinAlgError. A gradient is taken of the function as it is computed: a
+routine that reads one triangle has no gradient in the other.
 """
 
 from __future__ import annotations
@@ -79,14 +79,25 @@ class Fallible(Stacked):
         raise NotImplementedError
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
-        return [*self.result_types(*inputs), ((), BOOL)]
+        return [*self.result_types(*inputs), (inputs[0].shape[:-2], BOOL)]
 
-    def evaluate(self, xp: Namespace, *arrays: Array) -> Any:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> tuple[Array, ...]:
+        stack = arrays[0].shape[:-2]
         try:
-            return (*self.compute(xp, *arrays), np.array(True) if xp is np else xp.ones((), bool))
+            return (*self.compute(xp, *arrays), xp.ones(stack, bool))
         except np.linalg.LinAlgError:
-            types = self.result_types(*[Value(x.shape, x.dtype) for x in arrays])
-            return (*[xp.full(shape, np.nan, dtype) for shape, dtype in types], xp.zeros((), bool))
+            pass
+        if stack and len(arrays[0]) > 1:
+            # The other matrices keep their results: under vmap, the one that failed may never be used.
+            middle = len(arrays[0]) // 2
+            halves = [
+                self.evaluate(xp, *[x[part] for x in arrays]) for part in (slice(middle), slice(middle, None))
+            ]
+            return tuple(xp.concatenate(pair) for pair in zip(*halves, strict=True))
+        if stack:
+            return tuple(y[None] for y in self.evaluate(xp, *[x[0] for x in arrays]))
+        types = self.result_types(*[Value(x.shape, x.dtype) for x in arrays])
+        return (*[xp.full(shape, np.nan, dtype) for shape, dtype in types], xp.zeros((), bool))
 
     def __call__(self, *inputs: Value) -> Value:
         """The first result, whether or not the call succeeds."""

@@ -69,9 +69,20 @@ class Matmul(Op):
         # On the host, looking at the result is cheaper than copying an operand.
         if xp is np and np.isfinite(result := a @ b).all():
             return result
-        if self.masked == 0:
-            return xp.matmul(a, xp.where(xp.any(arrays[2], axis=-2)[..., :, None], b, 0))
-        return xp.matmul(xp.where(xp.any(arrays[2], axis=-1)[..., None, :], a, 0), b)
+        mask, other = arrays[2], (b, a)[self.masked]
+
+        def times(x: Array, y: Array) -> Array:
+            """`x` in the place of the cotangent."""
+            return xp.matmul(y, x) if self.masked else xp.matmul(x, y)
+
+        used = xp.any(mask, axis=self.masked - 2, keepdims=True).swapaxes(-1, -2)
+        result = times((a, b)[self.masked], xp.where(used, other, 0))
+        if xp is not np:
+            return result
+        # The rows may be the examples of a batch, or the seeds of a Jacobian: each has a mask of its own.
+        is_finite = np.isfinite(other)
+        is_reached = times(mask.astype(np.float32), (~is_finite).astype(np.float32)) > 0
+        return np.where(is_reached, result, times((a, b)[self.masked], np.where(is_finite, other, 0)))
 
     def factors(self, *inputs: Value) -> list[Value]:
         """The two matrices whose plain product this is."""

@@ -48,6 +48,8 @@ class Region:
         self.since = mark()
         self.checks: list[Check] = []
         self.parameters: set[Value] = set()
+        # Picks an outcome for a forced value that has several here. None leaves it to the trace.
+        self.decide: Callable[[Value], Array | None] | None = None
 
     def parameter(self, outer: Value) -> Value:
         """A parameter that equals `outer`. Unlike a placeholder, it lets values be forced."""

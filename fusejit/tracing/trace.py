@@ -136,7 +136,7 @@ class Trace:
         """Whether a gradient that is being taken flows through `value`."""
         return any(region.differentiated and region.reaches(value) for region in self.regions)
 
-    def force(self, value: Value, *, keep_gradient: bool = True) -> Array:
+    def force(self, value: Value, *, keep_gradient: bool = True, is_lasting: bool = False) -> Array:
         """Compute `value` now, as a NumPy array. The plan goes on only in calls with the same outcome."""
         if keep_gradient and self.is_differentiated(value):
             raise refuse(
@@ -145,10 +145,13 @@ class Trace:
             )
         if isinstance(value.op, ops.Const | ops.Table):
             return np.array(value.op.evaluate(np))
+        for region in reversed(self.regions):
+            if region.decide is not None and (answer := region.decide(value)) is not None:
+                return answer
         slot = self._compute(value)
         if self.on_device:
             slot = self.recording.call(_on_host, slot)
-        if value.nbytes > LARGEST_GUARD:
+        if value.nbytes > LARGEST_GUARD and not is_lasting:
             self.retrace_always(f"{user_line()}: Python needs the contents of a large array")
         else:
             self.recording.guard(np.ndarray.tobytes, slot)

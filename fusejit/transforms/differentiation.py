@@ -53,6 +53,12 @@ class Floats(NamedTuple):
         return Floats(structure, leaves, tuple(places))
 
     @staticmethod
+    def of_result(nest: object) -> Floats:
+        """With the integers too: in a result they are numbers whose derivative is zero."""
+        leaves, structure = flatten(nest)
+        return Floats(structure, leaves, tuple(k for k, leaf in enumerate(leaves) if is_numeric(leaf)))
+
+    @staticmethod
     def of_argument(nest: object, name: str) -> Floats:
         """An integer is a setting only under a name: in a bare list it is a float that lacks its point."""
         floats = Floats.of(nest)
@@ -198,6 +204,11 @@ def argument_name(function: Function, position: int) -> str:
     return f"argument {position} ({parameter.name})" if is_named else f"argument {position}"
 
 
+def named_like(function: Function, wrapper: Function) -> Function:
+    """So that errors name the arguments of `wrapper` as `function` does."""
+    return functools.update_wrapper(wrapper, function, assigned=(), updated=())
+
+
 class Derivative(Compiled):
     """A derivative with respect to the arguments at `argnums`."""
 
@@ -220,7 +231,7 @@ class Derivative(Compiled):
         self.has_aux = has_aux
 
     def transform(self, function: Function) -> Function:
-        return functools.partial(self.evaluate, function)
+        return named_like(function, functools.partial(self.evaluate, function))
 
     def evaluate(self, function: Function, /, *args: object, **kwargs: object) -> object:
         raise NotImplementedError

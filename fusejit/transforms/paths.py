@@ -1,0 +1,208 @@
+"""Python's `if` and `while` on a value that has no single truth, such as one example of a batch.
+
+The function is traced once for each way through it, and the results are merged with `where`. The first ways
+are tried whether or not the data takes them, so a function with a few branches has one plan for all data.
+Past that, the data says which of the ways still open are worth following.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusejit import ops
+from fusejit.errors import TraceError
+from fusejit.ir import Value, mark
+from fusejit.ir.graph import nodes_behind
+from fusejit.passes.batch import is_harmless
+from fusejit.regions.region import values_read
+from fusejit.tracing.conversion import result_type, shape_of, value_of
+from fusejit.tracing.scopes import Check, Parameter, Region
+from fusejit.tracing.trace import Trace, active_trace, describe_problem, user_line
+from fusejit.tracing.tracer import Tracer, wrap
+from fusejit.transforms.differentiation import Floats, Function, named_like
+
+FIRST_ROUND, MOST_RUNS = 16, 256
+MOST_OPEN, MOST_OPEN_IN_A_LOOP = 64, 4
+MOST_OPERATIONS = 120_000
+
+
+class Divergent(TraceError):
+    """The ways through the function are too many, or too unlike, to merge."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(describe_problem(user_line(), cause))
+
+
+class Abandoned(BaseException):
+    """Ends a run. No `except` of the user's is meant for it."""
+
+
+class Way(NamedTuple):
+    choices: tuple[bool, ...]
+    taken: Value  # one bool
+    error: Exception | None = None  # what the function raises there
+
+
+class Finished(NamedTuple):
+    taken: Value
+    outcome: Floats
+
+
+class Paths:
+    """All the ways through `run` that branch on `sources`, which were made inside `region`."""
+
+    def __init__(
+        self, trace: Trace, region: Region, sources: Sequence[Value], run: Callable[[], Floats]
+    ) -> None:
+        self.trace, self.region, self.run = trace, region, run
+        self.varies = dict.fromkeys(sources, True)
+        self.open = deque([Way((), ops.const(True, bool))])
+        self.stopped: list[Way] = []
+        self.finished: list[Finished] = []
+        self.checks: list[Check] = []
+        self.divergence: Divergent | None = None
+        self.limit = FIRST_ROUND  # on the runs so far, and on the choices in one
+        # Of the current run: the choices planned, those made, and when the first was made.
+        self.planned: tuple[bool, ...] = ()
+        self.way, self.parted = self.open[0], math.inf
+        region.decide = self._decide
+
+    def explore(self, are_taken: Callable[[list[Value]], Sequence[bool]]) -> list[Finished]:
+        """`are_taken` says, for each of some conditions, whether the data meets it."""
+        start, runs = self.trace.operations, 0
+        while True:
+            while self.open and runs < self.limit:
+                self._follow(self.open.popleft())
+                runs += 1
+                if self.trace.operations - start > MOST_OPERATIONS:
+                    raise Divergent("the function branches too often.")
+            pending, self.stopped = [*self.open, *self.stopped], []
+            flags = are_taken([way.taken for way in pending]) if pending else []
+            self.open = deque(way for way, is_taken in zip(pending, flags, strict=True) if is_taken)
+            for way in self.open:
+                if way.error is not None:
+                    raise way.error
+            if not self.open:
+                self.region.checks[:] = self.checks
+                return self.finished
+            # Branches inside a loop multiply the ways at every step.
+            is_looping = any(len(way.choices) >= self.limit for way in pending)
+            if self.limit >= MOST_RUNS or len(self.open) > (MOST_OPEN_IN_A_LOOP if is_looping else MOST_OPEN):
+                raise Divergent("the function branches too often.")
+            self.limit *= 2
+
+    def _follow(self, way: Way) -> None:
+        trace, outcomes = self.trace, []
+        self.planned, self.way, self.parted = way.choices, Way((), ops.const(True, bool)), math.inf
+        failure, first_check = trace.failure, len(self.region.checks)
+        with trace.environment.without_effects(self.region.name):
+            try:
+                outcomes.append(self.run())
+            except Abandoned:
+                self.stopped.append(self.way)
+            except Exception as error:
+                if not self.way.choices or error in (trace.failed_check, trace.run_error):
+                    raise
+                self.stopped.append(self.way._replace(error=error))
+                trace.failure = failure
+        if self.divergence is not None:
+            raise self.divergence
+        taken, parted = self.way.taken, self.parted
+        # Every example goes every way, and must come to no harm on those that it does not take.
+        results = [value for outcome in outcomes for value in map(value_of, outcome.floats)]
+        nodes = nodes_behind([taken, *results], lambda value: value.serial < parted)
+        if not all(isinstance(node.op, Parameter) or is_harmless(node) for node in nodes):
+            raise Divergent("a branch of the function holds a loop that may not end, or an effect.")
+        self.finished += [Finished(taken, outcome) for outcome in outcomes]
+        self.checks += [check._replace(ok=check.ok | ~taken) for check in self.region.checks[first_check:]]
+
+    def _depends(self, value: Value) -> bool:
+        for node in nodes_behind([value], lambda v: v in self.varies or v.serial < self.region.since):
+            self.varies.update(dict.fromkeys(node.outputs, any(map(self.varies.get, node.inputs))))
+        return self.varies.get(value, False)
+
+    def _decide(self, value: Value) -> NDArray[np.bool_] | None:
+        inner = self.trace.regions[self.trace.regions.index(self.region) + 1 :]
+        if not self._depends(value) or any(r.conditional and r.decide is None for r in inner):
+            return None
+        if value.size != 1 or value.dtype != bool:
+            self.divergence = Divergent("Python needs the value of an array that differs between examples.")
+            raise Abandoned
+        self.parted = min(self.parted, mark())
+        (choices, taken, _), truth = self.way, ops.reshape(value, ())
+        if len(choices) < len(self.planned):
+            choice = self.planned[len(choices)]
+        elif len(choices) >= self.limit:
+            raise Abandoned
+        else:
+            choice = True
+            self.open.append(Way((*choices, False), taken & ~truth))
+        self.way = Way((*choices, choice), taken & (truth if choice else ~truth))
+        return np.full(value.shape, choice)
+
+
+def merged(ways: Sequence[Finished]) -> list[Value]:
+    """The numbers of the result, each from the way that is taken."""
+    first = ways[0].outcome
+    if len(ways) == 1:
+        return [value_of(leaf) for leaf in first.floats]
+    shapes = {tuple(map(shape_of, way.outcome.floats)) for way in ways}
+    if len(shapes) > 1 or any(way.outcome.emptied() != first.emptied() for way in ways):
+        raise Divergent("the branches of the function return unlike results.")
+    results = []
+    for alike in zip(*[way.outcome.floats for way in ways], strict=True):
+        *others, result = (value_of(leaf, result_type(*alike)) for leaf in alike)
+        for way, value in zip(ways, others, strict=False):
+            result = ops.where(way.taken, value, result)
+        results.append(result)
+    return results
+
+
+def through_all_branches(function: Function, positions: Sequence[int]) -> Function:
+    """`function`, with all its branches on the arguments at `positions` merged, if they are few."""
+
+    def evaluate(*args: object, **kwargs: object) -> object:
+        trace, given = active_trace(), Floats.of([args[k] for k in positions])
+        sources, outer = [value_of(leaf) for leaf in given.floats], trace.regions[-1]
+
+        def run() -> Floats:
+            copies = given.rebuilt(map(_copy, given.floats, sources))
+            assert isinstance(copies, list)
+            arguments = dict(enumerate(args)) | dict(zip(positions, copies, strict=True))
+            return Floats.of_result(function(*arguments.values(), **kwargs))
+
+        def stop_at_a_branch(value: Value) -> None:
+            if value.dtype == bool and value.size == 1 and not set(sources).isdisjoint(values_read([value])):
+                raise Abandoned
+
+        outer.decide = stop_at_a_branch
+        try:
+            with suppress(Abandoned):
+                return function(*args, **kwargs)
+        finally:
+            outer.decide = None
+        with suppress(Divergent):
+            with trace.region("a function with a sparse derivative", conditional=True) as region:
+                ways = Paths(trace, region, sources, run).explore(_give_up)
+            values = merged(ways)
+            for check in region.checks:
+                trace.require(*check)
+            return ways[0].outcome.rebuilt(map(wrap, values))
+        return function(*args, **kwargs)
+
+    return named_like(function, evaluate)
+
+
+def _copy(leaf: object, value: Value) -> object:
+    return wrap(value, leaf.kind) if isinstance(leaf, Tracer) else leaf
+
+
+def _give_up(conditions: list[Value]) -> Sequence[bool]:
+    raise Divergent("the function branches too often.")
