@@ -14,6 +14,7 @@ LAYERS = [
         "errors",
         "config",
         "forks",
+        "compile_thread",
         "counters",
         "lru",
         "tree",

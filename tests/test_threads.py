@@ -197,6 +197,24 @@ def test_a_child_forked_during_any_import_of_the_first_call_can_compile(tmp_path
     assert set(run_script(script, tmp_path)) == {"True"}
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("scipy"), reason="no SciPy")
+def test_a_child_forked_while_a_gradient_imports_scipy_can_take_it(tmp_path):
+    script = f"""{FORKING}
+    import sys
+
+    gradient, a = fusejit.grad(lambda a: np.trace(np.linalg.cholesky(a))), np.eye(30)
+    threading.Thread(target=gradient, args=(a,)).start()
+    while "scipy.linalg" not in sys.modules:
+        time.sleep(0.001)
+    if not (child := os.fork()):
+        faulthandler.dump_traceback_later(30, exit=True)
+        os._exit(not np.allclose(gradient(a), a / 2))
+    print(os.waitpid(child, 0)[1])
+    """
+
+    assert run_script(script, tmp_path) == ["0"]
+
+
 def test_a_child_does_not_inherit_a_lock_that_another_thread_holds(tmp_path):
     script = f"""{FORKING}
     from fusejit import counters

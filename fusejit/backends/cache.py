@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fusejit import config, counters
-from fusejit.backends.compile_thread import on_compile_thread
+from fusejit.compile_thread import on_compile_thread
 
 FORMAT = "fusejit kernel 1"
 LIMIT_BYTES = 256 << 20

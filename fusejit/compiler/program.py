@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusejit.backends.compile_thread import on_compile_thread
 from fusejit.backends.cuda import staging
 from fusejit.backends.device import Device, Function
 from fusejit.backends.reference import Reference
+from fusejit.compile_thread import on_compile_thread
 from fusejit.compiler.footprint import graph_bytes
 from fusejit.compiler.info import KernelInfo
 from fusejit.compiler.planner import Planner

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from dataclasses import dataclass
 
+from fusejit.compile_thread import imported
 from fusejit.interop.device_arrays import DeviceArrays
 from fusejit.plans.recording import Slot
 from fusejit.tracing.libraries import LIBRARIES, ArrayLibrary, Claim
@@ -23,7 +23,7 @@ class OptionalLibrary(ArrayLibrary):
         return type(item).__module__.partition(".")[0] == self.package
 
     def admit(self, trace: Trace, slot: Slot, name: str) -> object | None:
-        stand_in: object = importlib.import_module(f"fusejit.interop.{self.adapter}").admit(trace, slot, name)
+        stand_in: object = imported(f"fusejit.interop.{self.adapter}").admit(trace, slot, name)
         return stand_in
 
 
@@ -34,9 +34,8 @@ class PyTorch(OptionalLibrary):
         return is_tensor(item)
 
     def claim(self) -> Claim:
-        from fusejit.interop.torch_calls import call_on_tensors
-
-        return call_on_tensors
+        claim: Claim = imported("fusejit.interop.torch_calls").call_on_tensors
+        return claim
 
 
 def is_tensor(item: object) -> bool:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from fusejit.compile_thread import imported
 from fusejit.ir import Array, Namespace, Node, Type, Value
 from fusejit.ops.library import Stacked
 
@@ -43,7 +43,7 @@ class ScipyDensity(Stacked):
             return arrays[0]
         on_host = [x if xp is np else xp.asnumpy(x) for x in (large, *arrays)]
         large, logs, *arguments = np.broadcast_arrays(*on_host)
-        method = getattr(getattr(importlib.import_module("scipy.stats"), self.distribution), self.method)
+        method = getattr(getattr(imported("scipy.stats"), self.distribution), self.method)
         result = logs.copy()
         with np.errstate(all="ignore"):
             values = method(*[x[large] for x in arguments])

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from fusejit.compile_thread import imported
 from fusejit.errors import TraceError
 from fusejit.ir import Array, Namespace, Node, Type, Value, apply, apply_many
 from fusejit.ops import ufuncs
@@ -32,7 +33,7 @@ def _real(value: Value) -> np.dtype[Any]:
 
 
 def _scipy_linalg(xp: Namespace) -> Namespace:
-    return importlib.import_module("scipy.linalg" if xp is np else "cupyx.scipy.linalg")
+    return imported("scipy.linalg" if xp is np else "cupyx.scipy.linalg")
 
 
 def _above_diagonal(x: Value) -> Value:

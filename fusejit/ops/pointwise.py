@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fusejit.compile_thread import imported
 from fusejit.ir import Array, Cotangent, DType, Namespace, Node, Op, Terms, Type, Value, apply
 from fusejit.ir.verifier import require
 from fusejit.ops.sources import Const, const, constant_of, full_like
@@ -141,7 +141,7 @@ ELEMENTWISE: dict[str, Elementwise] = {}
 
 
 def special(xp: Namespace) -> Namespace:
-    return importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")
+    return imported("scipy.special" if xp is np else "cupyx.scipy.special")
 
 
 @dataclass(frozen=True)

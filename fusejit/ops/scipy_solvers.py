@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from fusejit.compile_thread import imported
 from fusejit.ir import Array, Namespace
 from fusejit.ops.linalg import Det, Inv, Solve
 
 
 def _call(name: str, *arrays: Array) -> Array:
-    routine = getattr(importlib.import_module("scipy.linalg"), name)
+    routine = getattr(imported("scipy.linalg"), name)
     return np.asarray(routine(*arrays, check_finite=False), arrays[0].dtype)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusejit import ops
+from fusejit.compile_thread import imported
 from fusejit.ir import apply
 from fusejit.ops.densities import LARGE, ScipyDensity
 from fusejit.surface.surrogates import detached, with_derivative_of
@@ -70,7 +71,8 @@ def compiled_distribution(function: object, make_real: Method) -> Method | None:
 
 
 def _family_of(distribution: object) -> tuple[str, Family] | None:
-    from fusejit.surface.families import FAMILIES  # which imports SciPy
+    imported("fusejit.surface.families")  # which imports SciPy
+    from fusejit.surface.families import FAMILIES
 
     stats = sys.modules["scipy.stats"]
     return next((entry for entry in FAMILIES.items() if distribution is getattr(stats, entry[0])), None)

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusejit.backends import cache
-from fusejit.backends.compile_thread import on_compile_thread
 from fusejit.backends.cpu.target import Loaded, compile_object, host_target, load_object, toolchain_version
+from fusejit.compile_thread import on_compile_thread
 
 MOST_THREADS = 256
 SPARE_BYTES = 256 << 20

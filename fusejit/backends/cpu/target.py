@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from fusejit.backends.compile_thread import hold_over_fork, on_compile_thread
+from fusejit.compile_thread import hold_over_fork, on_compile_thread
 from fusejit.forks import cached_property
 
 LIBRARY = "object"

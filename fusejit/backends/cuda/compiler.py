@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusejit.backends import cache
-from fusejit.backends.compile_thread import on_compile_thread
+from fusejit.compile_thread import on_compile_thread
 from fusejit.ir import DType
 
 ENTRY = "kernel"

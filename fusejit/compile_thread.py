@@ -1,4 +1,4 @@
-"""Compilers, their imports and the disk cache run on a thread of their own, one job at a time.
+"""Compilers, late imports and the disk cache run on a thread of their own, one job at a time.
 
 They need more stack than the caller may have. They catch exceptions and run finalisers, either of which would
 swallow what a signal handler raises, and handlers run only on the main thread. And they hold locks, so a fork
@@ -10,11 +10,13 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
+import importlib
 import logging  # noqa: F401  (its fork hook takes a lock that a job may need, so it must run after ours)
 import os
 import sys
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -50,6 +52,13 @@ def on_compile_thread(function: Callable[P, T]) -> Callable[P, T]:
         return results.pop()
 
     return call
+
+
+def imported(name: str) -> ModuleType:
+    """For a late import. A child forked in the middle of one would wait for its lock for ever."""
+    if name not in sys.modules:
+        on_compile_thread(importlib.import_module)(name)
+    return importlib.import_module(name)
 
 
 def hold_over_fork(lock: threading.RLock) -> None:
