@@ -9,13 +9,17 @@ from dataclasses import dataclass
 
 from fusejit import ops
 from fusejit.ir import Array, Namespace, Node, Shape, Value
-from fusejit.ir.affine import ZERO, Affine, Axis, Index, Lookup, constant, dot, row_major_strides
+from fusejit.ir.affine import ZERO, Affine, Axis, Index, Lookup, constant, dot, row_major_strides, size_of
 from fusejit.ops.pointwise import Rule
+from fusejit.ops.views import ends_long_chain
 
 # An axis this short, beside a long one, is unrolled: the 3 of a coordinate or a colour.
 TINY = 4
 LONG = 16
 SUMMED_COUNTS = 3  # how deep a sum of counts, such as a sliding window's index, is followed
+MOST_INDEX_OPERATIONS = 32
+LARGEST_INDEX = 1 << 56  # leaves room below 2**63 for strides and item sizes
+MOST_READS_THROUGH_VIEWS = 4
 
 FREE = (ops.View, ops.Const, ops.Iota)
 FUSIBLE = (*FREE, ops.Pointwise, ops.Update, ops.Gather, ops.Scatter, ops.Reduce)
@@ -64,9 +68,13 @@ def looked_up(array: Value, index: Index, extent: int) -> Affine:
 
 
 def counted(array: Value, index: Index, depth: int) -> Affine | None:
+    if ends_long_chain(array):
+        return None
     while isinstance(view := array.op, ops.View):
         (array,) = array.operands
-        index = view.source_index(index, array.shape)
+        before, index = index, view.source_index(index, array.shape)
+        if is_oversized(index, array.shape, before):
+            return None
     if isinstance(array.op, ops.Iota):
         return index[0]
     if isinstance(array.op, ops.Const):
@@ -96,6 +104,39 @@ def operand_accesses(node: Node, index: Index, swept: Sequence[Affine] = ()) -> 
         corners = itertools.product(*map(range, reduced_extents(node)))
         return [(node.inputs[0], reduced_index(node, index, [*map(constant, at)])) for at in corners]
     return [(operand, index) for operand in node.inputs]
+
+
+def is_oversized(index: Index, shape: Shape, before: Index) -> bool:
+    """Whether an index into an array of `shape` has grown past the limits, from the one `before`."""
+    (operations, magnitude), old = size_of(index), size_of(before)
+    is_long = operations > max(MOST_INDEX_OPERATIONS, old.operations)
+    return is_long or magnitude > max(LARGEST_INDEX // (math.prod(shape[1:]) or 1), old.magnitude)
+
+
+def is_hard_to_reach(node: Node, indices: Sequence[Index]) -> bool:
+    """Whether a value that is read at `indices` must be stored, to keep index arithmetic bounded.
+
+    Each reshape of a transposed array doubles the length of an index, and each strided slice multiplies its
+    numbers. A reshape is never stored itself, so the op that reads it answers for it.
+    """
+    if isinstance(node.op, ops.Reshape | ops.Scatter) or needs_sweep(node):
+        return False
+    if len(indices) > MOST_READS_THROUGH_VIEWS and ends_long_chain(node.output):
+        return True
+    return any(outgrows(node, index) for index in indices)
+
+
+def outgrows(node: Node, index: Index) -> bool:
+    size = size_of(index)
+    if not size.operations and size.magnitude <= 4 * node.output.size:
+        return False  # a kernel of its own would start from no simpler an index
+    for operand, position in operand_accesses(node, index):
+        while isinstance(view := operand.op, ops.Reshape):
+            (operand,) = operand.operands
+            position = view.source_index(position, operand.shape)
+        if is_oversized(position, operand.shape, index):
+            return True
+    return False
 
 
 def long_extents(shape: Shape) -> Shape:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 
 from fusejit import ops
 from fusejit.fusion.accesses import FUSIBLE
 from fusejit.fusion.groups import Group
 from fusejit.ir import Graph, Value, apply_many, rewrite, sourced
 from fusejit.ir.graph import nodes_behind
+from fusejit.ops.views import ends_long_chain
 from fusejit.regions.fused import Fused
 
 SMALL_ARRAY = 8192  # elements
@@ -28,6 +28,8 @@ def is_small_constant(value: Value) -> bool:
 
 def viewed_array(value: Value) -> Value:
     """What must be in memory for a library call to read `value`, through views that cost it nothing."""
+    if ends_long_chain(value):
+        return without_reshapes(value)
     while isinstance(value.op, ops.Reshape | ops.Transpose) or (
         isinstance(value.op, ops.Slice) and not isinstance(value.operands[0].op, FUSIBLE)
     ):
@@ -35,21 +37,8 @@ def viewed_array(value: Value) -> Value:
     return value
 
 
-def running_order(groups: Sequence[Group]) -> Iterator[Group]:
-    """As near to the program's own order as the dependencies allow, so that arrays die when they would."""
-    waiting = {group: len(group.earlier) for group in groups}
-    ready = [-group.number for group in groups if not group.earlier]
-    heapq.heapify(ready)
-    while ready:
-        group = groups[-heapq.heappop(ready)]
-        yield group
-        for reader in group.later:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heapq.heappush(ready, -reader.number)
-
-
-def assemble(graph: Graph, groups: Sequence[Group]) -> Graph:
+def assemble(graph: Graph, groups: Iterable[Group]) -> Graph:
+    """`groups` come in running order."""
     placeholders = [value.placeholder() for value in graph.inputs]
     memory = dict(zip(graph.inputs, placeholders, strict=True))
 
@@ -59,7 +48,7 @@ def assemble(graph: Graph, groups: Sequence[Group]) -> Graph:
             (result,) = view.on([result])
         return result
 
-    for group in running_order(groups):
+    for group in groups:
         node = group.first
         if group.library:
             results = node.on(

@@ -16,6 +16,7 @@ from fusejit.fusion.accesses import (
     Copy,
     covers,
     index_along,
+    is_hard_to_reach,
     long_extents,
     needs_sweep,
     operand_accesses,
@@ -24,6 +25,7 @@ from fusejit.fusion.accesses import (
 from fusejit.fusion.assemble import SMALL_ARRAY, assemble, is_small_constant, viewed_array, without_reshapes
 from fusejit.fusion.groups import Group, Refusal, extents_of, reduces_last_axis
 from fusejit.fusion.overwrites import InPlace, must_save, reads_what_it_writes
+from fusejit.fusion.precedence import Precedence
 from fusejit.fusion.profit import Profit
 from fusejit.ir import Graph, Node, Value, apply_many
 from fusejit.ir.affine import Affine, Index
@@ -42,7 +44,8 @@ def fuse(graph: Graph, *, eager: bool = False) -> Graph:
     With `eager`, work of one shape shares a kernel even if it shares no data.
     """
     graph = with_own_outputs(graph)
-    return assemble(graph, Partitioner(graph, eager).groups)
+    partition = Partitioner(graph, eager)
+    return assemble(graph, partition.precedence.running_order(partition.groups))
 
 
 def with_own_outputs(graph: Graph) -> Graph:
@@ -61,6 +64,7 @@ class Partitioner:
         self.eager = eager
         self.profit = Profit(graph)
         self.groups: list[Group] = []
+        self.precedence = Precedence()
         self.demands: dict[Value, dict[Group, dict[Index, None]]] = defaultdict(dict)
         # Those that need all of a value in memory: library calls, writes in place, and the caller (None).
         self.holders: dict[Value, set[Group | None]] = defaultdict(set)
@@ -93,6 +97,10 @@ class Partitioner:
         if must_save(node, self.writes, demands):
             self.save_read(node)
             return
+        is_tangled = is_hard_to_reach(node, [index for indices in demands.values() for index in indices])
+        if isinstance(node.op, FREE) and is_tangled:
+            self.place_root(node, Refusal.INDEX)
+            return
         if isinstance(node.op, FREE):
             for group, indices in self.demands.pop(value, {}).items():
                 if (value, group) not in self.bases:
@@ -107,6 +115,8 @@ class Partitioner:
             self.place_reduction(node)
         elif held:
             self.place_root(node, Refusal.NEEDED_WHOLE)
+        elif is_tangled:
+            self.place_root(node, Refusal.INDEX)
         elif not all(group.accepts(node) for group in demands):
             self.place_root(node, Refusal.FULL)
         elif self.profit.prefers_recomputing(value, demands):
@@ -149,7 +159,7 @@ class Partitioner:
         """`host` produces `value` in memory, and its other readers wait for that."""
         host.origins |= self.profit.cones[value].origins
         for reader in self.readers(value) - {host}:
-            host.must_precede(reader)
+            self.precedence.require(host, reader)
             reader.load_count += 0 if host.library else len(self.demands.get(value, {}).get(reader, ()))
             if value.node and not isinstance(value.op, ops.Table | ops.Const):
                 place = f" ({value.node.source})" if value.node.source else ""
@@ -172,7 +182,7 @@ class Partitioner:
             group not in self.holders.get(value, ())
             and not any(root.write is WriteKind.SCATTER for root in group.roots.values())
             and group.accepts(node)
-            and group.can_precede(self.readers(value))
+            and self.precedence.allows(group, self.readers(value))
         )
 
     def reading_hosts(self, node: Node) -> Iterator[tuple[Group, Index]]:

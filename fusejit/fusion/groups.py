@@ -29,6 +29,7 @@ class Refusal(Enum):
     RECOMPUTE = "computing it at every use would cost more than storing it"
     IN_PLACE = "it is written in place"
     OVERWRITTEN = "its array is written over before this kernel runs"
+    INDEX = "finding its elements through more views would cost more than storing it"
     FULL = "this kernel reached its size limit"
 
 
@@ -49,9 +50,6 @@ class Group:
         self.op_count = 0
         self.load_count = 0
         self.closed = library
-        self.later: set[Group] = set()
-        self.earlier: set[Group] = set()
-        self.depth = 0  # the longest chain of groups that wait for this one
 
     @property
     def parallel(self) -> list[Axis]:
@@ -63,29 +61,6 @@ class Group:
         over = self.op_count >= (SOFT_OP_CAP if repeats else OP_CAP)
         self.closed = self.closed or over or self.load_count >= (LOAD_CAP // 2 if repeats else LOAD_CAP)
         return not self.closed
-
-    def must_precede(self, reader: Group) -> None:
-        self.later.add(reader)
-        reader.earlier.add(self)
-        pending = [(self, reader.depth + 1)]
-        while pending:
-            group, depth = pending.pop()
-            if group.depth < depth:
-                group.depth = depth
-                pending.extend((producer, depth + 1) for producer in group.earlier)
-
-    def can_precede(self, readers: Iterable[Group]) -> bool:
-        """False if one of the readers has to run first, which would close a cycle."""
-        pending = [reader for reader in readers if reader is not self]
-        seen = set(pending)
-        while pending:
-            group = pending.pop()
-            if group is self:
-                return False
-            if group.depth > self.depth:
-                pending.extend(group.later - seen)
-                seen |= group.later
-        return True
 
     def sweep_for(self, index: Index, extents: Shape, size: int) -> list[Axis] | None:
         """The axes that a reduction of `extents` to `size` elements, read at `index`, would sweep here."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fusejit.ir.arrays import Shape
 from fusejit.ir.graph import Value
@@ -37,15 +37,22 @@ class Lookup:
 Atom: TypeAlias = Axis | Quotient | Lookup
 
 
+class FormSize(NamedTuple):
+    operations: int  # divisions and lookups, with each counted wherever it occurs
+    magnitude: int  # no number in the computation is larger
+
+
 class Affine:
     """A constant plus whole multiples of atoms."""
 
-    __slots__ = ("_hash", "constant", "terms")
+    __slots__ = ("_bounds", "_hash", "_size", "constant", "terms")
 
     def __init__(self, terms: dict[Atom, int], constant: int = 0) -> None:
         self.terms = terms
         self.constant = constant
         self._hash = hash((frozenset(terms.items()), constant))
+        self._bounds: tuple[int, int] | None = None
+        self._size: FormSize | None = None
 
     @staticmethod
     def of(atom: Atom) -> Affine:
@@ -85,6 +92,11 @@ class Affine:
 
     def bounds(self) -> tuple[int, int]:
         """Limits that the value never passes."""
+        if self._bounds is None:
+            self._bounds = self._find_bounds()
+        return self._bounds
+
+    def _find_bounds(self) -> tuple[int, int]:
         for atom, factor in self.terms.items():
             if isinstance(atom, Quotient) and factor % atom.divisor == 0:
                 # Seen term by term, a remainder would seem as wide as its dividend.
@@ -101,6 +113,21 @@ class Affine:
                 ends = [0, (atom.extent - 1) * factor]
             low, high = low + min(ends), high + max(ends)
         return low, high
+
+    def size(self) -> FormSize:
+        if self._size is None:
+            operations, total, within = 0, abs(self.constant), 0
+            for atom, factor in self.terms.items():
+                if isinstance(atom, Quotient):
+                    inner = atom.dividend.size()
+                    total += abs(factor) * (inner.magnitude // atom.divisor + 1)
+                else:
+                    inner = size_of(atom.index if isinstance(atom, Lookup) else ())
+                    total += abs(factor) * atom.extent
+                operations += inner.operations + (not isinstance(atom, Axis))
+                within = max(within, inner.magnitude)
+            self._size = FormSize(operations, max(total, within))
+        return self._size
 
     def substitute(self, replace: Callable[[Axis], Affine]) -> Affine:
         result = Affine({}, self.constant)
@@ -135,6 +162,13 @@ def constant(value: int) -> Affine:
 
 def axes_of(index: Index) -> set[Axis]:
     return set().union(*[part.axes() for part in index])
+
+
+def size_of(index: Index) -> FormSize:
+    sizes = [part.size() for part in index]
+    return FormSize(
+        sum(size.operations for size in sizes), max([size.magnitude for size in sizes], default=0)
+    )
 
 
 def dot(index: Index, strides: Sequence[int]) -> Affine:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusejit import ops
-from fusejit.fusion.accesses import FUSIBLE, index_along, long_extents, needs_sweep
+from fusejit.fusion.accesses import FUSIBLE, index_along, is_hard_to_reach, long_extents, needs_sweep
 from fusejit.fusion.groups import LOAD_CAP
 from fusejit.ir import Node, Value
 from fusejit.ir.affine import ZERO, Affine, Axis, Index, constant
@@ -14,11 +14,12 @@ from fusejit.regions.scan import Scan
 from fusejit.regions.while_loop import While
 
 MOST_BODY_OPS = 2000
+MOST_ELEMENTS = 8 * MOST_BODY_OPS  # an op counts once for each position that it is read at
 RUNNING_KINDS = ("add", "multiply", "maximum", "minimum")
 
 
-class MovedState(Exception):
-    """The body reads a carry at another position than the one that it writes."""
+class NotElementwise(Exception):
+    """The body reads a carry at another position than it writes, or has to store values between its steps."""
 
 
 def recurrence_loops(node: Node, most_steps: int) -> Loops | None:
@@ -39,7 +40,7 @@ def recurrence_loops(node: Node, most_steps: int) -> Loops | None:
     loops = Loops([Axis(extent) for extent in next(iter(shapes), ())], [time])
     try:
         draft_recurrence(node, loops)
-    except MovedState:
+    except NotElementwise:
         return None
     return loops
 
@@ -64,6 +65,8 @@ class RecurrenceDraft(Draft):
         return index_along(self.loops.parallel, value.shape) if value.size > 1 else (ZERO,) * value.ndim
 
     def compute(self, value: Value, index: Index, part: int | None) -> Pulling:
+        if len(self.pulled) > MOST_ELEMENTS or (value.node and is_hard_to_reach(value.node, [index])):
+            raise NotElementwise
         number = self.parameters.get(value)
         if number is None:
             return (yield from super().compute(value, index, part))
@@ -72,7 +75,7 @@ class RecurrenceDraft(Draft):
         if number >= self.op.carries:
             return (yield self.outer[number], (self.time, *index), part)
         if value.size > 1 and index != self.own_index(value):
-            raise MovedState
+            raise NotElementwise
         start = yield self.outer[number], self.own_index(value), part
         return self.step(Code.CARRY, real_dtype(value.dtype), start, detail=((number, part), value.size > 1))
 

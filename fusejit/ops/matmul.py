@@ -15,7 +15,7 @@ from fusejit.ops.library import conjugate
 from fusejit.ops.pointwise import Pointwise, cast
 from fusejit.ops.promotion import where
 from fusejit.ops.reductions import accumulator, reduce
-from fusejit.ops.views import Reshape, Transpose, broadcast, reshape, transpose
+from fusejit.ops.views import Reshape, Transpose, broadcast, ends_long_chain, reshape, transpose
 
 # Below this many multiplications, calling BLAS costs more than the product.
 TINY_PRODUCT = 1024
@@ -138,6 +138,8 @@ def fuses(stack: int, rows: int, inner: int, columns: int, larger: Value) -> boo
 
 
 def _is_elementwise(x: Value) -> bool:
+    if ends_long_chain(x):
+        return False
     while isinstance(x.op, Reshape | Transpose):
         (x,) = x.operands
     return isinstance(x.op, Pointwise)

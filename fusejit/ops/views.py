@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from fusejit.ir import (
     Type,
     Value,
     apply,
+    apply_many,
 )
 from fusejit.ir.affine import ZERO, Index, dot, row_major_strides, unravel
 from fusejit.ir.verifier import require
@@ -29,8 +31,9 @@ from fusejit.ops import boxes
 from fusejit.ops.boxes import Box
 from fusejit.ops.sources import Const, Iota, const, masked, unset
 
-# How many updates back a slice looks for the piece that it reads; a bound keeps tracing linear.
+# How many updates back a slice looks for the piece that it reads, and how often; bounds keep tracing linear.
 LOOKBACK = 16
+MOST_VIEWS = 12  # in a row, that each of many readers may look through
 CHEAP_COPY = 1 << 16  # elements
 
 
@@ -170,24 +173,16 @@ class Slice(View):
         return self.box == boxes.whole(shape)
 
     def merged(self, x: Value) -> Value | None:
-        if isinstance(x.op, Slice):
-            return take_box(x.operands[0], boxes.compose(x.op.box, self.box))
-        if isinstance(x.op, Update):
-            original, touched, only_fills = summarise_updates(x)
-            # Reading past the updates lets them share a kernel, but keeps the original alive: one copy of it.
-            # Fills are the zeros that a gradient leaves behind, which then seldom need writing at all.
-            pays = only_fills or is_cheap_to_copy(original, boxes.size_of(self.box))
-            if pays and all(boxes.disjoint(box, self.box) for box in touched):
-                return take_box(original, self.box)
+        array, box = x, self.box
         for _ in range(LOOKBACK):
-            if not isinstance(x.op, Update):
+            if (earlier := held_earlier(array, box)) is None:
                 break
-            if (inside := boxes.relative(x.op.box, self.box)) is not None:
-                return take_box(x.operands[1], inside)
-            if not boxes.disjoint(x.op.box, self.box):
-                break
-            x = x.operands[0]
-        return x.op.over(boxes.shape_of(self.box)) if isinstance(x.op, Const) else None
+            array, box = earlier
+            if box == boxes.whole(array.shape):
+                return array
+            if isinstance(array.op, Const):
+                return array.op.over(boxes.shape_of(box))
+        return None if array is x else apply_many(Slice(box), array)[0]
 
     def source_index(self, index: Index, shape: Shape) -> Index:
         return tuple(part * span.step + span.start for part, span in zip(index, self.box, strict=True))
@@ -243,8 +238,39 @@ class Update(Op):
         return [masked(g).moved(without_box) if wanted[0] else None, of_piece]
 
 
+def held_earlier(x: Value, box: Box) -> tuple[Value, Box] | None:
+    """An array behind `x` that is a better place to read this box from, and the box there."""
+    if isinstance(x.op, Slice):
+        return x.operands[0], boxes.compose(x.op.box, box)
+    if not isinstance(x.op, Update):
+        return None
+    original, touched, only_fills = summarise_updates(x)
+    # Reading past the updates lets them share a kernel, but keeps the original alive: one copy of it.
+    # Fills are the zeros that a gradient leaves behind, which then seldom need writing at all.
+    pays = only_fills or is_cheap_to_copy(original, boxes.size_of(box))
+    if pays and all(boxes.disjoint(other, box) for other in touched):
+        return original, box
+    for base, written, piece in itertools.islice(updates_behind(x), LOOKBACK):
+        if (inside := boxes.relative(written, box)) is not None:
+            return piece, inside
+        if not boxes.disjoint(written, box):
+            break
+        if isinstance(base.op, Const):
+            return base, box
+    return None
+
+
 def is_cheap_to_copy(array: Value, slice_size: int) -> bool:
     return isinstance(array.op, Const) or array.size <= max(CHEAP_COPY, 32 * slice_size)
+
+
+def ends_long_chain(value: Value) -> bool:
+    """Whether `value` is the last of so many views that it is better stored than looked through."""
+    for _ in range(MOST_VIEWS):
+        if not isinstance(value.op, View):
+            return False
+        (value,) = value.operands
+    return True
 
 
 def updates_behind(value: Value) -> Iterator[tuple[Value, Box, Value]]:

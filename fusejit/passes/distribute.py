@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from fusejit import ops
 from fusejit.ir import Graph, Value, apply
-from fusejit.regions.loop import Loop
 from fusejit.regions.region import is_elementwise, values_read
 from fusejit.regions.scan import Scan, in_chunks
 
@@ -23,17 +22,17 @@ SHORTEST_CHUNK = 8
 def distributed(scan: Scan, inputs: Sequence[Value]) -> list[Value] | None:
     """The results of `scan` from two elementwise loops with reductions between them, if it has that form."""
     body = scan.body
-    sums = [node.output for node in body.nodes if isinstance(node.op, ops.Reduce)]
+    sums = {node.output for node in body.nodes if isinstance(node.op, ops.Reduce)}
     if not sums or scan.length < SHORTEST_CHUNK:
         return None
-    late = computed_from(scan, sums)
+    late = scan.computed_from(sums)
     if any(total.operands[0] in late for total in sums):
         return None
     early_carries = [k for k in range(scan.carries) if body.inputs[k] not in late]
     late_carries = [k for k in range(scan.carries) if body.inputs[k] in late]
     early_stacks = [k for k in range(scan.carries, len(body.outputs)) if body.outputs[k] not in late]
     late_stacks = [k for k in range(scan.carries, len(body.outputs)) if body.outputs[k] in late]
-    given = body.inputs[scan.carries :]
+    given = dict.fromkeys(body.inputs[scan.carries :])
 
     def is_handed_over(value: Value) -> bool:
         return value in sums or not (value in late or value in given or isinstance(value.op, ops.Const))
@@ -71,16 +70,3 @@ def distributed(scan: Scan, inputs: Sequence[Value]) -> list[Value] | None:
 
 def run_chunk(scan: Scan, inputs: Sequence[Value]) -> list[Value]:
     return distributed(scan, inputs) or scan.applied(inputs)
-
-
-def computed_from(loop: Loop, sources: Sequence[Value]) -> set[Value]:
-    """The values of the body that depend on `sources`, in the same step or an earlier one."""
-    found, body = set(sources), loop.body
-    while True:
-        for node in body.nodes:
-            if not found.isdisjoint(node.inputs):
-                found.update(node.outputs)
-        carried = {body.inputs[k] for k in range(loop.carries) if body.outputs[k] in found}
-        if carried <= found:
-            return found
-        found |= carried

@@ -67,7 +67,8 @@ def run_together(scan: Scan, bodies: Sequence[Graph], inputs: Sequence[Value]) -
     joint = simplify(Graph(parameters, outputs), keep_rules=True)
     stacked = list(dict.fromkeys(joint.outputs[count:]))
     results = apply_many(replace(scan, body=Graph(joint.inputs, [*joint.outputs[:count], *stacked])), *inputs)
-    stacks = iter([results[count + stacked.index(value)] for value in joint.outputs[count:]])
+    stack_of = dict(zip(stacked, results[count:], strict=True))
+    stacks = (stack_of[value] for value in joint.outputs[count:])
     return [[*results[:count], *[next(stacks) for _ in step[count:]]] for step in steps]
 
 

@@ -15,7 +15,6 @@ import numpy as np
 
 from fusejit import ops
 from fusejit.ir import Graph, Node, Value, apply, sourced
-from fusejit.passes.distribute import computed_from
 from fusejit.passes.simplify import simplify
 from fusejit.regions.components import stack
 from fusejit.regions.loop import Loop
@@ -57,7 +56,7 @@ def scalarised(loop: Loop, inputs: Sequence[Value]) -> list[Value] | None:
 
 def mixes_elements(loop: Loop) -> bool:
     body = loop.body
-    state = computed_from(loop, body.inputs[: loop.carries])
+    state = loop.computed_from(body.inputs[: loop.carries])
     moves = (ops.Slice, ops.Transpose)
     return (
         not is_elementwise(body)

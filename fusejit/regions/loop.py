@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from fusejit import ops
 from fusejit.autodiff.saving import RECOMPUTED
-from fusejit.ir import Graph, Op, Value, apply_many, inline, rewrite
+from fusejit.ir import Graph, Node, Op, Value, apply_many, inline, rewrite
 from fusejit.ir.graph import nodes_behind
+from fusejit.ops.views import ends_long_chain
 from fusejit.regions.region import Pruned, Region, values_read
 
 
@@ -36,15 +38,39 @@ class Loop(Region):
     def first_capture(self) -> int:
         return self.carries + self.sequences
 
+    def computed_from(
+        self, sources: Iterable[Value], follows: Callable[[Value], bool] = lambda value: True
+    ) -> set[Value]:
+        """The values of the body that depend on `sources`, in any step, through values that it `follows`."""
+        readers: dict[Value, list[Node]] = defaultdict(list)
+        for node in self.body.nodes:
+            for value in node.inputs:
+                readers[value].append(node)
+        carried: dict[Value, list[Value]] = defaultdict(list)
+        for old, new in zip(self.body.inputs[: self.carries], self.body.outputs, strict=False):
+            carried[new].append(old)
+        found: set[Value] = set()
+        seen: set[Node] = set()
+        pending = list(sources)
+        while pending:
+            if (value := pending.pop()) not in found:
+                found.add(value)
+                fresh = set(readers[value]) - seen
+                seen |= fresh
+                pending += [*carried[value], *filter(follows, (y for node in fresh for y in node.outputs))]
+        return found
+
     def pruned(self, used: Sequence[bool]) -> Pruned:
         body = self.body
         outputs = {k for k, is_used in enumerate(used) if is_used or k < self.controls}
-        while True:
-            read = values_read([body.outputs[k] for k in outputs])
-            carries = {k for k in range(self.carries) if body.inputs[k] in read}
-            if carries <= outputs:
-                break
-            outputs |= carries
+        following = dict(zip(body.inputs[: self.carries], body.outputs, strict=False))
+        read: set[Value] = set()
+        pending = [body.outputs[k] for k in outputs]
+        while pending:
+            if (value := pending.pop()) not in read:
+                read.add(value)
+                pending += [following[value]] if value in following else value.operands
+        outputs |= {k for k in range(self.carries) if body.inputs[k] in read}
         inputs = [
             k for k, value in enumerate(body.inputs) if (k in outputs if k < self.carries else value in read)
         ]
@@ -73,7 +99,9 @@ class Loop(Region):
         largest = max((value.size for value in (*self.body.inputs, *self.body.outputs)), default=0)
 
         def is_outside(value: Value) -> bool:
-            if value in varying or isinstance(value.op, (ops.Const, *inside)):
+            if value in varying or (
+                isinstance(value.op, (ops.Const, *inside)) and not ends_long_chain(value)
+            ):
                 return False
             # A kernel never stores a large broadcast; hoisting it would.
             return value.size <= largest or not isinstance(value.op, RECOMPUTED)

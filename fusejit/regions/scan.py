@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 from fusejit import ops
-from fusejit.autodiff.reverse import active_values, backpropagate
+from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.saving import values_to_save
 from fusejit.ir import Array, Cotangent, Graph, Host, Node, Op, Terms, Type, Value, apply_many, rewrite
 from fusejit.ir.verifier import require
@@ -85,14 +86,11 @@ class Scan(Loop):
 
     def varying_inputs(self, wanted: Sequence[bool]) -> list[bool]:
         """`wanted`, and the carries that come to depend on a wanted input after some steps."""
-        varying = list(wanted)
-        while True:
-            active = active_values(self.body, varying)
-            reached = [k for k in range(self.carries) if self.body.outputs[k] in active and not varying[k]]
-            if not reached:
-                return varying
-            for k in reached:
-                varying[k] = True
+        inputs = self.body.inputs
+        active = self.computed_from(
+            compress(inputs, wanted), lambda value: ops.is_differentiable(value.dtype)
+        )
+        return [value in active for value in inputs]
 
     def step_gradient(
         self, cotangents: Sequence[Cotangent | None], varying: Sequence[bool]
@@ -131,10 +129,10 @@ class Scan(Loop):
     def supply_forward_values(self, node: Node, backward: BackwardLoop) -> None:
         """Have the forward loop stack what the backward steps read, and no more."""
         body = self.body
-        read = values_to_save(body, backward.results())
-        given = body.inputs[self.carries :]
-        backward.slices.update(zip(given[: self.sequences], node.inputs[self.carries :], strict=False))
-        stacked = list(body.outputs[self.carries :])
+        read = dict.fromkeys(values_to_save(body, backward.results()))
+        sequences = slice(self.carries, self.first_capture)
+        backward.slices.update(zip(body.inputs[sequences], node.inputs[sequences], strict=True))
+        given, stacked = set(body.inputs[self.carries :]), set(body.outputs[self.carries :])
         # A step's new state is the old state of the step that the backward loop has just left.
         shifted = {
             new: k
@@ -142,11 +140,12 @@ class Scan(Loop):
             if old in read and new in read and new.node and new not in stacked
         }
         needed = [value for value in read if value not in given and value not in shifted]
-        stacked += [value for value in needed if value not in stacked]
+        outputs = [*body.outputs, *[value for value in needed if value not in stacked]]
         # The pass over loops merges this loop with the original.
-        storing = replace(self, body=Graph(body.inputs, [*body.outputs[: self.carries], *stacked]))
+        storing = replace(self, body=Graph(body.inputs, outputs))
         results = apply_many(storing, *node.inputs)
-        backward.slices.update({value: results[self.carries + stacked.index(value)] for value in needed})
+        stacks = dict(zip(outputs[self.carries :], results[self.carries :], strict=True))
+        backward.slices.update({value: stacks[value] for value in needed})
         backward.carries += [Carry(new, results[k], body.inputs[k]) for new, k in shifted.items()]
 
 
