@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
@@ -13,11 +16,20 @@ import numpy as np
 from fusejit.errors import TraceError
 from fusejit.forks import cached_property
 from fusejit.ir.arrays import Array, DType, Namespace, Shape
+from fusejit.ir.release import LONGEST_RUN, DeferredRelease
 from fusejit.ir.source import Source
 
 Type: TypeAlias = tuple[Shape, DType]
 
 serials = itertools.count()
+
+_making_output = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_making_output.acquire,
+        after_in_parent=_making_output.release,
+        after_in_child=_making_output.release,
+    )
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:
@@ -42,7 +54,7 @@ class Value:
         self.shape = shape
         self.dtype = dtype
         self.node = node
-        self.serial = next(serials)
+        self.serial = next(serials) if node is None else node.serial
 
     @property
     def ndim(self) -> int:
@@ -89,25 +101,57 @@ class Value:
 
 
 class Node:
-    """One application of an op. Serial numbers rise with creation, so they are a topological order."""
+    """One application of an op. Serial numbers rise with creation, so they are a topological order.
 
-    __slots__ = ("inputs", "op", "outputs", "serial", "source")
+    A value holds its node, which holds its outputs only weakly: a graph is then freed, with its tables, as
+    soon as it is dropped. An output that nothing holds is made anew on demand, and nothing can tell.
+    """
+
+    # Slots are cleared in this order, so `release` is the last to hold the inputs.
+    __slots__ = ("_outputs", "inputs", "op", "release", "run", "serial", "source", "types")
 
     def __init__(self, op: Op, inputs: Sequence[Value], types: Iterable[Type], source: Source | None) -> None:
         self.op = op
         self.inputs = tuple(inputs)
+        self.types = tuple(types)
         self.source = source
         self.serial = next(serials)
-        self.outputs = tuple([Value(shape, dtype, self) for shape, dtype in types])
+        self._outputs: list[Callable[[], Value | None]] = [_unmade] * len(self.types)
+        self.run: int = 0  # how many nodes freeing this one may free, one inside another
+        for value in self.inputs:
+            if value.node is not None and value.node.run >= self.run:
+                self.run = value.node.run + 1
+        if self.run >= LONGEST_RUN:
+            self.run, self.release = 0, DeferredRelease(self.inputs)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        if len(self._outputs) == 1:
+            return (self._output(0),)
+        return tuple(map(self._output, range(len(self._outputs))))
 
     @property
     def output(self) -> Value:
         (only,) = self.outputs
         return only
 
+    def _output(self, position: int) -> Value:
+        value = self._outputs[position]()
+        if value is None:
+            with _making_output:  # threads share cached graphs
+                value = self._outputs[position]()
+                if value is None:
+                    value = Value(*self.types[position], self)
+                    self._outputs[position] = weakref.ref(value)
+        return value
+
     def on(self, inputs: Sequence[Value]) -> tuple[Value, ...]:
         """The same op on other inputs of the same types."""
-        return Node(self.op, inputs, [(v.shape, v.dtype) for v in self.outputs], self.source).outputs
+        return Node(self.op, inputs, self.types, self.source).outputs
+
+
+def _unmade() -> None:
+    return None
 
 
 class Graph:

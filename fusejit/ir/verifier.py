@@ -16,7 +16,7 @@ def verify(graph: Graph) -> None:
     for node in graph.nodes:
         if not defined.issuperset(node.inputs):
             raise MalformedGraph(f"{node.op.name} reads a placeholder that is not an input of its graph")
-        inferred, declared = list(node.op.infer(*node.inputs)), [(v.shape, v.dtype) for v in node.outputs]
+        inferred, declared = list(node.op.infer(*node.inputs)), list(node.types)
         if inferred != declared:
             raise MalformedGraph(f"{node.op.name} gives {inferred}, but its node says {declared}")
         for inner in node.op.graphs:

@@ -16,32 +16,35 @@ def simplify(graph: Graph, *, keep_rules: bool = False) -> Graph:
 
     With `keep_rules`, ops that matter only to differentiation stay closed.
     """
-    known: dict[Hashable, Sequence[Value]] = {}
-
-    def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        key = (node.op, *inputs)
-        if key not in known:
-            known[key] = simplest(node, inputs)
-        return known[key]
-
-    def simplest(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        if all(value.size == 0 for value in node.outputs):
-            return [ops.full_like(value, 0) for value in node.outputs]
-        if isinstance(node.op, Fused):
-            return inline(node.op.graph, inputs, copy)
-        # Most nodes are pointwise or views, which never expand.
-        if not keep_rules and not isinstance(node.op, ops.Pointwise | ops.View):
-            placeholders = [value.placeholder() for value in inputs]
-            if placeholders and (plain := node.op.expanded(*placeholders)) is not None:
-                return inline(Graph(placeholders, plain), inputs, copy)
-        simpler = node.op.simplified(*inputs)
-        return node.on(inputs) if simpler is None else [simpler]
-
     # Rules that fire build nodes of their own, which only the second round can share.
     for _ in range(2):
-        known.clear()
-        graph = rewrite(graph, copy)
+        graph = rewrite(graph, Simplifier(keep_rules).copy)
     return graph if keep_rules else rewrite(graph, skip_covered_fill)
+
+
+class Simplifier:
+    def __init__(self, keep_rules: bool) -> None:
+        self.keep_rules = keep_rules
+        self.known: dict[Hashable, Sequence[Value]] = {}
+
+    def copy(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        key = (node.op, *inputs)
+        if (results := self.known.get(key)) is None:
+            results = self.known[key] = self.simplest(node, inputs)
+        return results
+
+    def simplest(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        if all(0 in shape for shape, _ in node.types):
+            return [ops.const(0, dtype, shape) for shape, dtype in node.types]
+        if isinstance(node.op, Fused):
+            return inline(node.op.graph, inputs, self.copy)
+        # Most nodes are pointwise or views, which never expand.
+        if not self.keep_rules and not isinstance(node.op, ops.Pointwise | ops.View):
+            placeholders = [value.placeholder() for value in inputs]
+            if placeholders and (plain := node.op.expanded(*placeholders)) is not None:
+                return inline(Graph(placeholders, plain), inputs, self.copy)
+        simpler = node.op.simplified(*inputs)
+        return node.on(inputs) if simpler is None else [simpler]
 
 
 def skip_covered_fill(node: Node, inputs: list[Value]) -> Sequence[Value]:
