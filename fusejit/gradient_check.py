@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fusejit import ops, tree
-from fusejit.api import vjp
+from fusejit.api import jvp, vjp
+from fusejit.errors import TraceError
 from fusejit.tracing.trace import current_trace
 
 # A larger array is perturbed in this many groups of elements, and the worst group element by element.
@@ -36,8 +37,8 @@ def worst_of(mismatches: Iterable[Mismatch]) -> Mismatch:
 def check_grad(f: Callable[..., object], *args: object, order: int = 1) -> None:
     """Compare the derivatives of `f` at `args`, up to `order`, with finite differences.
 
-    Every float in `args` is checked, and `f` may return any nest of arrays. Raises `AssertionError` with the
-    element that is furthest off.
+    Every float in `args` is checked, and `f` may return any nest of arrays. Forward mode is checked too,
+    where `f` has one. Raises `AssertionError` with the element that is furthest off.
     """
     if order < 1:
         raise ValueError(f"order must be at least 1, not {order}")
@@ -78,6 +79,12 @@ def check_grad(f: Callable[..., object], *args: object, order: int = 1) -> None:
                 f"the derivative of order {current} is wrong at {paths[k]}{part}{index or ''}: "
                 f"computed {worst.computed:.9g}, but finite differences give {worst.estimated:.9g}"
             )
+        for (k, part), mismatch in zip(parts, comparison.forward_mismatches(), strict=False):
+            if mismatch.excess > 1:
+                raise AssertionError(
+                    f"the derivative of order {current} is wrong in forward mode, along {paths[k]}{part}: "
+                    f"computed {mismatch.computed:.9g}, but the checked gradient gives {mismatch.estimated:.9g}"
+                )
         function = comparison.gradient
 
 
@@ -96,6 +103,7 @@ class Comparison:
 
     def __init__(self, function: OnReals, point: Sequence[Reals], rng: np.random.Generator) -> None:
         self.function, self.rng = function, rng
+        self.given = point
         self.point = [array.astype(np.float64) for array in point]
         results = function(*point)
         if not results:
@@ -119,6 +127,22 @@ class Comparison:
         self.computed = [np.asarray(part, np.float64).reshape(-1) for part in gradient(*point)]
         self.rounding = precision(function(*self.point))
         self.tolerance = max(precision([*point, *results]) ** 0.5, 1e-6)
+
+    def forward_mismatches(self) -> Iterator[Mismatch]:
+        """For each argument, a tangent along a random direction, against the gradient."""
+        for argument, (x, gradient) in enumerate(zip(self.given, self.computed, strict=True)):
+            direction = self.rng.choice([-1.0, 1.0], x.shape)
+            tangents = [direction if k == argument else None for k in range(len(self.given))]
+            try:
+                moved = jvp(self.function, self.given, tangents)[1]
+            except TraceError:  # a custom rule that is not linear
+                return
+            terms = np.concatenate([np.ravel(w * y) for w, y in zip(self.weights, moved, strict=True)])
+            computed, expected = float(terms.sum()), float(gradient @ np.ravel(direction))
+            allowed = self.tolerance * (np.abs(terms).sum() + np.abs(gradient).sum() + self.rounding**0.5)
+            error = abs(computed - expected)
+            excess = error / allowed if math.isfinite(error) else math.inf
+            yield Mismatch(excess, argument, range(x.size), computed, expected)
 
     def worst_in(self, argument: int) -> Mismatch:
         elements = range(self.point[argument].size)

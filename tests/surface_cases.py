@@ -206,6 +206,8 @@ PRODUCTS = {
     "linalg.inv linalg.det linalg.slogdet": lambda f, square, m, single: [f(square + 1j * m[:, :4]), f(single[:, :4] + 3 * np.eye(4, dtype=np.float32))],
     "linalg.cholesky linalg.eigvalsh": lambda f, spd, square: [f(spd), f(np.stack([spd, spd + 1])), f(spd + 0.1j * (square - square.T))],
     "linalg.cholesky": lambda f, spd: f(spd, upper=True),
+    "linalg.eigvals": lambda f, square, squares, spd: [f(square), f(squares), f(spd), f(square + 1j * spd)],
+    "linalg.eig": lambda f, square, spd: [x for a in (square, spd, square + 1j * spd) for x in (f(a).eigenvalues, abs(f(a).eigenvectors) ** 2)],
     "linalg.eigh": lambda f, spd: [f(spd).eigenvalues, f(spd, "U").eigenvectors ** 2],
     "linalg.svd": lambda f, m, n: [f(m, compute_uv=False), f(m).S, *[x**2 for a in (m, n) for x in f(a, full_matrices=False)]],
     "linalg.pinv": lambda f, m, fortran: [f(m + 1j * fortran), f(m.T - 1j * fortran.T)],

@@ -5,6 +5,7 @@ import pytest
 
 import fusejit
 from fusejit import check_grad
+from fusejit.passes import forward
 
 
 def square_with_rule(rule):
@@ -78,3 +79,21 @@ def test_nothing_to_check_is_an_error():
         check_grad(np.argmax, np.ones(3))
     with pytest.raises(ValueError, match="at least 1"):
         check_grad(np.sin, 1.0, order=0)
+
+
+def test_forward_mode_is_checked(monkeypatch):
+    right = forward._fusible
+
+    def doubling_sines(node, inputs, y, tangents):
+        tangent = right(node, inputs, y, tangents)
+        return tangent._replace(value=2 * tangent.value) if node.op.name == "sin" else tangent
+
+    monkeypatch.setattr(forward, "_fusible", doubling_sines)
+    with pytest.raises(AssertionError, match=r"order 1 is wrong in forward mode, along args\[1\]"):
+        check_grad(lambda x, y: x + np.sin(y), 1.0, np.ones(2))
+
+
+def test_a_rule_without_a_forward_mode_is_checked_in_reverse():
+    f = fusejit.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, g: (np.clip(g, -9, 9),))
+    assert check_grad(f, np.ones(3)) is None

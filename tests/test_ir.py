@@ -18,8 +18,8 @@ from fusejit.ir import Cotangent, Graph, Node, Source, Value, apply, apply_many,
 from fusejit.ir.affine import Affine, Axis, Quotient, constant
 from fusejit.ir.verifier import MalformedGraph
 from fusejit.ops import boxes
-from fusejit.ops.linalg import Eigh
 from fusejit.ops.sorting import Sort
+from fusejit.ops.spectra import Eigh
 from fusejit.passes.simplify import simplify
 
 F32 = np.dtype(np.float32)

@@ -26,6 +26,12 @@ class Stacked(Op):
 
     def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         gradients = self.gradients(node, *[None if c is None else dense(c) for c in cotangents])
+        return self.masked_by_item(node, cotangents, gradients)
+
+    def masked_by_item(
+        self, node: Node, cotangents: Sequence[Cotangent | None], gradients: Sequence[Value]
+    ) -> list[Cotangent]:
+        """An item that the loss does not use has no gradient, even if its own is NaN."""
         used: Value | None = None
         for cotangent in filter(None, cotangents):
             axes = self.item_axes(node, cotangent.value)

@@ -10,13 +10,12 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fusejit.compile_thread import imported
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Namespace, Node, Type, Value, apply, apply_many
+from fusejit.ir import Array, DType, Namespace, Node, Type, Value, apply, apply_many
 from fusejit.ops import ufuncs
 from fusejit.ops.elementwise import FREXP_EXPONENT
 from fusejit.ops.library import Stacked, conjugate
@@ -28,7 +27,7 @@ from fusejit.ops.sources import const, full_like
 from fusejit.ops.views import concatenate, positions, reshape, take_box
 
 
-def _real(value: Value) -> np.dtype[Any]:
+def real_dtype(value: Value) -> DType:
     return np.finfo(value.dtype).dtype
 
 
@@ -36,40 +35,45 @@ def _scipy_linalg(xp: Namespace) -> Namespace:
     return imported("scipy.linalg" if xp is np else "cupyx.scipy.linalg")
 
 
-def _above_diagonal(x: Value) -> Value:
+def above_diagonal(x: Value) -> Value:
     """How far each element lies above the diagonal."""
     return positions(x.shape, x.ndim - 1) - positions(x.shape, x.ndim - 2)
 
 
 def _triangle(x: Value, lower: bool) -> Value:
-    return where(_above_diagonal(x) <= 0 if lower else _above_diagonal(x) >= 0, x, 0)
+    return where(above_diagonal(x) <= 0 if lower else above_diagonal(x) >= 0, x, 0)
 
 
 def _halved_diagonal(x: Value) -> Value:
-    return where(ufuncs.equal(_above_diagonal(x), 0), 0.5 * x, x)
+    return where(ufuncs.equal(above_diagonal(x), 0), 0.5 * x, x)
 
 
-def _folded(gradient: Value, lower: bool) -> Value:
+def folded(gradient: Value, lower: bool) -> Value:
     """The gradient of a Hermitian matrix, moved to the triangle that it was read from."""
     return _triangle(_halved_diagonal(gradient + adjoint(gradient)), lower)
 
 
-def _as_row(vector: Value) -> Value:
+def as_row(vector: Value) -> Value:
     return reshape(vector, (*vector.shape[:-1], 1, vector.shape[-1]))
 
 
-def _as_column(vector: Value) -> Value:
+def as_column(vector: Value) -> Value:
     return reshape(vector, (*vector.shape, 1))
 
 
-def _per_matrix(scalars: Value) -> Value:
+def per_matrix(scalars: Value) -> Value:
     return reshape(scalars, (*scalars.shape, 1, 1))
 
 
-def _over_gaps(x: Value, spectrum: Value) -> Value:
-    """`x[i, j] / (spectrum[j] - spectrum[i])` off the diagonal, and zero on it."""
-    diagonal = ufuncs.equal(_above_diagonal(x), 0)
-    return where(diagonal, 0, x / where(diagonal, 1, _as_row(spectrum) - _as_column(spectrum)))
+def given(incoming: Sequence[Value | None]) -> Value:
+    """The gradient of the only result that has one."""
+    assert incoming[0] is not None
+    return incoming[0]
+
+
+def largest(x: Value) -> Value:
+    """The largest magnitude in each matrix."""
+    return reduce(np.maximum, abs(x), [x.ndim - 2, x.ndim - 1], keepdims=True)
 
 
 class Fallible(Stacked):
@@ -112,8 +116,8 @@ class Solve(Fallible):
     def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
         return [xp.linalg.solve(*arrays)]
 
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
-        of_b = self(adjoint(node.inputs[0]), incoming[0])
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
+        of_b = self(adjoint(node.inputs[0]), given(incoming))
         return [-matmul(of_b, adjoint(node.outputs[0])), of_b]
 
 
@@ -133,8 +137,8 @@ class SolveTriangular(Fallible):
             return [xp.linalg.solve(xp.tril(a) if self.lower else xp.triu(a), b)]
         return [_scipy_linalg(xp).solve_triangular(a, b, lower=self.lower, check_finite=False)]
 
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
-        of_b = SolveTriangular(not self.lower)(adjoint(node.inputs[0]), incoming[0])
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
+        of_b = SolveTriangular(not self.lower)(adjoint(node.inputs[0]), given(incoming))
         return [_triangle(-matmul(of_b, adjoint(node.outputs[0])), self.lower), of_b]
 
 
@@ -143,9 +147,9 @@ class Inv(Fallible):
     def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
         return [xp.linalg.inv(*arrays)]
 
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
         turned = adjoint(node.outputs[0])
-        return [-matmul(matmul(turned, incoming[0]), turned)]
+        return [-matmul(matmul(turned, given(incoming)), turned)]
 
 
 @dataclass(frozen=True)
@@ -153,15 +157,15 @@ class Cholesky(Fallible):
     """The lower factor, from the lower triangle."""
 
     def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
-        return [xp.linalg.cholesky(_hermitian(xp, arrays[0], lower=True))]
+        return [xp.linalg.cholesky(hermitian(xp, arrays[0], lower=True))]
 
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
         upper, solve = adjoint(node.outputs[0]), SolveTriangular(lower=False)
-        inner = _halved_diagonal(_triangle(matmul(upper, _triangle(incoming[0], True)), True))
-        return [_folded(solve(upper, adjoint(solve(upper, inner))), lower=True)]
+        inner = _halved_diagonal(_triangle(matmul(upper, _triangle(given(incoming), True)), True))
+        return [folded(solve(upper, adjoint(solve(upper, inner))), lower=True)]
 
 
-def _hermitian(xp: Namespace, a: Array, lower: bool) -> Array:
+def hermitian(xp: Namespace, a: Array, lower: bool) -> Array:
     """For CuPy, which does not promise to read the triangle that NumPy reads."""
     if xp is np:
         return a
@@ -177,8 +181,8 @@ class Det(Stacked):
     def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return xp.asarray(xp.linalg.det(*arrays))
 
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
-        return [_per_matrix(incoming[0]) * adjoint(apply(Adjugate(), node.inputs[0]))]
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
+        return [per_matrix(given(incoming)) * adjoint(apply(Adjugate(), node.inputs[0]))]
 
 
 @dataclass(frozen=True)
@@ -200,99 +204,70 @@ class Adjugate(Stacked):
         phase = (xp.linalg.det(u) * xp.linalg.det(vh))[..., None, None]
         return xp.where(finite, phase * ((u * others[..., None, :]) @ vh).conj().swapaxes(-1, -2), np.nan)
 
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
-        (g,), (a,) = incoming, node.inputs
-        inverse, result = adjoint(Inv()(a)), adjoint(node.output)
-        trace = reduce(np.add, g * conjugate(node.output), [a.ndim - 2, a.ndim - 1], keepdims=True)
-        return [trace * inverse - matmul(matmul(result, g), inverse)]
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
+        return [apply(AdjugateSlope(), adjoint(node.inputs[0]), given(incoming))]
+
+
+@dataclass(frozen=True)
+class AdjugateSlope(Stacked):
+    """`(a, e)`: the derivative of the adjugate along `e`. It divides by nothing, so `a` may be singular."""
+
+    @property
+    def name(self) -> str:
+        return "adjugate_slope"
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].shape, inputs[0].dtype)]
+
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
+        a, e = arrays
+        a = a[tuple(slice(None) if stride else slice(1) for stride in a.strides[:-2])]  # a Hessian repeats it
+        finite, diagonal = xp.isfinite(a).all(axis=(-2, -1), keepdims=True), xp.eye(a.shape[-1], dtype=bool)
+        u, s, vh = xp.linalg.svd(xp.where(finite, a, 0))
+        # At (i, j), the product of the singular values other than those two.
+        factors = xp.where(diagonal, 1, s[..., None, :])
+        others = xp.where(diagonal, 0, xp.ones_like(factors))
+        others[..., 1:] *= xp.cumprod(factors[..., :-1], axis=-1)
+        others[..., :-1] *= xp.cumprod(factors[..., :0:-1], axis=-1)[..., ::-1]
+        uh, v = u.conj().swapaxes(-1, -2), vh.conj().swapaxes(-1, -2)
+        x = uh @ e @ v
+        inner = xp.where(diagonal, others @ x.diagonal(0, -2, -1)[..., None], -others * x)
+        phase = (xp.linalg.det(u) * xp.linalg.det(vh))[..., None, None]
+        return xp.where(finite, phase * (v @ inner @ uh), np.nan)
+
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
+        (a, e), g = map(adjoint, node.inputs), given(incoming)
+        x = Inv()(a)
+        p, q = matmul(x, e), matmul(x, g)
+        both = matmul(p, q) + matmul(q, p)
+        mixed = both - _trace(p) * q - _trace(q) * p
+        scale = _trace(p) * _trace(q) - _trace(both) / 2
+        of_a = per_matrix(apply(Det(), a)) * (scale * x + matmul(mixed, x))
+        # These terms cancel, and lose the square of the condition number.
+        is_accurate = largest(a) * largest(x) < float(np.finfo(a.dtype).eps) ** -0.25
+        return [of_a * where(is_accurate, full_like(largest(a), 1), np.nan), apply(self, a, g)]
+
+
+def _trace(x: Value) -> Value:
+    diagonal = where(ufuncs.equal(above_diagonal(x), 0), x, 0)
+    return reduce(np.add, diagonal, [x.ndim - 2, x.ndim - 1], keepdims=True)
 
 
 @dataclass(frozen=True)
 class Slogdet(Stacked):
     def infer(self, *inputs: Value) -> Sequence[Type]:
         (a,) = inputs
-        return [(a.shape[:-2], a.dtype), (a.shape[:-2], _real(a))]
+        return [(a.shape[:-2], a.dtype), (a.shape[:-2], real_dtype(a))]
 
-    def evaluate(self, xp: Namespace, *arrays: Array) -> Any:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> tuple[Array, ...]:
         return tuple(map(xp.asarray, xp.linalg.slogdet(*arrays)))
 
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
         (a,), (sign, magnitude), (of_sign, of_magnitude) = node.inputs, node.outputs, incoming
         g = full_like(magnitude, 0) if of_magnitude is None else of_magnitude
         if of_sign is not None and a.dtype.kind == "c":
             g = g + 1j * parts(of_sign * conjugate(sign))[1]
-        return [_per_matrix(g) * adjoint(Inv()(a))]
-
-
-@dataclass(frozen=True)
-class Eigh(Fallible):
-    """Eigenvalues, and eigenvectors if `vectors`, from one triangle."""
-
-    lower: bool
-    vectors: bool
-
-    def result_types(self, *inputs: Value) -> Sequence[Type]:
-        (a,) = inputs
-        return [(a.shape[:-1], _real(a)), (a.shape, a.dtype)][: 1 + self.vectors]
-
-    def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
-        a, side = _hermitian(xp, arrays[0], self.lower), "L" if self.lower else "U"
-        return tuple(xp.linalg.eigh(a, side)) if self.vectors else [xp.linalg.eigvalsh(a, side)]
-
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
-        (a,), of_values, of_vectors = node.inputs, incoming[0], incoming[1]
-        values, vectors, _ = node.outputs if self.vectors else apply_many(Eigh(self.lower, True), a)
-        left = full_like(a, 0) if of_values is None else vectors * _as_row(of_values)
-        if of_vectors is not None:
-            left += matmul(vectors, _over_gaps(matmul(adjoint(vectors), of_vectors), values))
-        return [_folded(matmul(left, adjoint(vectors)), self.lower)]
-
-
-@dataclass(frozen=True)
-class Svd(Fallible):
-    """Singular values, then `u` and `vh` if `vectors`."""
-
-    vectors: bool
-    full: bool = False
-
-    def result_types(self, *inputs: Value) -> Sequence[Type]:
-        (a,) = inputs
-        *stack, m, n = a.shape
-        k = min(m, n)
-        factors = [(*stack, m, m if self.full else k), (*stack, n if self.full else k, n)]
-        return [((*stack, k), _real(a)), *[(shape, a.dtype) for shape in factors if self.vectors]]
-
-    def compute(self, xp: Namespace, *arrays: Array) -> Sequence[Array]:
-        if not self.vectors:
-            return [xp.linalg.svd(arrays[0], compute_uv=False)]
-        u, s, vh = xp.linalg.svd(arrays[0], full_matrices=self.full)
-        return s, u, vh
-
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
-        (a,), (of_s, of_u, of_vh) = node.inputs, (*incoming, None)[:3]
-        thin = self.vectors and (not self.full or a.shape[-1] == a.shape[-2])
-        s, u, vh, _ = node.outputs if thin else apply_many(Svd(True), a)
-        result = full_like(a, 0) if of_s is None else matmul(u * _as_row(of_s), vh)
-        if (of_u is not None or of_vh is not None) and not thin:
-            raise TraceError(f"{node.source}: the gradient of singular vectors needs full_matrices=False.")
-        if of_u is not None:
-            result += _through_left_vectors(of_u, u, s, vh)
-        if of_vh is not None:
-            result += adjoint(_through_left_vectors(adjoint(of_vh), adjoint(vh), s, adjoint(u)))
-        return [result]
-
-
-def _through_left_vectors(g: Value, u: Value, s: Value, vh: Value) -> Value:
-    within = matmul(adjoint(u), g)
-    skew = within - adjoint(within)
-    mixing = _over_gaps(skew, s * s) * _as_row(s)
-    if u.dtype.kind == "c":
-        # Only the phase of `u` against that of `v` is defined, and each of them takes half of its change.
-        mixing += where(ufuncs.equal(_above_diagonal(skew), 0), skew / (4 * _as_row(s)), 0)
-    left = matmul(u, mixing)
-    if u.shape[-2] > u.shape[-1]:
-        left += (g - matmul(u, within)) / _as_row(s)
-    return matmul(left, vh)
+        return [per_matrix(g) * adjoint(Inv()(a))]
 
 
 @dataclass(frozen=True)
@@ -304,10 +279,10 @@ class Qr(Stacked):
         *stack, m, n = a.shape
         return [((*stack, m, min(m, n)), a.dtype), ((*stack, min(m, n), n), a.dtype)]
 
-    def evaluate(self, xp: Namespace, *arrays: Array) -> Any:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> tuple[Array, ...]:
         return tuple(xp.linalg.qr(*arrays))
 
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
         (a,), (q, r) = node.inputs, node.outputs
         if a.shape[-2] < a.shape[-1]:
             raise TraceError(f"{node.source}: qr has no gradient rule for more columns than rows.")
@@ -331,13 +306,14 @@ class Expm(Stacked):
     def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return _scipy_linalg(xp).expm(arrays[0]).astype(arrays[0].dtype, copy=False)
 
-    def gradients(self, node: Node, *incoming: Any) -> Sequence[Value]:
+    def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
         # The exponential of [[a, e], [0, a]] has the derivative along `e` in its upper right block.
         turned, n = adjoint(node.inputs[0]), node.output.shape[0]
         # A large `e` would cost the digits of `a`, so it is brought near one by a power of two.
-        largest = reduce(np.maximum, abs(incoming[0]))
+        largest = reduce(np.maximum, abs(given(incoming)))
         scale = ufuncs.ldexp(full_like(largest, 1), FREXP_EXPONENT(largest) - 1)
         rows = [
-            concatenate(pair, 1) for pair in ((turned, incoming[0] / scale), (full_like(turned, 0), turned))
+            concatenate(pair, 1)
+            for pair in ((turned, given(incoming) / scale), (full_like(turned, 0), turned))
         ]
         return [scale * take_box(apply(self, concatenate(rows, 0)), (range(n), range(n, 2 * n)))]

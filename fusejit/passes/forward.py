@@ -53,11 +53,11 @@ LINEAR = (
 def push_forward(graph: Graph, arguments: Sequence[Value], tangents: Tangents) -> Pushed:
     """Apply a simplified graph to `arguments`: its outputs, and their tangents. None stands for zero."""
     found = dict(zip(graph.inputs, tangents, strict=True))
-    read, constants = values_read(graph.outputs), Constants(LARGEST_FOLDED_MASK)
+    needed, constants = _differentiated(graph), Constants(LARGEST_FOLDED_MASK)
 
     def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
         given = [found.get(value) for value in node.inputs]
-        used = [value in read and ops.is_differentiable(value.dtype) for value in node.outputs]
+        used = [value in needed for value in node.outputs]
         if not (any(given) and any(used)):
             return node.on(inputs)
         outputs, moved = _pushed(node, inputs, given, used)
@@ -65,6 +65,15 @@ def push_forward(graph: Graph, arguments: Sequence[Value], tangents: Tangents) -
         return outputs
 
     return inline(graph, arguments, copy), [found.get(value) for value in graph.outputs]
+
+
+def _differentiated(graph: Graph) -> set[Value]:
+    """The values whose tangents can reach an output."""
+    found = {value for value in graph.outputs if ops.is_differentiable(value.dtype)}
+    for node in reversed(graph.nodes):
+        if not (found.isdisjoint(node.outputs) or isinstance(node.op, StopGradient)):
+            found.update(value for value in node.inputs if ops.is_differentiable(value.dtype))
+    return found
 
 
 def undefined(values: Sequence[Value]) -> str | None:

@@ -189,7 +189,9 @@ def jacobians(graph: Graph, wanted: int) -> Graph:
     graph = small.written_out(graph) if is_small else graph
     columns, rows = sum(x.size for x in graph.inputs[:wanted]), sum(y.size for y in graph.outputs)
     is_complex = any(y.dtype.kind == "c" for y in graph.outputs)
-    blocks = _by_columns(graph, wanted) if columns <= rows or is_complex else None
+    # For one number either mode will do. Forward stores no steps of a loop; reverse knows tied eigenvalues.
+    is_forward = columns <= rows and (rows != 1 or any(node.op.graphs for node in graph.nodes))
+    blocks = _by_columns(graph, wanted) if is_forward or is_complex else None
     if blocks is None or (undefined([block for row in blocks for block in row]) and not is_complex):
         blocks = _by_rows(graph, wanted)
     outputs = [

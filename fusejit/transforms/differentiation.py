@@ -13,6 +13,7 @@ from fusejit import ops
 from fusejit.compiler.differentiate import differentiate
 from fusejit.ir import Cotangent, Graph, Value
 from fusejit.ops.views import inverse
+from fusejit.passes.second_order import for_second_order, with_curvatures
 from fusejit.tracing.conversion import is_python_number, result_type, value_of
 from fusejit.tracing.guests import Guest
 from fusejit.tracing.layout import Order, copy_order
@@ -178,6 +179,9 @@ class Linearisation:
         """The nested graph, its arguments, and which of those are differentiated."""
         graph, captures = self.region.enclose([target.parameter for target in self.targets], outputs)
         wanted = [True] * len(self.targets) + [False] * len(captures)
+        graph = with_curvatures(graph)
+        if active_trace().order:
+            graph = for_second_order(graph, wanted)
         return graph, [*(target.outer for target in self.targets), *captures], wanted
 
     def by_argument(self, leaves: Iterable[object]) -> dict[int, object]:

@@ -18,6 +18,7 @@ from fusejit.ops import linalg
 from fusejit.ops.least_squares import Lstsq, Pinv
 from fusejit.ops.matmul import adjoint, matmul
 from fusejit.ops.reductions import accumulator
+from fusejit.ops.spectra import Eig, Eigh, Svd
 from fusejit.surface.functions.statistics import root, squared_modulus
 from fusejit.surface.functions.support import (
     converted,
@@ -44,7 +45,7 @@ PINV_CUTOFF = 1e-15
 
 # NumPy exports the classes of its named results only by returning them.
 RESULTS: dict[str, Callable[..., tuple[Tracer, ...]]] = {
-    name: type(getattr(np.linalg, name)(np.eye(1))) for name in ("slogdet", "eigh", "svd", "qr")
+    name: type(getattr(np.linalg, name)(np.eye(1))) for name in ("slogdet", "eig", "eigh", "svd", "qr")
 }
 
 
@@ -106,7 +107,7 @@ def slogdet(a: ArrayLike) -> tuple[Tracer, ...]:
 def _spectrum(a: ArrayLike, side: str, vectors: bool) -> list[Tracer]:
     if side.upper() not in ("L", "U"):
         reject(np.linalg.eigh, traced(a), side)
-    op = linalg.Eigh(side.upper() == "L", vectors)
+    op = Eigh(side.upper() == "L", vectors)
     return [new_array(result) for result in checked(op, "Eigenvalues did not converge", _matrices(a))]
 
 
@@ -120,9 +121,30 @@ def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Tracer:
     return _spectrum(a, UPLO, vectors=False)[0]
 
 
+def _general_spectrum(a: ArrayLike, vectors: bool) -> list[Tracer]:
+    x = _matrices(a)
+    require(ops.ufuncs.isfinite(x), LinAlgError, "Array must not contain infs or NaNs")
+    results = checked(Eig(vectors), "Eigenvalues did not converge", x)
+    # Older NumPy gives real results if it can, so there the data decides the dtype.
+    can_be_real = x.dtype.kind != "c" and np.linalg.eigvals(np.eye(1)).dtype.kind != "c"
+    if can_be_real and wrap(ops.reduce(np.minimum, ops.ufuncs.equal(ops.parts(results[0])[1], 0))):
+        results = [ops.parts(result)[0] for result in results]
+    return list(map(new_array, results))
+
+
+@implements(np.linalg.eig)
+def eig(a: ArrayLike) -> tuple[Tracer, ...]:
+    return RESULTS["eig"](*_general_spectrum(a, vectors=True))
+
+
+@implements(np.linalg.eigvals)
+def eigvals(a: ArrayLike) -> Tracer:
+    return _general_spectrum(a, vectors=False)[0]
+
+
 def _factors(a: ArrayLike, vectors: bool, full: bool = False) -> list[Tracer]:
     """The singular values, then `u` and `vh` if `vectors`."""
-    results = checked(linalg.Svd(vectors, full), "SVD did not converge", _matrices(a, square=False))
+    results = checked(Svd(vectors, full), "SVD did not converge", _matrices(a, square=False))
     return [new_array(result) for result in results]
 
 
@@ -158,7 +180,7 @@ def _inverted(result: Value, cutoff: ArrayLike, op: Pinv | Lstsq, *inputs: Value
     noise = _rounding_noise(operands[0])
     if type(cutoff) is float and cutoff <= max(noise, PINV_CUTOFF):
         return result
-    s = linalg.Svd(False)(detached(operands[0]))
+    s = Svd(False)(detached(operands[0]))
     largest = ops.reduce(np.maximum, s, [s.ndim - 1], keepdims=True)
     limit = ops.reshape(cutoffs, largest.shape) * largest
     truncates = ops.reduce(np.maximum, (s <= limit) & (s > noise * largest), [s.ndim - 1])
@@ -166,7 +188,7 @@ def _inverted(result: Value, cutoff: ArrayLike, op: Pinv | Lstsq, *inputs: Value
     # Each matrix takes its gradient from one of the two, whatever the other gives it.
     by_rule = op(*[ops.where(truncates, detached(x), x) for x in operands], cutoffs)
     a, *b = (ops.where(truncates, x, detached(x)) for x in operands)
-    s, u, vh, _ = apply_many(linalg.Svd(True), a)
+    s, u, vh, _ = apply_many(Svd(True), a)
     weights = ops.reshape(ops.where(s > limit, 1 / s, 0), (*s.shape, 1))
     by_factors = matmul(adjoint(vh), weights * (matmul(adjoint(u), b[0]) if b else adjoint(u)))
     return with_derivative_of(by_rule + by_factors, result)
@@ -195,7 +217,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Trace
     x = _inverted(x, cutoff, Lstsq(), *inputs)
     misfit = traced(squared_modulus(wrap(right - matmul(left, x))).sum(axis=0))
     residuals = with_derivative_of(misfit.value, residuals)
-    s = with_derivative_of(linalg.Svd(False)(left), s)
+    s = with_derivative_of(Svd(False)(left), s)
     return (
         new_array(ops.reshape(ops.cast(x, dtype), (n, *b.shape[1:]))),
         new_array(ops.cast(residuals, real) if m > n and wrap(rank) == n else ops.const(0, real, (0,))),
