@@ -83,7 +83,7 @@ def check_grad(f: Callable[..., object], *args: object, order: int = 1) -> None:
             if mismatch.excess > 1:
                 raise AssertionError(
                     f"the derivative of order {current} is wrong in forward mode, along {paths[k]}{part}: "
-                    f"computed {mismatch.computed:.9g}, but the checked gradient gives {mismatch.estimated:.9g}"
+                    f"computed {mismatch.computed:.9g}, but the gradient gives {mismatch.estimated:.9g}"
                 )
         function = comparison.gradient
 

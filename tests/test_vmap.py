@@ -291,3 +291,12 @@ def test_what_would_happen_once_for_all_examples_is_refused(rng):
         vmap(lambda x: x + rng.normal())(np.ones(3))
     with pytest.raises(fusejit.TraceError, match="writes to an array that was made outside"):
         vmap(accumulate, (None, 0))(np.zeros(2), np.ones((3, 2)))
+
+
+def test_a_branch_that_no_example_takes_does_not_decide_the_type():
+    mapped = vmap(lambda x: np.sqrt(x) if x >= 0 else np.sqrt(x + 0j) if x > -9 else None)
+
+    assert_array_equal(mapped(np.array([1.0, 4])), np.array([1.0, 2]), strict=True)
+    assert_array_equal(mapped(np.array([-1.0, 4])), np.array([1j, 2]), strict=True)
+    with pytest.raises(ValueError, match="must all have the structure"):
+        mapped(np.array([-10.0, 4]))

@@ -7,6 +7,7 @@ Past that, the data says which of the ways still open are worth following.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from fusejit.ir import Value, mark
 from fusejit.ir.graph import nodes_behind
 from fusejit.passes.batch import is_harmless
 from fusejit.regions.region import values_read
-from fusejit.tracing.conversion import result_type, shape_of, value_of
+from fusejit.tracing.conversion import is_python_number, result_type, shape_of, value_of
 from fusejit.tracing.scopes import Check, Parameter, Region
 from fusejit.tracing.trace import Trace, active_trace, describe_problem, user_line
 from fusejit.tracing.tracer import Tracer, wrap
@@ -91,12 +92,23 @@ class Paths:
                     raise way.error
             if not self.open:
                 self.region.checks[:] = self.checks
-                return self.finished
+                return self._alike(are_taken)
             # Branches inside a loop multiply the ways at every step.
             is_looping = any(len(way.choices) >= self.limit for way in pending)
             if self.limit >= MOST_RUNS or len(self.open) > (MOST_OPEN_IN_A_LOOP if is_looping else MOST_OPEN):
                 raise Divergent("the function branches too often.")
             self.limit *= 2
+
+    def _alike(self, are_taken: Callable[[list[Value]], Sequence[bool]]) -> list[Finished]:
+        """A way that no example takes must not decide the type of the result."""
+        ways = self.finished
+        is_typed = lambda leaf: not is_python_number(leaf)
+        columns = zip(*[way.outcome.floats for way in ways], strict=True)
+        if _can_merge(ways) and all(
+            len({*map(result_type, filter(is_typed, alike))}) < 2 for alike in columns
+        ):
+            return ways
+        return list(itertools.compress(ways, are_taken([way.taken for way in ways]))) or ways[:1]
 
     def _follow(self, way: Way) -> None:
         trace, outcomes = self.trace, []
@@ -148,13 +160,17 @@ class Paths:
         return np.full(value.shape, choice)
 
 
+def _can_merge(ways: Sequence[Finished]) -> bool:
+    layouts = [(way.outcome.emptied(), [*map(shape_of, way.outcome.floats)]) for way in ways]
+    return all(layout == layouts[0] for layout in layouts[1:])
+
+
 def merged(ways: Sequence[Finished]) -> list[Value]:
     """The numbers of the result, each from the way that is taken."""
     first = ways[0].outcome
     if len(ways) == 1:
         return [value_of(leaf) for leaf in first.floats]
-    shapes = {tuple(map(shape_of, way.outcome.floats)) for way in ways}
-    if len(shapes) > 1 or any(way.outcome.emptied() != first.emptied() for way in ways):
+    if not _can_merge(ways):
         raise Divergent("the branches of the function return unlike results.")
     results = []
     for alike in zip(*[way.outcome.floats for way in ways], strict=True):
