@@ -156,3 +156,12 @@ def test_the_gpu_check_goes_on_to_the_benchmark_after_failed_tests(tmp_path):
 
     assert "1 failed" in printed and "benchmark: passed" in printed and "REHEARSAL" in printed
     assert len(timed_cells(tmp_path / "gpu.json")) == 4 * 6 + 4
+
+
+@pytest.mark.slow
+def test_derivatives_are_checked_and_timed_beside_jax(tmp_path):
+    rows = ["--rows", "tiny_jacobian", "groups_*"]
+    printed = run_script("bench/derivatives.py", *rows, "--seconds", "0.001", "--out", tmp_path)
+
+    assert re.search(r"tiny_jacobian +\| +\d", printed) and "600,000" in printed
+    assert (tmp_path / "results-derivatives.md").read_text(encoding="utf-8") in printed
