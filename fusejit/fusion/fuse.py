@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from fusejit import ops
 from fusejit.fusion.accesses import (
@@ -36,6 +37,8 @@ from fusejit.regions.loop import Loop
 
 # How many of the latest kernels a root may join without being read by them.
 NEIGHBOURS = 6
+# How many of the kernels that read it. Each try looks at all the others.
+FIRST_READERS = 16
 
 
 def fuse(graph: Graph, *, eager: bool = False) -> Graph:
@@ -187,7 +190,7 @@ class Partitioner:
 
     def reading_hosts(self, node: Node) -> Iterator[tuple[Group, Index]]:
         """Kernels that read the value at one position only, and could store it as they go."""
-        for group, indices in reversed(self.demands.get(node.output, {}).items()):
+        for group, indices in islice(reversed(self.demands.get(node.output, {}).items()), FIRST_READERS):
             if len(indices) == 1 and self.can_host(group, node):
                 yield group, next(iter(indices))
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
@@ -14,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from fusejit.errors import TraceError
-from fusejit.forks import cached_property
+from fusejit.forks import cached_property, renewed_lock
 from fusejit.ir.arrays import Array, DType, Namespace, Shape
 from fusejit.ir.release import LONGEST_RUN, DeferredRelease
 from fusejit.ir.source import Source
@@ -23,13 +21,7 @@ Type: TypeAlias = tuple[Shape, DType]
 
 serials = itertools.count()
 
-_making_output = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_making_output.acquire,
-        after_in_parent=_making_output.release,
-        after_in_child=_making_output.release,
-    )
+_making_output = renewed_lock()
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -128,16 +129,12 @@ def bytes_of(step: StepReport) -> int:
 def saved_in(plan: GraphReport) -> Iterator[Saved]:
     """The forward results that a later step of the backward pass loads. Arguments cost nothing to keep."""
     backward = [step.node for step in plan.steps if is_backward(step.node)]
+    is_forward = functools.cache(lambda node: not is_backward(node))  # one loop may make many of them
     for value in dict.fromkeys(without_views(value) for node in backward for value in node.inputs):
         maker = value.node
         if maker is not None and isinstance(maker.op, Fused):
             maker = without_views(maker.op.graph.outputs[maker.outputs.index(value)]).node
-        if (
-            maker
-            and maker.source
-            and not is_backward(maker)
-            and not isinstance(maker.op, ops.Table | ops.Const)
-        ):
+        if maker and maker.source and is_forward(maker) and not isinstance(maker.op, ops.Table | ops.Const):
             yield Saved(value.shape, value.dtype, value.nbytes, f"{op_name(maker)} at {place(maker.source)}")
 
 
