@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from derivative_problems import problems
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import expm, solve_triangular
 
@@ -195,7 +196,7 @@ def test_the_jacobian_of_a_small_function_is_one_kernel_over_the_batch(backend, 
 
     steps = 1e-30j * np.eye(2)
     assert_allclose(mapped(p), [np.transpose([f(x + step).imag * 1e30 for step in steps]) for x in p])
-    assert len(fusejit.explain(mapped, p).kernels) == 2  # the second looks for a singular matrix
+    assert len(fusejit.explain(mapped, p).kernels) == 1
 
 
 def test_a_shared_matrix_is_multiplied_and_factorised_once(rng):
@@ -300,3 +301,12 @@ def test_a_branch_that_no_example_takes_does_not_decide_the_type():
     assert_array_equal(mapped(np.array([-1.0, 4])), np.array([1j, 2]), strict=True)
     with pytest.raises(ValueError, match="must all have the structure"):
         mapped(np.array([-10.0, 4]))
+
+
+@pytest.mark.parametrize(
+    "name", ["jacobian_of_each_camera", "many_small_systems", "tall_jacobian", "tiny_jacobian"]
+)
+def test_the_small_problems_of_the_benchmark_are_one_kernel(name):
+    function, args = problems(np, fusejit)[name]
+    report = fusejit.explain(function, *args)
+    assert (len(report.kernels), len(report.library_calls)) == (1, 0)

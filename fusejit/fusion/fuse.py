@@ -32,6 +32,7 @@ from fusejit.ir import Graph, Node, Value, apply_many
 from fusejit.ir.affine import Affine, Index
 from fusejit.ops import boxes
 from fusejit.ops.cumulative import Cumulative
+from fusejit.ops.views import summarise_updates
 from fusejit.regions.fused import Root, WriteKind
 from fusejit.regions.loop import Loop
 
@@ -112,7 +113,7 @@ class Partitioner:
                 self.place_root(node, Refusal.NEEDED_WHOLE)
             return
         self.anticipate_sweep(value)
-        if self.profit.is_written_in_place(value) or self.continues_chain(value):
+        if self.profit.is_written_in_place(value) or self.continues_chain(node):
             self.place_write(node)
         elif needs_sweep(node):
             self.place_reduction(node)
@@ -251,15 +252,14 @@ class Partitioner:
         self.add_root(node, host, Root(WriteKind.ACROSS, index), reason)
         self.demand(operand, host, index)
 
-    def continues_chain(self, value: Value) -> bool:
+    def continues_chain(self, node: Node) -> bool:
         """Whether the only use of an update is to be written over, and nothing needs its base kept."""
-        return (
-            isinstance(value.op, ops.Update)
-            and value in self.writes
-            and bool(self.writes[value].boxes)
-            and value not in self.demands
-            and ops.is_unset(value.operands[0])
-        )
+        value = node.output
+        if not isinstance(node.op, ops.Update) or value not in self.writes or value in self.demands:
+            return False
+        if ops.is_unset(node.inputs[0]):
+            return bool(self.writes[value].boxes)
+        return ops.is_unset(summarise_updates(value).original) and self.chain_to_join(node) is not None
 
     def place_write(self, node: Node) -> None:
         value, base, piece = node.output, node.inputs[0], node.inputs[1]
@@ -299,5 +299,5 @@ class Partitioner:
             boxes.disjoint(node.op.box, b) for b in written
         )
         # Waiting for the later pieces must not keep something much larger alive.
-        light = self.profit.cones[piece].footprint <= max(value.size, SMALL_ARRAY)
+        light = self.profit.cones[piece].largest_temporary <= max(value.size, SMALL_ARRAY)
         return link if self.holders[value] == {host} and fits and light and host.accepts(node) else None

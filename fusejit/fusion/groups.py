@@ -57,7 +57,8 @@ class Group:
 
     def accepts(self, node: Node) -> bool:
         """Whether there is room for one more op. Once there is not, there never is."""
-        repeats = node.source == self.first.source and node.op.name == self.first.op.name
+        is_alike = node.source == self.first.source and node.op.name == self.first.op.name
+        repeats = is_alike and not (isinstance(node.op, ops.Update) and node.source is None)
         over = self.op_count >= (SOFT_OP_CAP if repeats else OP_CAP)
         self.closed = self.closed or over or self.load_count >= (LOAD_CAP // 2 if repeats else LOAD_CAP)
         return not self.closed

@@ -37,6 +37,7 @@ class Cone:
     sources: frozenset[Value]
     cost: int
     footprint: int  # elements in the largest of those arrays
+    largest_temporary: int  # the same, but for the graph's inputs, which stay alive anyway
     origins: int  # a few bits for the inputs and library results behind it, to tell related work
     reduction: Node | None = None  # the sweep whose result it is computed from, one value a row
 
@@ -76,7 +77,8 @@ class Profit:
         if len(nodes) > LARGE_CONE:
             nodes, sources, cost = frozenset(), frozenset(), max(cost, 2 * ROUND_TRIP)
         footprint = max([part.footprint for part in parts], default=0)
-        return Cone(nodes, sources, cost, footprint, origins, sweeps[0] if sweeps else None)
+        temporary = max([part.largest_temporary for part in parts], default=0)
+        return Cone(nodes, sources, cost, footprint, temporary, origins, sweeps[0] if sweeps else None)
 
     def as_operand(self, value: Value) -> Cone:
         cone = self.cones[value]
@@ -128,7 +130,9 @@ class Profit:
 
 
 def stored(value: Value, origins: int, reduction: Node | None = None) -> Cone:
-    return Cone(frozenset(), frozenset([value]), 0, value.size, origins, reduction)
+    return Cone(
+        frozenset(), frozenset([value]), 0, value.size, value.size if value.node else 0, origins, reduction
+    )
 
 
 def evaluations(group: Group, indices: Collection[Index]) -> tuple[int, float]:

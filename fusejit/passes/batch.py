@@ -92,6 +92,8 @@ class Batch:
         """With a batch axis, whether or not it varies."""
         if x.varies:
             return x.value
+        if ops.is_unset(x.value):
+            return ops.unset(self.shape(x.value.shape), x.value.dtype)
         small = unstretched(x.value)
         return ops.broadcast(ops.reshape(small, self._with(small.shape, 1)), self.shape(x.value.shape))
 

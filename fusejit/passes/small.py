@@ -18,7 +18,6 @@ from fusejit.ops.reductions import EXTREMA
 from fusejit.passes import small_linalg
 from fusejit.passes.scalarise import SOURCES, Elements, each, elements_of, folded
 from fusejit.passes.simplify import simplify
-from fusejit.regions.components import stack
 from fusejit.regions.region import Region
 
 LARGEST_VALUE = 128  # elements
@@ -59,7 +58,10 @@ def written_out(graph: Graph) -> Graph:
 
 
 class ElementWalk:
-    """Each value is held whole, or as its elements, until it is needed the other way."""
+    """Each value is held whole, or as its elements, until it is needed the other way.
+
+    An element keeps one axis: fusion takes a reshaped piece for a free one, and would not write it in place.
+    """
 
     def __init__(self, wholes: dict[Value, Value]) -> None:
         self.wholes = wholes
@@ -67,12 +69,12 @@ class ElementWalk:
 
     def elements(self, value: Value) -> Elements:
         if value not in self.parts:
-            self.parts[value] = elements_of(self.wholes[value])
+            self.parts[value] = each(lambda x: ops.reshape(x, (1,)), elements_of(self.wholes[value]))
         return self.parts[value]
 
     def whole(self, value: Value) -> Value:
         if value not in self.wholes:
-            self.wholes[value] = ops.reshape(stack(list(self.parts[value].flat), 0), value.shape)
+            self.wholes[value] = ops.reshape(ops.concatenate(list(self.parts[value].flat), 0), value.shape)
         return self.wholes[value]
 
     def known(self, values: Sequence[Value]) -> list[Elements] | None:
@@ -92,7 +94,7 @@ class ElementWalk:
     def split(self, node: Node) -> Elements | None:
         op, inputs = node.op, node.inputs
         if isinstance(op, SOURCES):
-            return each(lambda number: ops.const(number, node.output.dtype), op.evaluate(np))
+            return each(lambda number: ops.const(number, node.output.dtype, (1,)), op.evaluate(np))
         if isinstance(op, ops.View | ops.Update):
             return np.asarray(op.evaluate(np, *map(self.elements, inputs)))
         if isinstance(op, ops.Pointwise):
