@@ -158,7 +158,9 @@ def test_loops(case, backend):
     want = complex_step(oracle, args, directions_for(args))
 
     check_derivatives(function, args, want, backend, 1e-10, matrices=backend == "numpy")
-    assert check_vmap(function, [[x * scale for x in args] for scale in (1, 0.8, 1.1)], backend, shared=[2])
+    assert check_vmap(
+        function, [[x * scale for x in args] for scale in np.linspace(0.8, 1.1, 16)], backend, shared=[2]
+    )
 
 
 def programs(backend, count, **options):

@@ -257,6 +257,7 @@ def scattered(x):
         lambda x: np.floor(x) + np.exp(1j * x[::-1]),
         smoothed,
         relaxed,
+        lambda x: fusejit.scan(lambda s, row: (np.sin(s) + row, None), x[:4], x.reshape(-1, 4))[0],
         scattered,
     ],
 )
@@ -353,3 +354,33 @@ def test_a_sparse_matrix_inside_a_compiled_function(rng):
         assert_allclose([matrix.toarray(), dense], [want, want])
         assert_allclose([right, left], [want @ v, v @ want])
     assert pickle.loads(pickle.dumps(hessian(valley, sparse=True)))(v).nnz == 16
+
+
+def test_the_entries_of_a_sparse_matrix_have_derivatives(rng):
+    x, v = rng.random((2, 5))
+    total = lambda x: np.sum(jacobian(lambda x: x**3, sparse=True)(x) @ v)
+
+    assert_allclose(grad(total)(x), 6 * x * v)
+    assert_allclose(jvp(total, (x,), (v,))[1], 6 * x @ v**2)
+    assert_allclose(vmap(total)(np.stack([x, v])), [3 * x**2 @ v, 3 * v**2 @ v])
+
+
+def with_a_running_total(x):
+    (_, total), products = fusejit.scan(
+        lambda s, now: ((now, s[1] + now**2), now * s[0]), (x[0], 0 * x[0]), x
+    )
+    return np.append(products, total)
+
+
+@pytest.mark.parametrize("f", [lambda x: (x - x.mean())[:3], with_a_running_total])
+def test_a_long_sum_on_the_way_does_not_make_the_pattern_dense(f, rng):
+    x, v = rng.random((2, 30_000))
+    found = jacobian(f, sparse=True)(x)
+
+    assert found.nnz <= 3 * x.size
+    assert_allclose(found @ v, np.imag(f(x + 1e-30j * v)) * 1e30)
+
+
+def test_a_matrix_that_is_not_sparse_is_named():
+    with pytest.raises(MemoryError, match=r"argument 0 \(x\) is not sparse"):
+        jacobian(lambda x: x - x.mean(), sparse=True)(np.ones(30_000))

@@ -108,3 +108,8 @@ def test_flatten_and_unflatten_are_traced():
         assert_allclose(gradient(vector), [*slopes(model), loss(model) / model.scale])
         assert_allclose(compiled(model).weights, 2 * model.weights)
         assert (compiled(model).scale, compiled(model).heads) == (1.0, 2)
+
+
+def test_flatten_takes_no_other_librarys_array_for_a_setting():
+    with pytest.raises(TypeError, match=r"nest\['w'\] is a MaskedArray"):
+        fusejit.flatten({"w": np.ma.ones(2)})

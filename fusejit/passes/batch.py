@@ -21,11 +21,13 @@ from fusejit.ops.cumulative import Cumulative
 from fusejit.ops.fourier import Transform
 from fusejit.ops.library import Stacked
 from fusejit.ops.matmul import Matmul, matmul
+from fusejit.ops.reductions import EXTREMA
 from fusejit.ops.sorting import Argsort, Partition, Searchsorted, Sort
 from fusejit.ops.ufunc_calls import UfuncCall
 from fusejit.passes.constants import unstretched
 from fusejit.passes.forward import nodes_within
 from fusejit.passes.products import as_products, contract
+from fusejit.passes.scalarise import scalarised
 from fusejit.passes.simplify import simplify
 from fusejit.regions.cond import Cond
 from fusejit.regions.loop import Loop
@@ -35,6 +37,7 @@ from fusejit.regions.while_loop import RUNNING, STEPS, While
 
 T = TypeVar("T")
 
+FEWEST_LANES = 16  # examples, for a small function to be worth writing out
 ALONG_AN_AXIS = (Cumulative, Sort, Argsort, Partition)
 # These neither raise nor run for ever, so an example may go through them though it takes another way.
 HARMLESS = (
@@ -52,6 +55,20 @@ class Batched(NamedTuple):
 
 def is_harmless(node: Node) -> bool:
     return all(isinstance(inner.op, HARMLESS) for inner in nodes_within(node))
+
+
+def _with_scalar_state(loop: Loop, inputs: Sequence[Value]) -> Graph | None:
+    """A small filter written out number by number is elementwise over the batch, and so one kernel."""
+    # Folding a maximum pair by pair would share a tie's gradient unequally.
+    has_ties = any(
+        isinstance(node.op, ops.Reduce) and node.op.kind in EXTREMA and ops.is_float(node.output.dtype)
+        for node in loop.body.nodes
+    )
+    if has_ties or all(value.ndim == 0 for value in inputs[: loop.carries]):
+        return None
+    parameters = [value.placeholder() for value in inputs]
+    results = scalarised(loop, parameters)
+    return None if results is None else Graph(parameters, results)
 
 
 def move_axis(x: Value, source: int, destination: int) -> Value:
@@ -158,7 +175,7 @@ class Batch:
         if isinstance(op, Cond) and is_harmless(node):
             parameters = [value.placeholder() for value in node.inputs]
             return self.apply(Graph(parameters, op.selected(*parameters)), inputs)
-        if isinstance(op, Loop) and (results := self._loop(op, inputs)) is not None:
+        if isinstance(op, Loop) and (results := self._loop(op, node, inputs)) is not None:
             return results
         return self._one_by_one(node, inputs)
 
@@ -233,7 +250,9 @@ class Batch:
         operands = [*map(self.spread, inputs[:first_saved]), *[x.value for x in saved]]
         return list(map(Batched, apply_many(replace(op, backward=backward), *operands)))
 
-    def _loop(self, op: Loop, inputs: list[Batched]) -> list[Batched] | None:
+    def _loop(self, op: Loop, node: Node, inputs: list[Batched]) -> list[Batched] | None:
+        if self.size >= FEWEST_LANES and (scalar := _with_scalar_state(op, node.inputs)) is not None:
+            return self.apply(scalar, inputs)
         varying, count = [x.varies for x in inputs], op.carries
         while True:
             parameters = list(map(self._placeholder, op.body.inputs, varying))

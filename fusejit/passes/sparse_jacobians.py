@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +11,27 @@ import numpy as np
 from fusejit import ops
 from fusejit.autodiff.reverse import active_values
 from fusejit.errors import TraceError
-from fusejit.ir import Cotangent, Graph, Value, apply
+from fusejit.ir import (
+    Array,
+    Cotangent,
+    Graph,
+    Namespace,
+    Node,
+    Op,
+    SparseCotangent,
+    Terms,
+    Type,
+    Value,
+    apply,
+)
 from fusejit.ir.graph import nodes_behind
 from fusejit.ops.sources import INDEX
 from fusejit.passes.colouring import column_colours, reverse_rows, star_colours
 from fusejit.passes.forward import push_forward, undefined
 from fusejit.passes.jacobians import LinearMap, computed_from, dense_or_zeros, forward_map, reverse_map
+from fusejit.passes.loops import share_loops
 from fusejit.passes.simplify import simplify
 from fusejit.passes.sparsity import Integers, Pattern, patterns
-from fusejit.regions.rules import Barrier
 
 
 class SparseBlock(NamedTuple):
@@ -26,6 +39,20 @@ class SparseBlock(NamedTuple):
 
     pattern: Pattern
     entries: Graph
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """`(vector, positions)`. A gather would fuse with the pass before it, and scatter that pass's loads."""
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[1].shape, inputs[0].dtype)]
+
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
+        return arrays[0].take(arrays[1])
+
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        return [SparseCotangent(g, indices=node.inputs[1:]), None]
 
 
 def deciding_indices(graph: Graph, wanted: int) -> list[Value]:
@@ -70,7 +97,8 @@ def sparse_block(graph: Graph, position: int, is_symmetric: bool) -> SparseBlock
     results = [dense_or_zeros(tangent, y)]
     if message := undefined(results):
         raise TraceError(message)
-    (pattern,) = patterns(Graph([*graph.inputs, seed], results), seed)
+    linear = share_loops(simplify(Graph([seed, *graph.inputs], results), keep_rules=True))
+    (pattern,) = patterns(linear, linear.inputs[0])
     rows, columns = pattern.rows, pattern.columns
     if not len(columns):
         return SparseBlock(pattern, Graph(graph.inputs, [ops.const(0, dtype, (0,))]))
@@ -94,7 +122,7 @@ def sparse_block(graph: Graph, position: int, is_symmetric: bool) -> SparseBlock
         entries = (
             found
             if is_reverse.all()
-            else ops.scatter("set", entries, _index(np.flatnonzero(is_reverse)), found)
+            else ops.scatter("set", entries, [_table(np.flatnonzero(is_reverse))], found)
         )
     return SparseBlock(pattern, Graph(graph.inputs, [entries]))
 
@@ -104,14 +132,10 @@ def _table(integers: Integers) -> Value:
     return ops.cast(ops.table(integers.astype(np.min_scalar_type(-int(integers.max()) - 1))), INDEX)
 
 
-def _index(places: Integers) -> Sequence[Value]:
-    return [_table(places)]
-
-
 def _read(linear: LinearMap, colours: Integers, seeded: Integers, read: Integers) -> Value:
     """For each entry, the result's element `read` along the colour of the seed's element `seeded`."""
     count = int(colours.max()) + 1
     (sums,), batch = linear.along(ops.reshape(_table(colours), linear.graph.inputs[0].shape), count)
     chosen = np.maximum(colours[seeded], 0)
     places = read * count + chosen if batch.last else chosen * (sums.size // count) + read
-    return ops.gather(ops.reshape(apply(Barrier(), sums), (sums.size,)), _index(places))
+    return apply(Take(), ops.reshape(sums, (sums.size,)), ops.table(places.astype(INDEX)))

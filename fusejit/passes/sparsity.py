@@ -6,6 +6,7 @@ is a derivative's: linear in the seed, with custom rules and ties already spelle
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -32,8 +33,10 @@ Known: TypeAlias = NDArray[np.generic] | None
 
 EMPTY = 0  # the number of the empty set
 MOST_MEMBERS = 1 << 28  # in the sets of one value
+LARGE_SET, MOST_ABBREVIATED = 256, 64
 LARGEST_EXACT_PRODUCT = 1 << 25
-LONGEST_MEMORY = 32  # steps of a long scan, past which every step is taken to depend on every other
+SHORT_SCAN = 32  # steps, which are followed one by one
+LONGEST_MEMORY = 12  # steps of a longer scan, past which a state is taken to depend on every step
 
 
 class Pattern(NamedTuple):
@@ -63,22 +66,47 @@ class Pattern(NamedTuple):
 
 
 class IndexSets:
-    """Sets of the numbers below `width`, one after another. Set `k + 1` holds `k` alone."""
+    """Sets of the numbers below `width`, one after another. Set `k + 1` holds `k` alone.
+
+    The large set of a long sum is held once, and a member from `width` up stands for it. Otherwise each
+    element of `x - x.mean()` would copy it, though the result may need few of them.
+    """
 
     def __init__(self, width: int) -> None:
         self.width, self.count = width, width + 1
         self.starts, self.members = np.concatenate([[0], np.arange(width + 1)]), np.arange(width)
+        self.large: list[Integers] = []
+        self.abbreviations: dict[bytes, int] = {}  # the set that stands for each of those
 
     def sizes(self, sets: Integers) -> Integers:
         return np.asarray(self.starts[sets + 1] - self.starts[sets])
 
     def pattern(self, sets: Integers) -> Pattern:
-        sizes = self.sizes(sets)
-        starts = np.concatenate([[0], np.cumsum(sizes)])
-        if starts[-1] > MOST_MEMBERS:
-            raise MemoryError(f"over {MOST_MEMBERS:,} of its entries may be nonzero")
-        places = np.repeat(self.starts[sets] - starts[:-1], sizes) + np.arange(starts[-1])
-        return Pattern(starts, self.members[places], self.width)
+        starts, members = _runs(self.members, self.starts[sets], self.sizes(sets))
+        return Pattern(starts, members, self.width + len(self.large))
+
+    def spelled_out(self, sets: Integers) -> Pattern:
+        pattern = self.pattern(sets)
+        is_plain = pattern.columns < self.width
+        if is_plain.all():
+            return pattern._replace(width=self.width)
+        rows, chosen = pattern.rows, pattern.columns[~is_plain] - self.width
+        sizes = np.array([len(members) for members in self.large])
+        _, members = _runs(np.concatenate(self.large), (np.cumsum(sizes) - sizes)[chosen], sizes[chosen])
+        rows = np.append(rows[is_plain], np.repeat(rows[~is_plain], sizes[chosen]))
+        return Pattern.of(rows, np.append(pattern.columns[is_plain], members), len(sets), self.width)
+
+    def abbreviated(self, sets: Integers) -> Integers:
+        places = np.flatnonzero(self.sizes(sets) > LARGE_SET)
+        if 0 < len(places) <= MOST_ABBREVIATED:
+            found = self.spelled_out(sets[places])
+            for place, members in zip(places, np.split(found.columns, found.starts[1:-1]), strict=True):
+                if (key := members.tobytes()) not in self.abbreviations:
+                    symbol = np.array([self.width + len(self.large)])
+                    self.abbreviations[key] = int(self._add(np.array([1]), symbol)[0])
+                    self.large.append(members)
+                sets[place] = self.abbreviations[key]
+        return sets
 
     def unions(self, groups: Integers, sets: Integers, count: int) -> Integers:
         """For each of `count` groups, the union of the sets in it."""
@@ -89,7 +117,7 @@ class IndexSets:
         shared = np.diff(distinct.starts)[groups] > 1
         groups, sets = groups[shared], sets[shared]
         parts = self.pattern(sets)
-        whole = Pattern.of(groups[parts.rows], parts.columns, count, self.width)
+        whole = Pattern.of(groups[parts.rows], parts.columns, count, parts.width)
         sizes = np.diff(whole.starts)
         # A union that adds nothing to one of its sets is that set, so a loop's sets come to rest.
         is_enough = self.sizes(sets) == sizes[groups]
@@ -123,9 +151,16 @@ class IndexSets:
         kept, array = [1 if k in axes else n for k, n in enumerate(array.shape)], _compact(array)
         shape = [1 if k in axes else n for k, n in enumerate(array.shape)]
         groups = np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), array.shape)
-        return np.broadcast_to(
-            self.unions(groups.ravel(), array.ravel(), math.prod(shape)).reshape(shape), kept
-        )
+        unions = self.unions(groups.ravel(), array.ravel(), math.prod(shape))
+        return np.broadcast_to(self.abbreviated(unions).reshape(shape), kept)
+
+
+def _runs(array: Integers, firsts: Integers, sizes: Integers) -> tuple[Integers, Integers]:
+    """Runs of `array` one after another, and where each of them starts."""
+    starts = np.concatenate([[0], np.cumsum(sizes)])
+    if starts[-1] > MOST_MEMBERS:
+        raise MemoryError(f"over {MOST_MEMBERS:,} of its entries may be nonzero")
+    return starts, array[np.repeat(firsts - starts[:-1], sizes) + np.arange(starts[-1])]
 
 
 def _written(array: Integers, start: int, items: Integers) -> Integers:
@@ -151,7 +186,9 @@ def patterns(graph: Graph, seed: Value) -> list[Pattern]:
     given = [
         np.arange(1, x.size + 1).reshape(x.shape) if x is seed else _nothing(x.shape) for x in graph.inputs
     ]
-    return [sets.pattern(found.ravel()) for found in Dependence(sets, graph, [None] * len(given)).of(given)]
+    return [
+        sets.spelled_out(found.ravel()) for found in Dependence(sets, graph, [None] * len(given)).of(given)
+    ]
 
 
 class Dependence:
@@ -273,7 +310,7 @@ class Dependence:
     def loop(self, op: Loop, inputs: list[Integers], known: list[Known]) -> list[Integers]:
         count, first = op.carries, op.first_capture
         known[:count] = [None] * count
-        if isinstance(op, Scan) and op.length <= LONGEST_MEMORY:
+        if isinstance(op, Scan) and op.length <= SHORT_SCAN:
             state, steps = inputs[:count], {}
             for t in range(op.length)[:: -1 if op.reverse else 1]:
                 now = [x if x is None or k >= first else x[t, ...] for k, x in enumerate(known)]
@@ -281,8 +318,8 @@ class Dependence:
                 results = Dependence(self.sets, op.body, now).of(given)
                 state, steps[t] = results[:count], results[count:]
             return [*state, *map(np.stack, zip(*[steps[t] for t in range(op.length)], strict=True))]
-        if isinstance(op, Scan) and op.sequences and (results := self.all_steps(op, inputs, known)):
-            return results
+        if isinstance(op, Scan) and op.sequences:
+            return self.all_steps(op, inputs, known)
         # Every step as one: its state holds all that any state has held.
         known[count:first] = [None] * op.sequences
         walk, state = Dependence(self.sets, op.body, known), inputs[:count]
@@ -295,10 +332,17 @@ class Dependence:
         return [*state, *results[count:]]
 
     def is_at_rest(self, old: Sequence[Integers], new: Sequence[Integers]) -> bool:
-        return all(map(np.array_equal, map(self.sets.sizes, old), map(self.sets.sizes, new)))
+        def agree(a: Integers, b: Integers) -> bool:
+            differs = np.ravel(a != b)
+            first, second = (self.sets.pattern(x.ravel()[differs]) for x in (a, b))
+            return np.array_equal(first.starts, second.starts) and np.array_equal(
+                first.columns, second.columns
+            )
+
+        return all(map(agree, old, new))
 
     def all_steps(self, op: Scan, inputs: list[Integers], known: list[Known]) -> list[Integers]:
-        """The steps side by side, handing states on until nothing changes. Empty if that takes long."""
+        """The steps side by side, handing states on until nothing changes."""
         count, batch, order = op.carries, Batch(op.length), slice(None, None, -1 if op.reverse else 1)
         parameters = [
             Batched(Value(batch.shape(x.shape), x.dtype))
@@ -308,17 +352,21 @@ class Dependence:
         ]
         graph = Graph([x.value for x in parameters], map(batch.spread, batch.apply(op.body, parameters)))
         walk, state = Dependence(self.sets, graph, known), [_nothing(x.shape) for x in graph.inputs[:count]]
-        new = state
-        for _ in range(LONGEST_MEMORY):
-            old = state
-            state = [
-                np.concatenate([x[None], y[order][:-1]])[order] for x, y in zip(inputs, new, strict=False)
-            ]
+        handed, is_merged = state, [False] * count
+        for sweep in itertools.count():
+            old, state = state, []
+            for k, (first, previous) in enumerate(zip(inputs, handed, strict=False)):
+                carry = np.concatenate([first[None], previous[order][:-1]])[order]
+                is_merged[k] |= sweep > LONGEST_MEMORY and not self.is_at_rest([old[k]], [carry])
+                if is_merged[k]:
+                    both = self.sets.reduced(np.concatenate([carry, old[k][:1]]), [0])
+                    carry = np.broadcast_to(both, carry.shape)
+                state.append(carry)
             results = walk.of([*state, *inputs[count:]])
-            if new is not old and self.is_at_rest(old, state):
-                return [*[y[order][-1, ...] for y in results[:count]], *results[count:]]
-            new = results[:count]
-        return []
+            if sweep and self.is_at_rest(old, state):
+                break
+            handed = results[:count]
+        return [*[y[order][-1, ...] for y in results[:count]], *results[count:]]
 
 
 def _is_float(value: Value) -> bool:

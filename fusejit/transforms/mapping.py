@@ -13,7 +13,7 @@ from fusejit.counters import count
 from fusejit.ir import Value
 from fusejit.lru import RecentlyUsed
 from fusejit.passes import small
-from fusejit.passes.batch import Batch, Batched, move_axis
+from fusejit.passes.batch import FEWEST_LANES, Batch, Batched, move_axis
 from fusejit.passes.simplify import simplify
 from fusejit.tracing.conversion import shape_of, value_of
 from fusejit.tracing.scopes import Region
@@ -23,8 +23,6 @@ from fusejit.transforms.differentiation import Floats, Function, argument_name, 
 from fusejit.transforms.dispatch import Compiled
 from fusejit.transforms.jacobians import wrap_as_stored
 from fusejit.transforms.paths import Divergent, Paths, merged
-
-FEWEST_LANES = 16  # examples, for a small function to be worth writing out
 
 
 def _is_none(item: object) -> bool:

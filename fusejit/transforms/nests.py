@@ -12,7 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from fusejit import tree
 from fusejit.ir import DType, Shape
+from fusejit.plans.signature import is_device_array, is_foreign_array
 from fusejit.tracing.conversion import python_float
+from fusejit.tracing.guests import Guest
+from fusejit.tracing.operand import Operand
 from fusejit.tracing.trace import current_trace
 from fusejit.transforms.differentiation import Floats
 
@@ -65,9 +68,14 @@ class Unflatten:
 def flatten(nest: object, /) -> tuple[NDArray[np.inexact], Callable[[ArrayLike], object]]:
     """All the floats of a nest as one vector, and a function that turns such a vector back into a nest."""
     floats = Floats.of(nest)
+    for leaf, name in zip(floats.leaves, floats.structure.paths("nest"), strict=True):
+        if isinstance(leaf, Guest) or (
+            not isinstance(leaf, Operand) and (is_foreign_array(leaf) or is_device_array(leaf))
+        ):
+            raise TypeError(
+                f"flatten takes NumPy arrays and numbers, but {name} is a {leaf.__class__.__name__}"
+            )
     leaves = [leaf for leaf in floats.floats if isinstance(leaf, np.ndarray | np.generic | float | complex)]
-    if len(leaves) < len(floats.places):
-        raise TypeError("flatten takes NumPy arrays and numbers, not another library's labelled arrays")
     parts = [np.ravel(leaf) for leaf in leaves]
     types = [
         FloatType(np.shape(leaf), part.dtype, isinstance(leaf, np.ndarray), leaf.__class__ is float)
