@@ -26,7 +26,7 @@ class Structure(NamedTuple):
     """The containers of a tree without its leaves. Equal structures rebuild equal trees."""
 
     kind: type | None  # None for a leaf
-    keys: tuple[Any, ...] = ()  # of a mapping, or a dataclass's attribute names
+    keys: tuple[Any, ...] = ()  # of a mapping, or attribute names, which follow a named tuple's fields
     children: tuple[Structure, ...] = ()
     detail: MappingDetail | None = None
 
@@ -80,7 +80,7 @@ class Structure(NamedTuple):
             return [f"[{key!r}]" for key in self.keys]
         if self.kind is tuple or self.kind is list:
             return [f"[{position}]" for position in range(len(self.children))]
-        return [f".{name}" for name in self.keys or getattr(self.kind, "_fields", ())]
+        return [f".{name}" for name in (*getattr(self.kind, "_fields", ()), *self.keys)]
 
     def _build(self, leaves: Iterator[object]) -> object:
         kind = self.kind
@@ -92,7 +92,11 @@ class Structure(NamedTuple):
         if kind is NoneType:
             return None
         if issubclass(kind, tuple):
-            return tuple.__new__(kind, parts)
+            fields = len(parts) - len(self.keys)
+            made = tuple.__new__(kind, parts[:fields])
+            for name, part in zip(self.keys, parts[fields:], strict=True):
+                vars(made)[name] = part
+            return made
         if kind in MAPPINGS:
             factory = [self.detail.default_factory] if self.detail and kind is defaultdict else []
             mapping: dict[object, object] = kind(*factory)
@@ -142,7 +146,7 @@ def aligned(tree: object, structure: Structure) -> list[object] | None:
     alike = kinds[0] is kinds[1] or all(kind is not None and issubclass(kind, tuple | list) for kind in kinds)
     if not alike or len(found.children) != len(structure.children) or set(found.keys) != set(structure.keys):
         return None
-    if structure.keys:
+    if structure.keys and len(structure.keys) == len(parts):
         parts = list(map(dict(zip(found.keys, parts, strict=True)).get, structure.keys))
     leaves = []
     for part, child in zip(parts, structure.children, strict=True):
@@ -169,7 +173,8 @@ def _take_apart(tree: Any, leaves: list[object], is_leaf: Callable[[object], boo
     if is_leaf is not None and is_leaf(tree):
         pass
     elif kind is tuple or kind is list or is_named_tuple(kind):
-        parts = tree
+        attributes = vars(tree) if kind.__dictoffset__ else {}
+        keys, parts = tuple(attributes), [*tree, *attributes.values()] if attributes else tree
     elif tree is None:
         return NOTHING
     elif kind in MAPPINGS:

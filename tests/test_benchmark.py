@@ -111,8 +111,8 @@ def test_gradients_and_pullbacks_are_compared_with_unfused_ops():
 
 def test_a_fallback_is_pointed_out():
     with pytest.warns(fusejit.FallbackWarning):
-        result = fusejit.benchmark(lambda x: np.unique(x), X)
-    assert "np.unique cannot be compiled" in str(result)
+        result = fusejit.benchmark(lambda x: np.array(x.data), X)
+    assert "attribute .data" in str(result)
     assert result.bandwidth_share is None
 
 

@@ -11,21 +11,41 @@ from twin_worlds import Twins
 
 import fusejit
 
-IMPURE = {
+DRAWS = {
     "generator": ("r = np.random.default_rng(0)\ndef f(x): return x + r.normal(size=x.shape)", "r.random()"),
     "generator given traced values": ("r = np.random.default_rng(0)\nf = lambda x: r.normal(x, 2) + r.permutation(x)", "r.random()"),
-    "shuffles": (
+    "arrays shuffled in place": (
         """
-        r, order = np.random.default_rng(0), [0, 1, 2]
+        r = np.random.default_rng(0)
         def f(x):
-            y, i = x * 2, np.arange(3)
-            r.shuffle(y), r.shuffle(i), r.shuffle(order)
-            return y[i], x[order]
+            y, i, noise = x * 2, np.arange(3), np.empty(3)
+            r.shuffle(y), r.shuffle(i), r.random(out=noise)
+            return y[i] + noise
         """,
-        "order",
+        "r.random()",
     ),
+    "generator as an argument": ("r = np.random.default_rng(0)\ndef g(x, rng): return x[rng.integers(3)] + rng.random()\nf = lambda x: g(x, r)", "r.random()"),
+    "SciPy given a generator": ("import scipy.stats\nr = np.random.default_rng(0)\nf = lambda x: scipy.stats.t.rvs(3, x, random_state=r)", "r.random()"),
     "bound draw": ("draw = np.random.RandomState(0).rand\ndef f(x): return x * draw(3)", "draw()"),
-    "standard library generator": ("r = random.Random(0)\ndef f(x): return r.choice([x, -x, x * x]) * r.random()", "r.random()"),
+    "standard library generator": ("r = random.Random(0)\ndef f(x): return x * r.gauss(0, 1) + r.randint(0, 9)", "r.random()"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("program", "state"), DRAWS.values(), ids=DRAWS)
+def test_a_plan_draws_anew_in_every_call(program, state):
+    twins = Twins(program)
+    twins.warm()
+    assert twins.traces(calls=3) == 0
+    twins.agree(state)
+
+
+IMPURE = {
+    "shuffled list": ("r, order = np.random.default_rng(0), [0, 1, 2]\ndef f(x):\n    r.shuffle(order)\n    return x[order]", "order"),
+    "item of a list of lists": ("r, rows = random.Random(0), [[], []]\ndef f(x): r.choice(rows).append(x.sum())", "rows"),
+    "distribution frozen inside": (
+        "import scipy.stats\nr = np.random.default_rng(0)\nf = lambda x: x * scipy.stats.norm(1).rvs(random_state=r)",
+        "r.random()",
+    ),
     "iterator": ("it = itertools.count()\ndef f(x): return x + next(it)", "next(it)"),
     "generator of batches": ("it = (np.full(3, k) for k in range(99))\ndef f(x): return x * next(it)", "next(it)"),
     "file": ("import io\nlines = io.StringIO('1\\n2\\n3\\n4\\n5')\ndef f(x): return x * float(lines.readline())", "lines.tell()"),
@@ -95,13 +115,13 @@ def test_generator_seeded_inside_is_a_constant_and_an_unseeded_one_is_not():
     assert len({fresh(np.zeros(3)).tobytes() for _ in range(3)}) == 3
 
 
-def test_failed_trace_leaves_no_draw_and_no_write_behind():
+def test_failed_trace_makes_each_draw_and_each_write_once():
     twins = Twins(
         """
         r, calls = np.random.default_rng(0), []
         def f(x):
             calls.append(r.random())
-            return np.unique(x + r.random(3))
+            return np.frombuffer((x + r.random(3)).data)
         """,
         strict=False,
     )
@@ -231,16 +251,11 @@ def test_returned_objects_are_real_and_new_in_each_call():
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("return lambda: x", "returns f.<locals>.<lambda>"),
         ("kept.append(v for v in x)", "stores in kept a generator"),
-        ("kept.append(str(x))", "text of a traced array"),
-        ("return object.__subclasses__()[0]", "subclasses"),
-        ("return np.errstate(all='raise')", "floating-point errors"),
-        ("global gone; gone = x; del gone", "deletes a global"),
-        ("options.__dict__ = {'k': x}", "replaces the __class__ or the __dict__ of options"),
+        ("options.__dict__ = {'k': x}", "replaces the __dict__ of options"),
+        ("return np.trim_zeros(x)", "the view that np.trim_zeros gives"),
         ("np.zeros(3, 'f8,f8')['f0'][:] = x", "untraced code also holds"),
         ("view = np.lib.stride_tricks.as_strided(w); w[0] = x[0]", "untraced code also holds"),
-        ("box.put(x)", "handed to box.put"),
         ("return x * masked", "MaskedArray"),
     ],
 )
@@ -291,7 +306,7 @@ def test_gradient_sees_changes_and_keeps_a_log():
     assert {type(entry) for entry in log} == {np.float64}
 
 
-def test_other_threads_see_nothing_of_a_trace():
+def test_other_threads_see_real_objects_and_no_stand_in():
     class Model:
         pass
 
@@ -299,7 +314,7 @@ def test_other_threads_see_nothing_of_a_trace():
 
     def watch():
         inside.wait(30)
-        seen.append((type(np.zeros(1)), vars(model).copy(), Model.__subclasses__()))
+        seen.append((type(np.zeros(1)), type(model.y), Model.__subclasses__()))
         checked.set()
 
     def f(x):
@@ -312,5 +327,5 @@ def test_other_threads_see_nothing_of_a_trace():
     fusejit.jit(f, backend="numpy", strict=True)(np.ones(1))
     watcher.join()
 
-    assert seen == [(np.ndarray, {}, [])]
+    assert seen == [(np.ndarray, np.ndarray, [])]
     assert model.y.tolist() == [2.0]

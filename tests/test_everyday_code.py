@@ -60,9 +60,12 @@ def test_a_changing_integer_still_serves_as_a_size_or_a_key(expression):
 @pytest.mark.parametrize(
     ("source", "redefinition"),
     [
-        ("def helper(x): return np.unique(x)\ndef f(x): return helper(x)", "def helper(x): return 2 * x"),
         (
-            "class Model:\n def helper(self, x): return np.unique(x)\ndef f(x): return Model().helper(x)",
+            "def helper(x): return np.frombuffer(x.data)\ndef f(x): return helper(x)",
+            "def helper(x): return 2 * x",
+        ),
+        (
+            "class Model:\n def helper(self, x): return np.array(x.data)\ndef f(x): return Model().helper(x)",
             "Model.helper = lambda self, x: 2 * x",
         ),
     ],
@@ -91,9 +94,12 @@ def test_a_fault_of_the_compiler_is_not_blamed_on_the_function(monkeypatch):
         ("np.polynomial.Laguerre([1, 2])(x)", "np.polynomial.laguerre.Laguerre"),
     ],
 )
-def test_a_refused_callable_object_is_named(expression, name):
-    with pytest.raises(fusejit.TraceError, match=f"{name} cannot be compiled"):
-        Twins(f"def f(x): return {expression}").agree()
+def test_a_callable_object_runs_on_the_host_and_is_named_if_its_gradient_is_needed(expression, name):
+    twins = Twins(f"def f(x): return {expression} * 2")
+    twins.warm()
+    assert twins.traces() == 0
+    with pytest.raises(fusejit.TraceError, match=f"is given to {name}, which has no gradient"):
+        fusejit.grad(lambda x: twins.plain["f"](x).sum())(np.ones(3))
 
 
 def test_a_moving_average_over_a_deque():

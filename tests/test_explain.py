@@ -87,16 +87,14 @@ def test_explaining_changes_nothing():
     assert not x.any()
     assert rng.random() == np.random.default_rng(0).random()
     assert fusejit.stats() == before
-    assert "Traced again on every call: it draws random numbers" in str(report)
+    assert report.retrace_reason is None
 
 
 def test_a_fallback_gives_its_cause():
-    report = fusejit.explain(lambda x: np.unique(x), X)
+    report = fusejit.explain(lambda x: np.array(x.data), X)
 
     assert not report.kernels
-    assert all(
-        "np.unique cannot be compiled" in text for text in (report.fallback, str(report), Page(report).text)
-    )
+    assert all("attribute .data" in text for text in (report.fallback, str(report), Page(report).text))
 
 
 def test_an_error_of_the_function_is_raised():
@@ -105,7 +103,7 @@ def test_an_error_of_the_function_is_raised():
 
 
 def test_a_fallback_after_an_error_in_the_trace_is_reported():
-    compiled = fusejit.jit(lambda x: memoryview(x).nbytes)
+    compiled = fusejit.jit(lambda x: len(b"".join([x])))
     with pytest.warns(fusejit.FallbackWarning):
         compiled(X)
     assert "test_explain.py" in fusejit.explain(compiled, X).fallback
@@ -214,7 +212,7 @@ def test_names_keys_and_source_text_are_escaped():
 
 
 def test_a_hostile_file_name_and_cause_are_escaped():
-    code = compile("lambda x: np.unique(x) if x.ndim == 1 else (x @ x.T) + 1", "<img src=x>.py", "eval")
+    code = compile("lambda x: np.array(x.data) if x.ndim == 1 else (x @ x.T) + 1", "<img src=x>.py", "eval")
     for argument in (X, X[0]):
         page = Page(fusejit.explain(eval(code), argument))
         assert "<img src=x>.py:1" in page.text and "img" not in page.tags

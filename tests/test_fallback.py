@@ -19,31 +19,34 @@ from fusejit.transforms.dispatch import MAX_SIGNATURES
 from fusejit.transforms.inspection import inspect_call
 
 
-def distinct(x):
+def reads_its_buffer(x):
     x += 1
-    return np.unique(x)
+    return np.array(x.data)
 
 
-UNIQUE_LINE = f"{__file__}:{distinct.__code__.co_firstlineno + 2}"
+REFUSED_LINE = f"{__file__}:{reads_its_buffer.__code__.co_firstlineno + 2}"
 
 
 def test_one_warning_names_the_line_and_later_calls_skip_tracing():
-    compiled, before = fusejit.jit(distinct), fusejit.stats()
+    compiled, before = fusejit.jit(reads_its_buffer), fusejit.stats()
     with pytest.warns(fusejit.FallbackWarning) as caught:
         for size in (3, 3, 3, 4):
             x = grid(size)
             assert_same((compiled(x), x), (grid(size) + 1, grid(size) + 1))
     (warning,) = caught
-    assert str(warning.message).startswith(f"{UNIQUE_LINE}: np.unique")
-    assert "    return np.unique(x)\n" in str(warning.message)
+    assert str(warning.message).startswith(f"{REFUSED_LINE}: the attribute .data")
+    assert "    return np.array(x.data)\n" in str(warning.message)
     assert warning.filename == __file__
     assert (fusejit.stats().traces - before.traces, fusejit.stats().fallbacks - before.fallbacks) == (2, 4)
 
 
 def test_strict_and_gradients_raise_and_change_nothing():
     x = grid(3)
-    for function in (fusejit.jit(distinct, strict=True), fusejit.grad(lambda x: distinct(x).sum())):
-        with pytest.raises(fusejit.TraceError, match=UNIQUE_LINE):
+    for function in (
+        fusejit.jit(reads_its_buffer, strict=True),
+        fusejit.grad(lambda x: reads_its_buffer(x).sum()),
+    ):
+        with pytest.raises(fusejit.TraceError, match=REFUSED_LINE):
             function(x)
     assert_same(x, grid(3))
 
@@ -51,11 +54,11 @@ def test_strict_and_gradients_raise_and_change_nothing():
 def test_a_refusal_that_the_function_swallows_still_fails_the_trace():
     def f(x):
         try:
-            return np.unique(x)
+            return np.frombuffer(x.data)
         except Exception:
             return x * 0
 
-    with pytest.warns(fusejit.FallbackWarning, match="np.unique"):
+    with pytest.warns(fusejit.FallbackWarning, match="attribute .data"):
         assert_same(fusejit.jit(f)(grid(3)), grid(3))
 
 
@@ -212,7 +215,7 @@ def test_importing_loads_no_compiler():
 def test_disabling_runs_the_plain_function(monkeypatch):
     monkeypatch.setenv("FUSEJIT_DISABLE", "1")
     before = fusejit.stats()
-    assert_same(fusejit.jit(distinct, strict=True)(grid(3)), grid(3) + 1)
+    assert_same(fusejit.jit(reads_its_buffer, strict=True)(grid(3)), grid(3) + 1)
     assert fusejit.stats() == before
     assert_same(fusejit.grad(cubes)(grid(7)), 3 * grid(7) ** 2)
     assert fusejit.stats().compiles == before.compiles
@@ -251,7 +254,7 @@ def test_inspecting_a_call_changes_nothing():
     found = inspect_call(clip_if_large, (x,), {})
     assert (len(found.segments), found.fallback) == (2, None)
     assert_same(x, grid(3) + 9)
-    assert inspect_call(distinct, (x,), {}).fallback.startswith(UNIQUE_LINE)
+    assert inspect_call(reads_its_buffer, (x,), {}).fallback.startswith(REFUSED_LINE)
 
 
 def test_names_and_keys_never_become_code():

@@ -320,15 +320,13 @@ def test_methods_of_a_dataclass_argument_are_guarded():
 
 
 def test_argument_compared_with_a_global_by_identity():
-    twins = Twins(
-        "default = {'k': 1}\ndef f(x, options): return x if options is default else -x", strict=False
-    )
+    twins = Twins("default = {'k': 1}\ndef f(x, options): return x if options is default else -x")
     twins.call = "f(x, {'k': 1})"
     twins.warm()
     assert twins.traces() == 0
 
-    with pytest.warns(fusejit.FallbackWarning, match="also an argument"):
-        twins.agree("f(x, default)")
+    for _ in range(3):
+        twins.agree("f(x, default), f(x, {'k': 1})")
 
 
 def test_module_that_becomes_importable(monkeypatch):

@@ -302,11 +302,13 @@ def test_a_returned_container_is_the_callers_own():
     assert (counter.total.tolist(), counter.steps) == ([4, 4], 4)
 
 
-def test_a_changed_list_that_is_passed_twice_is_refused():
+def test_a_changed_list_that_is_passed_twice_is_one_list():
     def f(a, b):
         a[0] = a[0] + 1
         return b[0]
 
     compiled = check(f, lambda: ([grid(2)], [grid(2)]))
-    with pytest.raises(fusejit.TraceError, match="two names"):
-        compiled(*[[grid(2)]] * 2)
+    for _ in range(4):
+        shared = [grid(2)]
+        assert compiled(shared, shared) is shared[0]
+        assert_same(shared[0], grid(2) + 1)

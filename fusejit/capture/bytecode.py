@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dis
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import CodeType, FrameType
 
+from fusejit.tracing.texts import CallSpan
+
+_TRUTH_TEST = re.compile("POP_JUMP_.*IF_(TRUE|FALSE)")
 NULL_FOLLOWS_CALLEE = sys.version_info >= (3, 13)
 
 
@@ -32,8 +36,9 @@ def _uses(code: CodeType, opname: str) -> bool:
     return is_own or any(_uses(inner, opname) for inner in _nested(code))
 
 
-def deletes_a_global(code: CodeType) -> bool:
-    return _uses(code, "DELETE_GLOBAL")
+def cannot_be_followed(code: CodeType) -> bool:
+    """Whether a copy would differ: it cannot delete a real global, or find the subclasses of a mirror."""
+    return _uses(code, "DELETE_GLOBAL") or mentions(code, "__subclasses__")
 
 
 def catches_errors(code: CodeType) -> bool:
@@ -41,38 +46,115 @@ def catches_errors(code: CodeType) -> bool:
     return _uses(code, "CHECK_EXC_MATCH")
 
 
-def _is_append(step: dis.Instruction) -> bool:
-    return step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval == "append"
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [
+        step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "NOP", "KW_NAMES")
+    ]
 
 
-def is_loading_to_append(frame: FrameType) -> bool:
-    """Whether the name that `frame` is loading is followed by `.append`."""
-    return "append" in frame.f_code.co_names and frame.f_lasti in _append_offsets(frame.f_code)
+def _only_pushes(step: dis.Instruction) -> bool:
+    name = step.opname
+    return name == "PUSH_NULL" or (
+        name.startswith("LOAD_") and not name.endswith(("ATTR", "METHOD", "SPECIAL"))
+    )
+
+
+def _rearranges(step: dis.Instruction) -> bool:
+    """Whether the stack cannot be followed past this by counting."""
+    return step.opcode in dis.hasjrel or step.opname in (
+        "COPY",
+        "SWAP",
+        "CALL_FUNCTION_EX",
+        "RETURN_VALUE",
+        "YIELD_VALUE",
+    )
+
+
+def _is_peeked(steps: Sequence[dis.Instruction], position: int) -> bool:
+    """Whether what this instruction loads is used only for one item, its length, or to add to it."""
+    following = steps[position + 1]
+    if following.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+        return following.argval in ("append", "get")
+    if following.opname in ("CONTAINS_OP", "TO_BOOL", "UNARY_NOT") or _TRUTH_TEST.fullmatch(following.opname):
+        return True
+    if following.opname in ("PRECALL", "CALL"):
+        start = next(k for k in range(position, -1, -1) if steps[k].opname != "LOAD_ATTR")
+        is_len = steps[start - 1].opname == "LOAD_GLOBAL" and steps[start - 1].argval == "len"
+        return following.arg == 1 and is_len and _only_pushes(steps[start])
+    above = 0
+    for step in islice(steps, position + 1, None):
+        is_subscript = step.opname in ("BINARY_SUBSCR", "STORE_SUBSCR") or step.argrepr == "[]"
+        if (is_subscript and above == 1) or (step.opname == "BINARY_SLICE" and above == 2):
+            return True
+        if _rearranges(step) or not (above or _only_pushes(step)):
+            return False
+        above += dis.stack_effect(step.opcode, step.arg)
+        if above < 1:
+            return False
+    return False
+
+
+def is_loading_to_peek(frame: FrameType) -> bool:
+    return frame.f_lasti in _peek_offsets(frame.f_code)
 
 
 @lru_cache(maxsize=1024)
-def _append_offsets(code: CodeType) -> frozenset[int]:
-    loads = (
-        pair
-        for pair in _pairs(code)
-        if pair[0].opname in ("LOAD_GLOBAL", "LOAD_ATTR") and _is_append(pair[1])
-    )
-    return frozenset(
-        offset for step, following in loads for offset in range(step.offset, following.offset, 2)
-    )
+def _peek_offsets(code: CodeType) -> frozenset[int]:
+    steps = _instructions(code)
+    loads = [
+        k
+        for k, step in enumerate(steps[:-1])
+        if (step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "BINARY_SUBSCR") or step.argrepr == "[]")
+        and _is_peeked(steps, k)
+    ]
+    return frozenset(offset for k in loads for offset in range(steps[k].offset, steps[k + 1].offset, 2))
 
 
-def only_appends_to(code: CodeType, variable: str) -> bool:
-    """Whether each use of a closure variable is followed by `.append`."""
-    if "append" not in code.co_names or any(variable in inner.co_freevars for inner in _nested(code)):
-        return False
-    uses = [pair for pair in _pairs(code) if pair[0].opname.endswith("_DEREF") and pair[0].argval == variable]
-    return all(step.opname == "LOAD_DEREF" and _is_append(following) for step, following in uses)
+@lru_cache(maxsize=1024)
+def only_peeks_at(code: CodeType, variable: str) -> bool:
+    """Whether that is all that the code does with a closure variable."""
+    steps = _instructions(code)
+    uses = [k for k, step in enumerate(steps) if step.opname.endswith("_DEREF") and step.argval == variable]
+    nested = [inner for inner in _nested(code) if variable in inner.co_freevars]
+    is_own = all(steps[k].opname == "LOAD_DEREF" and _is_peeked(steps, k) for k in uses)
+    return is_own and all(only_peeks_at(inner, variable) for inner in nested)
+
+
+@lru_cache(maxsize=1024)
+def call_span(code: CodeType, offset: int) -> CallSpan | None:
+    """The call whose function is being loaded at `offset`, unless its arguments branch."""
+    if offset not in _callee_offsets(code):
+        return None
+    steps = [step for step in _instructions(code) if step.offset > offset and step.opname != "PRECALL"]
+    del steps[: NULL_FOLLOWS_CALLEE and steps[0].opname == "PUSH_NULL"]
+    stack: list[frozenset[int]] = []  # for each item, the fields whose text it is made of
+    for step, following in pairwise(steps):
+        name, count, effect = step.opname, step.arg or 0, dis.stack_effect(step.opcode, step.arg)
+        if name in ("CALL", "CALL_KW"):
+            taken = count + (name == "CALL_KW")
+            if len(stack) == taken:
+                return CallSpan(code, range(offset, following.offset), frozenset().union(*stack))
+            effect = -taken - 1
+        if _rearranges(step) or (
+            len(stack) + min(effect, 0) < 1 and not _only_pushes(step) and name[:6] != "BUILD_"
+        ):
+            return None
+        if _only_pushes(step):
+            stack += [frozenset()] * effect
+            continue
+        start = len(stack) - 1 + min(effect, 0) + (name.startswith("BUILD_") and count == 0)
+        made = frozenset().union(*stack[start:]) if name == "BUILD_STRING" else frozenset[int]()
+        if name.startswith("FORMAT_"):
+            made = frozenset(range(step.offset, following.offset, 2))
+        stack[start:] = [made] * (len(stack) + effect - start)
+    return None
 
 
 @lru_cache(maxsize=1024)
 def compares_identities(code: CodeType) -> bool:
-    """Whether the code has an `is` whose right side is not a constant."""
+    """Whether the code uses `id`, or has an `is` whose right side is not a constant."""
+    if "id" in code.co_names:
+        return True
     if any(step.opname == "IS_OP" and before.opname != "LOAD_CONST" for before, step in _pairs(code)):
         return True
     return any(compares_identities(inner) for inner in _nested(code))

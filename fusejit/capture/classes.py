@@ -9,24 +9,33 @@ from __future__ import annotations
 import enum
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
-from fusejit.capture.atoms import is_atom
-from fusejit.capture.bytecode import is_loading_to_append
 from fusejit.capture.converters import for_frame
-from fusejit.capture.guards import Source
-from fusejit.capture.origins import Origin, origin_of
-from fusejit.capture.writes import MISSING, Write, changed_names
+from fusejit.capture.environment import Environment
+from fusejit.capture.guards import NOWHERE, Place
+from fusejit.capture.objects import Attributes
+from fusejit.capture.origins import Origin, inherits_from_object, origin_of
+from fusejit.capture.writes import MISSING, Tracked, Write, changed_names
+from fusejit.tracing.atoms import are_atoms, is_atom, same_items
+from fusejit.tracing.trace import current
 
-if TYPE_CHECKING:
-    from fusejit.capture.environment import Environment
+T = TypeVar("T")
 
 # Python keeps these for each class by itself.
 MACHINERY = frozenset({"__dict__", "__weakref__", "__slotnames__", "__abstractmethods__", "_abc_impl"})
-# A stand-in's birth or death is no event in the user's program.
+# A mirror's birth is no event in the user's program, and nor is the death of a stand-in.
 LIFE_CYCLE = frozenset({"__init_subclass__", "__del__"})
+# Python and its libraries read these straight from the class.
+_SETTINGS = (
+    "__slots__ __module__ __doc__ __annotations__ __annotate_func__ __annotations_cache__ __match_args__ "
+    "__orig_bases__ __parameters__ __type_params__ __dataclass_fields__ __dataclass_params__ "
+    "__static_attributes__ __firstlineno__ __protocol_attrs__ __non_callable_proto_members__ "
+    "__array_priority__ "
+)
+SETTINGS = frozenset(_SETTINGS.split())
 # These read the attribute dict without going through the instance.
 READS_EVERY_ATTRIBUTE = frozenset({"__dict__", "__getstate__", "__reduce__", "__reduce_ex__"})
 
@@ -34,35 +43,35 @@ READS_EVERY_ATTRIBUTE = frozenset({"__dict__", "__getstate__", "__reduce__", "__
 class ClassAttribute:
     """Substitutes and guards a class's attribute when it is first used."""
 
-    def __init__(self, environment: Environment, real: Any, source: Source) -> None:
-        self.environment, self.real, self.source = environment, real, source
+    def __init__(self, environment: Environment, real: object, place: Place) -> None:
+        self.environment, self.real, self.place = environment, real, place
         self.value = MISSING
 
     def stand_in(self) -> Any:
         if self.value is MISSING:
-            self.value = self.environment.read(self.real, self.source)
+            self.value = self.environment.read(self.real, self.place)
         return self.value
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         value = self.stand_in()
         get = getattr(type(value), "__get__", None)
         return value if get is None else get(value, instance, owner)
 
 
 class DataAttribute(ClassAttribute):
-    def __set__(self, instance: Any, value: Any) -> None:
+    def __set__(self, instance: object, value: object) -> None:
         self.stand_in().__set__(instance, value)
 
-    def __delete__(self, instance: Any) -> None:
+    def __delete__(self, instance: object) -> None:
         self.stand_in().__delete__(instance)
 
 
-def mirror_class(environment: Environment, real: type, source: Source) -> type:
+def mirror_class(environment: Environment, real: type, place: Place) -> type:
     guards, members = environment.conditions, vars(real)
     holder = guards.pin(members, real.__name__)._replace(address=id(real))
     # A new name may hide an inherited one.
     guards.require("(*{},) == {}", holder, tuple(members))
-    guards.require("{}.__mro__ is {}", source, real.__mro__)
+    guards.require("{}.__mro__ is {}", place, real.__mro__)
     wanted = {
         name: member
         for name, member in members.items()
@@ -75,22 +84,24 @@ def mirror_class(environment: Environment, real: type, source: Source) -> type:
     mirror: type = native.__new__(
         metaclass, real.__name__, bases, {**settings, "__qualname__": real.__qualname__}
     )
-    environment.remember(real, mirror, source)
+    environment.remember(real, mirror, place)
 
     own = {}
     for name, member in wanted.items():
         if name not in vars(mirror):
-            is_data = hasattr(type(member), "__set__") or hasattr(type(member), "__delete__")
-            place = guards.item(holder, name, f"{real.__name__}.{name}")
-            own[name] = (DataAttribute if is_data else ClassAttribute)(environment, member, place)
+            own[name] = _attribute(environment, member, guards.item(holder, name, f"{real.__name__}.{name}"))
             type.__setattr__(mirror, name, own[name])
     if "__abstractmethods__" in members:
         type.__setattr__(mirror, "__abstractmethods__", members["__abstractmethods__"])
     for name in ("__getattribute__", "__delattr__"):
         _load_before(name, environment, mirror, own.get(name))
-    watched = Mirror(real, mirror)
-    environment.tracked.append(watched)
-    environment.mirrors.append(watched)
+    if "__del__" in members:
+        finaliser = ClassAttribute(environment, members["__del__"], guards.item(holder, "__del__", "__del__"))
+        _finalise_own_instances(environment, mirror, finaliser)
+    if inherits_from_object(real, "__repr__"):
+        type.__setattr__(mirror, "__repr__", lambda self: object.__repr__(environment.original(self)))
+    watched = environment.registry(Mirror)[id(real)] = Mirror(environment, real, mirror)
+    environment.track(watched)
     if environment.lists_attributes:
         watched.load_all()
     return mirror
@@ -112,24 +123,58 @@ def has_own_behaviour(kind: Any) -> bool:
     return not all(name.startswith("__") for name in own)
 
 
-def _is_setting(name: str, member: Any) -> bool:
-    """Whether a member is data such as `__slots__`, which Python and its libraries read directly."""
-    is_special = name.startswith("__") and name.endswith("__")
-    return is_special and not callable(member) and not hasattr(type(member), "__get__")
+def kept_real(environment: Environment, real: T, kind: type) -> T:
+    """Enums and exceptions must stay themselves, so what their own methods read goes unseen."""
+    members = [vars(member) for member in kind.__members__.values()] if issubclass(kind, enum.Enum) else []
+    is_exception = issubclass(type(real), BaseException)
+    extras = _extras([*members, vars(real)] if is_exception else members)
+    if has_own_behaviour(kind) or not are_atoms(extras):
+        environment.trace.retrace_always(
+            f"it uses {kind.__name__}, whose methods and values cannot be guarded"
+        )
+    elif extras:
+        environment.conditions.require("{}({}({}), {})", same_items, _extras, members or [vars(real)], extras)
+    elif members:
+        environment.conditions.require("sum(map(len, {})) == {}", members, sum(map(len, members)))
+    return real
+
+
+def _extras(attributes: Sequence[dict[str, object]]) -> list[object]:
+    """The names and values that the user has set on these objects."""
+    return [part for each in attributes for pair in each.items() if pair[0][-1] != "_" for part in pair]
+
+
+def _is_setting(name: str, member: object) -> bool:
+    return name in SETTINGS or (member is None and name.startswith("__"))
+
+
+def _finalise_own_instances(environment: Environment, mirror: type, finaliser: ClassAttribute) -> None:
+    """An instance that traced code makes and drops is finalised in the trace, like any other code."""
+
+    def finalise(self: object) -> None:
+        if environment.trace is current.get() and id(self) not in environment.links:
+            finaliser.__get__(self, type(self))()
+
+    def initialise(self: object, *args: object, **kwargs: object) -> None:
+        if mirror.__weakrefoffset__:
+            environment.finalised[id(self)] = self
+        inherited: Any = super(mirror, self)
+        (inherited.__init__ if own is None else own.__get__(self, type(self)))(*args, **kwargs)
+
+    own = vars(mirror).get("__init__")
+    type.__setattr__(mirror, "__del__", finalise)
+    type.__setattr__(mirror, "__init__", initialise)
 
 
 def _load_before(method: str, environment: Environment, mirror: type, own: ClassAttribute | None) -> None:
-    instances = environment.instances
+    instances = environment.registry(Attributes)
 
-    def load_and_proceed(self: Any, name: str) -> Any:
+    def load_and_proceed(self: object, name: str) -> object:
         frame = sys._getframe(1)
         if (attributes := instances.get(id(self))) is not None:
-            if (
-                own is None
-                and is_loading_to_append(frame)
-                and (log := attributes.unread_list(name)) is not None
-            ):
-                return log
+            is_plain_read = own is None and method == "__getattribute__"
+            if is_plain_read and (container := attributes.unread_container(name, frame)) is not None:
+                return container
             if name in READS_EVERY_ATTRIBUTE:
                 attributes.load_all()
             elif name != "__class__":
@@ -141,12 +186,13 @@ def _load_before(method: str, environment: Environment, mirror: type, own: Class
     type.__setattr__(mirror, method, load_and_proceed)
 
 
-class Mirror:
+class Mirror(Tracked):
     """Watches a mirror class."""
 
-    def __init__(self, real: type, mirror: type) -> None:
-        self.real, self.mirror = real, mirror
+    def __init__(self, environment: Environment, real: type, mirror: type) -> None:
+        self.environment, self.real, self.mirror = environment, real, mirror
         self.before = dict(vars(mirror))
+        self.expected: dict[str, object] = {}
 
     def load_all(self) -> None:
         """Put the stand-ins themselves in the class, for code that goes through `vars` of it."""
@@ -162,8 +208,39 @@ class Mirror:
                     f"{self.real.__name__}.{name}", partial(_bind_in_class, self.real, name), (value,)
                 )
 
+    def mark(self) -> None:
+        self.before, self.expected = dict(vars(self.mirror)), dict(vars(self.real))
 
-def _bind_in_class(kind: type, name: str, value: Any) -> None:
+    def refresh(self) -> None:
+        now = dict(vars(self.real))
+        changed = dict(changed_names(self.expected, now)) | dict(
+            changed_names(self.before, vars(self.mirror))
+        )
+        for name in changed.keys() - MACHINERY - SETTINGS:
+            member = now.get(name, MISSING)
+            self.environment.note_arrival(member)
+            _bind_in_class(
+                self.mirror,
+                name,
+                member if member is MISSING else _attribute(self.environment, member, NOWHERE),
+            )
+        self.mark()
+
+    def close(self) -> None:
+        """Only the collector frees a class, so the mirror must hold nothing that is the call's."""
+        for name, member in list(vars(self.mirror).items()):
+            if isinstance(member, ClassAttribute):
+                member.value = MISSING
+            elif member is not self.before.get(name) and name not in MACHINERY:
+                _bind_in_class(self.mirror, name, MISSING)
+
+
+def _attribute(environment: Environment, member: object, place: Place) -> ClassAttribute:
+    is_data = hasattr(type(member), "__set__") or hasattr(type(member), "__delete__")
+    return (DataAttribute if is_data else ClassAttribute)(environment, member, place)
+
+
+def _bind_in_class(kind: type, name: str, value: object) -> None:
     if value is not MISSING:
         type.__setattr__(kind, name, value)
     elif name in vars(kind):

@@ -20,7 +20,7 @@ def is_container(kind: type) -> bool:
     return issubclass(kind, CONTAINERS)
 
 
-def blank(kind: type, like: Any) -> Any:
+def blank(kind: type, like: Any) -> object:
     """An instance with no items or attributes, made without running any Python code."""
     layout = layout_of(kind)
     instance = layout.__new__(kind)
@@ -29,7 +29,7 @@ def blank(kind: type, like: Any) -> Any:
     return instance
 
 
-def contents(container: Any) -> list[Any]:
+def contents(container: object) -> list[Any]:
     """The items, or a mapping's keys and values in turn."""
     layout = layout_of(type(container))
     if issubclass(layout, dict):
@@ -37,16 +37,16 @@ def contents(container: Any) -> list[Any]:
     return list(layout.__iter__(container))
 
 
-def add_contents(container: Any, *items: Any) -> None:
+def add_contents(container: Any, *items: object) -> None:
     layout = layout_of(type(container))
     if issubclass(layout, dict):
         for key, value in zip(items[::2], items[1::2], strict=True):
             layout.__setitem__(container, key, value)
     else:
-        (set.update if layout is set else layout.extend)(container, items)
+        (layout.update if layout is set else layout.extend)(container, items)
 
 
-def replace_contents(container: Any, *items: Any) -> None:
+def replace_contents(container: object, *items: object) -> None:
     layout_of(type(container)).clear(container)
     add_contents(container, *items)
 
@@ -61,23 +61,23 @@ def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
     }
 
 
-def instance_dict(instance: Any) -> dict[str, Any] | None:
+def instance_dict(instance: object) -> dict[str, object] | None:
     """The attribute dict, unless there is none or the instance is a dict that serves as its own."""
     try:
-        attributes: dict[str, Any] = object.__getattribute__(instance, "__dict__")
+        attributes: dict[str, object] = object.__getattribute__(instance, "__dict__")
     except AttributeError:
         return None
     return None if attributes is instance else attributes
 
 
-def read_slot(instance: Any, slot: MemberDescriptorType) -> Any:
+def read_slot(instance: object, slot: MemberDescriptorType) -> object:
     try:
         return slot.__get__(instance)
     except AttributeError:
         return MISSING
 
 
-def attributes_of(instance: Any) -> dict[str, Any]:
+def attributes_of(instance: object) -> dict[str, object]:
     slots = ((name, read_slot(instance, slot)) for name, slot in slots_of(type(instance)).items())
     return {
         **(instance_dict(instance) or {}),
@@ -85,7 +85,7 @@ def attributes_of(instance: Any) -> dict[str, Any]:
     }
 
 
-def store_attribute(instance: Any, name: str, value: Any) -> None:
+def store_attribute(instance: object, name: str, value: object) -> None:
     slot = slots_of(type(instance)).get(name)
     if slot is None:
         bind(object.__getattribute__(instance, "__dict__"), name, value)
@@ -95,7 +95,7 @@ def store_attribute(instance: Any, name: str, value: Any) -> None:
         slot.__delete__(instance)
 
 
-def is_own_dict(instance: Any) -> bool:
+def is_own_dict(instance: object) -> bool:
     """Whether the instance follows the idiom `self.__dict__ = self`."""
     kind = type(instance)
     return issubclass(kind, dict) and bool(kind.__dictoffset__) and instance_dict(instance) is None

@@ -5,49 +5,49 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fusejit.capture import cupy_names
-from fusejit.capture.atoms import NUMPY_SCALARS
 from fusejit.capture.bytecode import is_loading_callee
+from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Trust, is_foreign
-from fusejit.capture.library import is_traced, objects_in, varies
-from fusejit.tracing.conversion import asarray, python_float
+from fusejit.capture.messages import Message
+from fusejit.tracing.atoms import NUMPY_SCALARS
+from fusejit.tracing.conversion import asarray, is_traced, objects_in, python_float, varies
 from fusejit.tracing.scalars import Number, on_host
-from fusejit.tracing.trace import operation, refuse
+from fusejit.tracing.trace import operation
 from fusejit.tracing.tracer import Kind, Tracer, wrap
-
-if TYPE_CHECKING:
-    from fusejit.capture.environment import Environment
 
 NUMERIC_SCALARS = frozenset(kind for kind in NUMPY_SCALARS if np.dtype(kind).kind in "biufc")
 
 
-def for_frame(environment: Environment, value: Any, frame: FrameType) -> Any:
+def for_frame(environment: Environment, value: Any, frame: FrameType) -> object:
     """What to give a frame that is loading `value` by name."""
+    if type(value) is Message:
+        value.expect_call(frame)
     converter = _converter(environment, value) if issubclass(type(value), type) else None
     return converter if converter is not None and is_loading_callee(frame) else value
 
 
-def _converter(environment: Environment, kind: type) -> Callable[..., Any] | None:
+def _converter(environment: Environment, kind: type) -> Callable[..., object] | None:
     if kind is float or kind is int or kind is complex:
         return partial(_python_number, kind)
     if kind is type or kind is map:
         return partial(_type if kind is type else _map, environment)
     if kind is np.ndarray or cupy_names.is_array_class(kind):
         return partial(_ndarray, environment)
-    if kind is np.errstate:
-        return _errstate
-    if type(kind) is type and kind in NUMERIC_SCALARS:
+    if kind is bytes or kind is bytearray or kind is memoryview:
+        return partial(_buffer, environment, kind)
+    if type(kind) is type and (kind in NUMERIC_SCALARS or kind is np.datetime64):
         return partial(_numpy_scalar, environment, kind)
     return None
 
 
 @operation
-def _python_number(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or not any(map(is_traced, args)):
+def _python_number(kind: type, /, *args: Any, **kwargs: object) -> object:
+    if kwargs or not any(map(varies, args)):
         return kind(*args, **kwargs)
     if all(type(part) is Number or not is_traced(part) for part in args):
         return on_host(kind, *args)
@@ -58,34 +58,35 @@ def _python_number(kind: type, /, *args: Any, **kwargs: Any) -> Any:
     return kind(*args)
 
 
-def _errstate(**settings: Any) -> np.errstate:
-    if {"raise", "call"} & set(map(str, settings.values())):
-        raise refuse(
-            "compiled code cannot raise on floating-point errors.", "Test the result with np.isfinite."
-        )
-    return np.errstate(**settings)
+def _buffer(environment: Environment, kind: type, /, *args: object, **kwargs: object) -> object:
+    """Only a real array has memory to show."""
+    if any(is_traced(part) and type(part) is not Number for part in args) or any(map(is_foreign, args)):
+        return environment.call_unknown(kind, args, kwargs, kind.__name__)
+    return kind(*args, **kwargs)
 
 
-def _type(environment: Environment, /, *args: Any, **kwargs: Any) -> Any:
+def _type(environment: Environment, /, *args: Any, **kwargs: object) -> object:
     if len(args) == 1 and (is_traced(args[0]) or is_foreign(args[0])):
         return environment.substitute(args[0].__class__)
     return type(*args, **kwargs)
 
 
-def _map(environment: Environment, function: Any, /, *iterables: Any, **options: Any) -> Any:
+def _map(environment: Environment, function: Any, /, *iterables: Any, **options: Any) -> object:
     converter = _converter(environment, function) if issubclass(type(function), type) else None
     return map(converter or function, *iterables, **options)
 
 
-def _ndarray(environment: Environment, /, shape: Any, dtype: Any = float, *args: Any, **kwargs: Any) -> Any:
+def _ndarray(
+    environment: Environment, /, shape: object, dtype: object = float, *args: object, **kwargs: object
+) -> object:
     # With no buffer the contents are arbitrary, and zeros cost nothing to keep in a plan.
     make = np.ndarray if args or set(kwargs) - {"order"} else np.zeros
-    return environment.library.proxy(make, Trust.PURE, "np.ndarray")(shape, dtype, *args, **kwargs)
+    return environment.proxy(make, Trust.PURE, "np.ndarray")(shape, dtype, *args, **kwargs)
 
 
 @operation
-def _numpy_scalar(environment: Environment, kind: type, /, *args: Any) -> Any:
-    if len(args) != 1 or not any(map(varies, objects_in(args[0]))):
-        return environment.library.proxy(kind, Trust.PURE, kind.__name__)(*args)
+def _numpy_scalar(environment: Environment, kind: type, /, *args: object) -> object:
+    if len(args) != 1 or kind is np.datetime64 or not any(map(varies, objects_in(args[0]))):
+        return environment.proxy(kind, Trust.PURE, kind.__name__)(*args)
     array: Tracer = asarray(args[0], np.dtype(kind))
     return array if array.ndim else array[()]

@@ -6,17 +6,14 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from fusejit.capture.library import is_traced
+from fusejit.capture.environment import Environment
 from fusejit.capture.origins import Origin, origin_of
-from fusejit.tracing.conversion import is_python_number
+from fusejit.tracing.conversion import is_python_number, is_traced
 from fusejit.tracing.trace import refuse
-
-if TYPE_CHECKING:
-    from fusejit.capture.environment import Environment
 
 COUNTERPARTS = {
     "cupy": "numpy",
@@ -30,7 +27,7 @@ def is_array_class(kind: type) -> bool:
     return kind is getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
-def replacement(environment: Environment, real: Any) -> Any:
+def replacement(environment: Environment, real: object) -> object:
     cupy = sys.modules.get("cupy")
     if cupy is None:
         return None
@@ -44,14 +41,14 @@ def replacement(environment: Environment, real: Any) -> Any:
     return _once_on_device(environment, counterpart)
 
 
-def _on_device(environment: Environment, arrays: tuple[Any, ...]) -> bool:
+def _on_device(environment: Environment, arrays: tuple[object, ...]) -> bool:
     return environment.trace.on_device and any(
         is_traced(array) and not is_python_number(array) for array in arrays
     )
 
 
-def _once_on_device(environment: Environment, counterpart: Any) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def _once_on_device(environment: Environment, counterpart: Any) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
         if not environment.trace.on_device:
             raise refuse(
                 f"cupy.{counterpart.__name__} would give a CuPy array, but the function has been given none.",
@@ -63,7 +60,7 @@ def _once_on_device(environment: Environment, counterpart: Any) -> Callable[...,
 
 
 @lru_cache(maxsize=1)
-def _counterparts(modules: tuple[Any, ...]) -> dict[int, Any]:
+def _counterparts(modules: tuple[object, ...]) -> dict[int, object]:
     """NumPy's or SciPy's function for the id of each of CuPy's."""
     table = {}
     for module, other in zip(modules, COUNTERPARTS.values(), strict=True):

@@ -1,211 +1,196 @@
-"""The one door through which outside values enter a trace."""
+"""What a trace knows of the objects around it: their stand-ins, their guards, and the writes to them."""
 
 from __future__ import annotations
 
-import enum
-import functools
-import logging
-import operator
+import abc
 import types
-import typing
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
-import numpy as np
-
-from fusejit.capture import builtin_functions, classes, cupy_names, functions, namespaces, objects
-from fusejit.capture.atoms import are_atoms, is_atom, is_inexact, same
-from fusejit.capture.bytecode import (
-    catches_errors,
-    compares_identities,
-    deletes_a_global,
-    mentions,
-)
-from fusejit.capture.contents import instance_dict
-from fusejit.capture.foreign import Trust, is_foreign, real_of
+from fusejit.capture.foreign import Subject, Trust, is_foreign, proxy, real_of
 from fusejit.capture.generators import Generators
-from fusejit.capture.guards import Guards, Link, Source
-from fusejit.capture.history import History, history_of
-from fusejit.capture.library import Library, is_traced
-from fusejit.capture.logs import Log
-from fusejit.capture.origins import (
-    Origin,
-    is_followed,
-    is_library_constant,
-    is_native_function,
-    name_of,
-    origin_of,
-)
-from fusejit.capture.results import Deliver, Exporter
+from fusejit.capture.guards import NOWHERE, Guards, Link, Place
+from fusejit.capture.history import NumberHistory
+from fusejit.capture.origins import inherits_from_object, name_of
 from fusejit.capture.writes import Tracked, Write
-from fusejit.plans.signature import is_device_array
-from fusejit.tracing.inputs import MisplacedArray
-from fusejit.tracing.layout import is_supported
-from fusejit.tracing.libraries import library_of
-from fusejit.tracing.trace import Trace, refuse
-from fusejit.tree import Structure, flatten
+from fusejit.ir import Value
+from fusejit.plans.recording import Slot
+from fusejit.plans.steps import Holds
+from fusejit.tracing.atoms import is_atom
+from fusejit.tracing.conversion import is_traced
+from fusejit.tracing.trace import Function, Trace, refuse
+from fusejit.tree import Structure
 
-STATELESS = (
-    operator.attrgetter,
-    operator.itemgetter,
-    logging.Logger,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.ClassMethodDescriptorType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    type(Source.label),
-)
-# NumPy reads these as dtypes or settings, and they never make an array from a traced value.
-PLAIN_NUMPY_CLASSES = (np.generic, np.dtype, np.errstate, np.finfo, np.iinfo)
+T = TypeVar("T")
 
 
-class Environment:
-    """Gives a trace its stand-ins, and keeps what it takes to know when that trace is out of date."""
+class Globals(dict[str, object]):
+    """Those of a function's copy."""
 
+    real: dict[str, object]
+
+
+class Environment(abc.ABC):
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.conditions = Guards()
         self.generators = Generators()
-        self.library = Library(self)
         self.seen: dict[int, Link] = {}  # by the real object's id
         self.links: dict[int, Link] = {}  # by the stand-in's id
-        self.namespaces: dict[int, namespaces.Namespace] = {}
-        self.cells: dict[int, functions.Cell] = {}
-        self.instances: dict[int, objects.Attributes] = {}
-        self.containers: dict[int, Source] = {}  # the mutable ones, by the real object's id
-        self.logs: dict[int, Log] = {}
-        self.mirrors: list[classes.Mirror] = []
-        self.tracked: list[Tracked] = []
-        self.history: History | None = None
+        self.tracked: dict[int, Tracked] = {}
+        self.unpinned: dict[int, Place] = {}  # mutable objects that others could replace, by their ids
+        self.twins: list[tuple[Link, list[Tracked]]] = []  # objects that one side made and the other copied
+        self.numbers: dict[int, Link] = {}  # float arguments, and differentiated ones that were handed out
+        self.finalised: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self.survivors: list[object] = []  # made by traced code, and replaced by real objects that outlive it
+        self.captured: weakref.WeakSet[Value] = weakref.WeakSet()  # the outside arrays
+        self.made: dict[int, object] = {}  # the objects that pure calls have given back
+        self.lent_iterators: weakref.WeakSet[Iterator[object]] = weakref.WeakSet()
+        self.history: NumberHistory | None = None
         self.reads_numbers = self.compares_identities = self.lists_attributes = self.catches_errors = False
+        self.arrivals = 0  # of objects that unknown code has put in places
+        self.argument_kinds: set[type] = set()
         self.varying_numbers: list[Hashable] = []  # their addresses
         self.repeated: list[str] = []
-        self.definitions: list[tuple[Callable[[], Any], Any]] = []  # how to find each callable that was read
+        self._registries: defaultdict[type, dict[int, object]] = defaultdict(dict)
 
-    def substitute(self, real: Any) -> Any:
+    @abc.abstractmethod
+    def read(self, real: object, place: Place) -> Any:
+        """The stand-in of the value found at `place`, which is guarded from now on."""
+
+    @abc.abstractmethod
+    def note_function(self, function: types.FunctionType) -> None:
+        """A copy of this function is about to run."""
+
+    @abc.abstractmethod
+    def call_unknown(
+        self, function: Function, args: Sequence[object], kwargs: Mapping[str, object], label: str
+    ) -> object: ...
+
+    @abc.abstractmethod
+    def attribute(self, subject: Subject, name: str, frame: types.FrameType) -> object: ...
+
+    @abc.abstractmethod
+    def special_method(
+        self, subject: Subject, name: str, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object: ...
+
+    def registry(self, kind: type[T]) -> dict[int, T]:
+        """The trace's objects of one class, by the id of what each serves."""
+        return cast(dict[int, T], self._registries[kind])
+
+    def substitute(self, real: T) -> T:
         """The stand-in of an object whose identity the caller vouches for."""
         if is_atom(real) or self.is_inside(real):
             return real
-        return self.read(real, self.conditions.pin(real, name_of(real).removeprefix("a ")))
+        link = self.seen.get(id(real))
+        is_known = link is not None and link.place.pinned
+        place = (
+            link.place if link and is_known else self.conditions.pin(real, name_of(real).removeprefix("a "))
+        )
+        return cast(T, self.read(real, place))
 
-    def read(self, real: Any, source: Source) -> Any:
-        """The stand-in of the value found at `source`, which is guarded from now on."""
-        if is_atom(real) and not self._is_changing(real, source):
-            if not source.pinned:
-                held = self.conditions.hold(source)
-                self.conditions.require("{0} is {1} or {2}({0}, {1})", held, real, same)
-            return real
-        if is_atom(real) and type(real) is not tuple:
-            return self._capture(real, source)
-        if callable(real) and not source.pinned:
-            self.definitions.append((source.fetch, real))
-        if (link := self.seen.get(id(real))) is not None:
-            if not (source.pinned and link.source.pinned):
-                self.conditions.require("{} is {}", source, link.source)
-            return link.stand_in
-        if self.is_inside(real):
-            return real
-        if self.is_captured_kind(real):
-            return self.remember(real, self._capture(real, source), source)
-        kind = type(real)
-        if is_followed(kind) and not issubclass(kind, type):
-            if not issubclass(kind, tuple):
-                return objects.substitute_object(self, real, source)
-            if not instance_dict(real):
-                return objects.substitute_tuple(self, real, source)
-        source = self.pinned(real, source)
-        return self.remember(real, self._stand_in(real, source), source)
+    def reread(self, real: object) -> object:
+        """The stand-in of something that unknown code has put in a place."""
+        self.note_arrival(real)
+        return self.read(real, NOWHERE)
 
-    def is_captured_kind(self, real: Any) -> bool:
-        if type(real) is np.ndarray:
-            # Beside CuPy arrays it is no input, but `cupy.asarray` may still be given it.
-            return is_supported(real.dtype) and not self.trace.on_device
-        library = library_of(real)
-        return is_device_array(real) or (library is not None and library.is_captured)
+    def note_arrival(self, real: object) -> None:
+        """Unknown code could have computed this from a differentiated value that was within its reach."""
+        self.arrivals += 1
+        is_own = (
+            id(real) in self.seen or id(real) in self.numbers or id(real) in self.trace.identities.stand_ins
+        )
+        if not is_own and type(real) not in (int, bool, type(None)):
+            self.trace.scopes.leak(
+                self.trace.memory.exposed, "is within reach of code that gives numbers back"
+            )
 
-    def _capture(self, real: Any, source: Source) -> Any:
-        self.conditions.require("{}({}) is {}", type, source, type(real))
-        known = len(self.trace.inputs.arrays)
-        slot = self.trace.recording.fetch(real, source.fetch)
-        try:
-            tracer = self.trace.inputs.admit(slot, "an array from outside the function")
-        except MisplacedArray as error:
-            raise refuse(str(error)) from None  # the plain function may well move it itself
-        self.library.captured.update(new.initial for new in self.trace.inputs.arrays[known:])
-        return tracer
+    def proxy(self, real: object, trust: Trust, label: str, slot: Slot | None = None) -> Any:
+        return proxy(Subject(self, real, trust, label, slot))
 
-    def _stand_in(self, real: Any, source: Source) -> Any:
-        kind = type(real)
-        if issubclass(kind, types.ModuleType):
-            return namespaces.Module(real, self.namespace(vars(real)))
-        if (
-            replacement := builtin_functions.replacement(self, real) or cupy_names.replacement(self, real)
-        ) is not None:
-            return replacement
-        if (make := functions.wrapper_maker(real)) is not None:
-            return make(self, real, source)
-        origin = origin_of(real)
-        if issubclass(kind, type):
-            return self._class_stand_in(real, origin, source)
-        if issubclass(kind, enum.Enum):
-            return self._kept_real(real, kind)
-        is_function = kind is types.FunctionType
-        if is_function and origin is Origin.USER:
-            return functions.copy_function(self, real, source)
-        if is_function and functions.wraps_user_code(real):
-            return functions.rewrap(self, real, source)
-        is_fixed = is_function or kind is np.ufunc or is_native_function(real)
-        if origin is Origin.NEUTRAL:
-            if hasattr(kind, "_stand_in"):
-                return real._stand_in(self._read_attribute)
-            if kind.__module__.startswith("fusejit.") and "__wrapped__" in (instance_dict(real) or ()):
-                return objects.substitute_compiled(self, real, source)
-            is_ours = kind.__module__.startswith("fusejit.") or kind.__module__ == "typing"
-            if is_fixed or is_ours or issubclass(kind, STATELESS) or is_library_constant(real):
-                return real
-        is_pure = origin is Origin.NUMERIC and (is_fixed or is_library_constant(real))
-        return self.library.proxy(real, Trust.PURE if is_pure else Trust.of(origin), source.label)
+    def hosted(self, slot: Slot, label: str, is_effect: bool) -> object:
+        return self.proxy(slot.content, Trust.RANDOM if is_effect else Trust.HOSTED, label, slot)
 
-    def _class_stand_in(self, real: type, origin: Origin, source: Source) -> Any:
-        if typing.is_typeddict(real):  # it makes plain dicts
-            return real
-        if issubclass(real, enum.Enum | BaseException):
-            return self._kept_real(real, real)
-        if origin is Origin.USER and is_followed(real):
-            return classes.mirror_class(self, real, source)
-        is_array = real is np.ndarray or cupy_names.is_array_class(real)
-        if is_array or issubclass(real, PLAIN_NUMPY_CLASSES) or origin is Origin.NEUTRAL or is_followed(real):
-            return real
-        trust = Trust.PURE if origin is Origin.NUMERIC else Trust.of(origin)
-        return self.library.proxy(real, trust, source.label)
+    def fetch(self, real: object, place: Place) -> Slot:
+        """A slot that holds, in every call, what is at `place`."""
+        if self.trace.retrace_reason is not None and not self.trace.is_rehearsal:
+            return self.trace.recording.slot(real)
+        return self.trace.recording.fetch(real, self.conditions.fetch(place))
 
-    def _kept_real(self, real: Any, kind: type) -> Any:
-        """Enums and exceptions must stay themselves, so what their own methods read goes unseen."""
-        if classes.has_own_behaviour(kind):
-            self.trace.retrace_always(f"it uses {kind.__name__}, whose methods and values cannot be guarded")
-        return real
+    def require(self, condition: Callable[[], bool]) -> None:
+        self.conditions.require("{}()", condition)
 
-    def _read_attribute(self, holder: Any, name: str) -> Any:
-        source = self.conditions.call(getattr, self.conditions.pin(holder, name), name, label=name)
-        return self.read(getattr(holder, name), source)
-
-    def is_inside(self, thing: Any) -> bool:
+    def is_inside(self, thing: object) -> bool:
         """Whether `thing` is a stand-in, or was made by traced code."""
         kind = type(thing)
-        if kind is types.FunctionType and type(thing.__globals__) is namespaces.Namespace:
+        if kind is types.FunctionType and isinstance(thing.__globals__, Globals):  # type: ignore[attr-defined]
             return True
         return id(thing) in self.links or id(kind) in self.links or is_traced(thing) or is_foreign(thing)
 
-    def _is_changing(self, value: Any, source: Source) -> bool:
-        if source.pinned or self.history is None or not (type(value) is int or is_inexact(value)):
-            return False
-        self.reads_numbers = True
-        is_changing = self.history.is_changing(source.address, value)
-        if is_changing:
-            self.varying_numbers.append(source.address)
-        return is_changing
+    def pinned(self, real: object, place: Place) -> Place:
+        """Guard that `place` still gives this very object."""
+        return place if place.pinned else self.conditions.pin(real, place.label, place)
+
+    def of_same_type(self, real: object, place: Place) -> Place:
+        """Guard that `place` gives an object of this type, which need not be this one."""
+        if not place.pinned:
+            place = self.conditions.hold(place)
+            self.conditions.require("type({}) is {}", place, type(real))
+        return place
+
+    def remember(self, real: object, stand_in: T, place: Place) -> T:
+        link = self.seen[id(real)] = Link(real, stand_in, place)
+        if stand_in is not real:
+            self.links.setdefault(id(stand_in), link)
+        return stand_in
+
+    def track(self, tracked: Tracked) -> None:
+        self.tracked[id(tracked)] = tracked
+
+    def original(self, thing: object) -> Any:
+        """The outside object that `thing` stands for, else `thing`."""
+        link = self.links.get(id(thing))
+        return real_of(thing) if link is None else link.real
+
+    def structure(self, structure: Structure) -> Structure:
+        """The structure of the arguments, with stand-ins for its classes and keys."""
+        return converted(structure, self.substitute)
+
+    def check_runs_once(self, reason: str) -> None:
+        if self.repeated:
+            raise refuse(
+                f"{self.repeated[-1]} is traced once however often it runs, but {reason}",
+                "Do that outside it, and pass the values in.",
+            )
+
+    def commit(self, reason: str) -> None:
+        self.check_runs_once(reason)
+        self.trace.commit(reason)
+        self.conditions.is_off = not self.trace.is_rehearsal
+
+    @contextmanager
+    def without_effects(self, what: str) -> Iterator[None]:
+        earlier = self.writes()
+        self.repeated.append(what)
+        try:
+            yield
+            known = {(write.label, *map(id, write.operands)) for write in earlier}
+            for write in self.writes():
+                if (write.label, *map(id, write.operands)) not in known:
+                    self.check_runs_once(f"it writes to {write.label}")
+        finally:
+            self.repeated.pop()
+
+    def writes(self) -> list[Write]:
+        return [write for tracked in self.tracked.values() for write in tracked.writes()]
+
+    def refresh(self) -> None:
+        for tracked in list(self.tracked.values()):
+            tracked.refresh()
 
     def freeze_numbers(self) -> bool:
         """Make the outside numbers that were inputs constants from now on. False if there were none."""
@@ -213,116 +198,38 @@ class Environment:
             self.history.freeze(self.varying_numbers)
         return bool(self.varying_numbers)
 
-    def note_function(self, function: types.FunctionType) -> None:
-        self.history = self.history or history_of(function)
-        self.compares_identities = self.compares_identities or compares_identities(function.__code__)
-        self.catches_errors = self.catches_errors or catches_errors(function.__code__)
-        if deletes_a_global(function.__code__):
-            raise refuse(f"{function.__name__} deletes a global.")
-        if mentions(function.__code__, "__subclasses__"):
-            raise refuse(f"{function.__name__} looks for the subclasses of a class, which cannot be guarded.")
-        if not self.lists_attributes and mentions(function.__code__, "vars", "__dict__"):
-            self.lists_attributes = True
-            for mirror in list(self.mirrors):
-                mirror.load_all()
+    def guard_aliases(self, has_writes: bool) -> None:
+        """Guard that no two objects have become one, if that would matter."""
+        is_keyed = any(inherits_from_object(kind, "__eq__") for kind in self.argument_kinds)
+        if has_writes or is_keyed or self.compares_identities:
+            alike = {
+                key: link.place for key, link in self.seen.items() if type(link.real) in self.argument_kinds
+            }
+            if len(places := list((alike | self.unpinned).values())) > 1:
+                self.conditions.require_distinct(places)
 
-    def pinned(self, real: Any, source: Source) -> Source:
-        """Guard that `source` still gives this very object."""
-        if not source.pinned:
-            self.conditions.require("{} is {}", source, real)
-        return self.conditions.pin(real, source.label)
-
-    def remember(self, real: Any, stand_in: Any, source: Source) -> Any:
-        link = self.seen[id(real)] = Link(real, stand_in, source)
-        if stand_in is not real:
-            self.links.setdefault(id(stand_in), link)
-        return stand_in
-
-    def original(self, thing: Any) -> Any:
-        """The outside object that `thing` stands for, else `thing`."""
-        link = self.links.get(id(thing))
-        return real_of(thing) if link is None else link.real
-
-    def namespace(self, real: dict[str, Any]) -> namespaces.Namespace:
-        if id(real) not in self.namespaces:
-            self.namespaces[id(real)] = namespaces.Namespace(self, real)
-            self.tracked.append(self.namespaces[id(real)])
-        return self.namespaces[id(real)]
-
-    def structure(self, structure: Structure) -> Structure:
-        """The structure of the arguments, with stand-ins for its classes and keys."""
-        return _converted(structure, self.substitute)
-
-    def impure(self, reason: str) -> None:
-        if self.repeated:
-            raise refuse(
-                f"{self.repeated[-1]} is traced once however often it runs, but {reason}",
-                "Do that outside it, and pass the values in.",
-            )
-        self.trace.retrace_always(reason)
-
-    @contextmanager
-    def without_effects(self, what: str) -> Iterator[None]:
-        """Refuse draws and outside writes in code that runs as often as its graph does."""
-        earlier = self._writes()
-        self.repeated.append(what)
-        try:
-            yield
-            known = {(write.label, *map(id, write.operands)) for write in earlier}
-            for write in self._writes():
-                if (write.label, *map(id, write.operands)) not in known:
-                    self.impure(f"it writes to {write.label}")
-        finally:
-            self.repeated.pop()
-
-    def _writes(self) -> list[Write]:
-        return [write for tracked in self.tracked for write in tracked.writes()]
-
-    def finish(self, result: Any) -> tuple[Any, Deliver | None]:
-        """A plain tree for the plan to compute and, unless that is all, what turns it into the answer."""
-        writes = self._writes()
-        if len(self.containers) > 1 and self.sees_aliases():
-            self.conditions.require_distinct(list(self.containers.values()))
-        if not writes:
-            leaves, structure = flatten(result, is_leaf=lambda part: id(part) in self.links)
-            if _has_plain_keys(structure) and all(is_traced(leaf) or is_atom(leaf) for leaf in leaves):
-                return _converted(structure, self.original).unflatten(leaves), None
-        exporter = Exporter(self)
-        deliver = exporter.delivery(result, writes)
-        return tuple(exporter.leaves), deliver
-
-    def sees_aliases(self) -> bool:
-        """Whether it matters which containers are one object, and not only what they hold."""
-        return self.compares_identities or bool(self._writes())
-
-    def guards(self) -> Callable[[], bool]:
+    def guards(self) -> Holds:
         """A check that everything read so far is unchanged."""
         if self.history is not None and self.reads_numbers:
             # A plan that took a number as a constant cannot absorb a trace that takes it as an input.
             self.conditions.require("{}.epoch is {}", self.history, self.history.epoch)
         return self.conditions.check()
 
-    def redefinition_check(self) -> Callable[[], bool]:
-        """A check for whether any function or class that was read has since been replaced."""
-        return functools.partial(_is_redefined, self.definitions)
-
-    def rollback(self) -> None:
-        """Undo the draws of a trace whose results are thrown away."""
-        self.generators.rewind()
-
-
-def _is_redefined(definitions: list[tuple[Callable[[], Any], Any]]) -> bool:
-    try:
-        return any(fetch() is not real for fetch, real in definitions)
-    except (LookupError, AttributeError, TypeError, ValueError):  # the place is gone
-        return True
+    def close(self) -> None:
+        """Let go of the user's objects now: stand-ins hold cycles, which only the collector would free."""
+        if self.trace.is_eager:  # stand-ins may live on, in a generator for one
+            return
+        for tracked in self.tracked.values():
+            tracked.close()
+        for registry in self._registries.values():
+            registry.clear()
+        self.seen, self.links, self.tracked, self.numbers, self.made = {}, {}, {}, {}, {}
+        self.conditions = Guards()
+        self.twins, self.survivors = [], []
 
 
-def _has_plain_keys(structure: Structure) -> bool:
-    return are_atoms(structure.keys) and all(map(_has_plain_keys, structure.children))
-
-
-def _converted(structure: Structure, convert: Callable[[Any], Any]) -> Structure:
+def converted(structure: Structure, convert: Callable[[Any], Any]) -> Structure:
+    """With other classes and keys."""
     if (
         not structure.children
         and not structure.keys
@@ -330,5 +237,5 @@ def _converted(structure: Structure, convert: Callable[[Any], Any]) -> Structure
     ):
         return structure
     kind = structure.kind if structure.kind in (tuple, list, dict) else convert(structure.kind)
-    children = tuple(_converted(child, convert) for child in structure.children)
+    children = tuple([converted(child, convert) for child in structure.children])
     return structure._replace(kind=kind, keys=tuple(map(convert, structure.keys)), children=children)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
 
-from fusejit.capture.origins import Origin
-from fusejit.tracing.trace import refuse
-
-if TYPE_CHECKING:
-    from fusejit.capture.library import Library
+from fusejit.plans.recording import Slot
 
 _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
 _OTHER = (
@@ -21,68 +19,68 @@ _OTHER = (
 FORWARDED = [f"__{name}__" for name in _OTHER.split()]
 FORWARDED += [f"__{form}{name}__" for name in _BINARY.split() for form in ("", "r", "i")]
 DESCRIPTIVE = frozenset({"__name__", "__qualname__", "__module__", "__doc__"})
-ARRAY_PROTOCOLS = frozenset({"__array__", "__array_interface__", "__array_struct__"})
 
 
 class Trust(enum.Enum):
     PURE = enum.auto()  # its results depend on its arguments alone
+    CALLING = enum.auto()  # pure, but it holds a function of the user's
     SEEDED = enum.auto()  # a generator that the traced code made from a seed
+    HOSTED = enum.auto()  # a pure host call makes it anew in every call
     RANDOM = enum.auto()
+    LOGGER = enum.auto()
     NONE = enum.auto()
 
-    @staticmethod
-    def of(origin: Origin) -> Trust:
-        """How far to trust an object whose state may change between calls."""
-        return Trust.RANDOM if origin is Origin.RANDOM else Trust.NONE
+
+class Handler(Protocol):
+    def attribute(self, subject: Subject, name: str, frame: FrameType) -> object: ...
+
+    def special_method(
+        self, subject: Subject, name: str, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object: ...
 
 
-class Target(NamedTuple):
-    library: Library
+class Subject(NamedTuple):
+    """What a proxy stands for."""
+
+    handler: Handler
     real: Any
     trust: Trust
     label: str
+    slot: Slot | None = None  # where a plan finds it, if it may be another object in the next call
+
+    def bound(self, name: str) -> Callable[..., object]:
+        """One of its special methods."""
+        kind = type(self.real)
+        method: Callable[..., object] = (
+            self.real if name == "__call__" else getattr(kind, name).__get__(self.real, kind)
+        )
+        return method
 
 
 class Foreign:
-    """Passes every use to `Library`. A subclass for each class has just the special methods that it has."""
+    """Passes every use to its handler. A subclass for each class has just the special methods that it has."""
 
-    __slots__ = ("__weakref__", "target")
+    __slots__ = ("__weakref__", "subject")
 
-    def __getattribute__(self, name: str) -> Any:
-        target = target_of(self)
+    def __getattribute__(self, name: str) -> object:
+        subject = subject_of(self)
         if name == "__class__":
-            return type(target.real)
+            return type(subject.real)
         if name in DESCRIPTIVE:
-            return getattr(target.real, name)
-        if name in ARRAY_PROTOCOLS and hasattr(target.real, name):
-            # NumPy is about to take its bare numbers, and lose its mask, labels or units.
-            raise refuse(
-                f"{target.label} is a {type(target.real).__name__}, whose own rules cannot be compiled.",
-                "Use a plain NumPy array of numbers.",
-            )
-        return target.library.attribute(target, name)
+            return getattr(subject.real, name)
+        return subject.handler.attribute(subject, name, sys._getframe(1))
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        target = target_of(self)
-        target.library.call(target, setattr, (self, name, value), {})
-
-    def __delattr__(self, name: str) -> None:
-        target = target_of(self)
-        target.library.call(target, delattr, (self, name), {})
-
-    def __instancecheck__(self, instance: Any) -> bool:
-        return isinstance(instance, target_of(self).real)
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, subject_of(self).real)
 
     def __subclasscheck__(self, kind: type) -> bool:
-        return issubclass(real_of(kind), target_of(self).real)
+        return issubclass(real_of(kind), subject_of(self).real)
 
 
-def _forward(name: str) -> Callable[..., Any]:
-    def method(self: Foreign, /, *args: Any, **kwargs: Any) -> Any:
-        target = target_of(self)
-        real = target.real
-        function = real if name == "__call__" else getattr(type(real), name).__get__(real, type(real))
-        return target.library.call(target, function, args, kwargs)
+def _forward(name: str) -> Callable[..., object]:
+    def method(self: Foreign, /, *args: object, **kwargs: object) -> object:
+        subject = subject_of(self)
+        return subject.handler.special_method(subject, name, args, kwargs)
 
     return method
 
@@ -90,28 +88,28 @@ def _forward(name: str) -> Callable[..., Any]:
 @lru_cache(maxsize=256)
 def _proxy_class(kind: type) -> type:
     defined = {name: member for base in reversed(kind.__mro__[:-1]) for name, member in vars(base).items()}
-    methods: dict[str, Any] = {
-        name: defined[name] and _forward(name) for name in FORWARDED if name in defined
+    methods = {name: defined[name] and _forward(name) for name in FORWARDED if name in defined}
+    always = {
+        name: _forward(name) for name in ("__repr__", "__str__", "__format__", "__setattr__", "__delattr__")
     }
-    texts = {name: _forward(name) for name in ("__repr__", "__str__", "__format__")}
-    return type(kind.__name__, (Foreign,), {**methods, **texts, "__slots__": ()})
+    return type(kind.__name__, (Foreign,), {**methods, **always, "__slots__": ()})
 
 
-def proxy(target: Target) -> Any:
-    kind: type = type(target.real)
+def proxy(subject: Subject) -> Any:
+    kind: type = type(subject.real)
     made: Foreign = object.__new__(_proxy_class(kind))
-    object.__setattr__(made, "target", target)
+    object.__setattr__(made, "subject", subject)
     return made
 
 
-def is_foreign(thing: Any) -> bool:
+def is_foreign(thing: object) -> bool:
     return issubclass(type(thing), Foreign)
 
 
-def target_of(thing: Foreign) -> Target:
-    target: Target = object.__getattribute__(thing, "target")
-    return target
+def subject_of(thing: object) -> Subject:
+    subject: Subject = object.__getattribute__(thing, "subject")
+    return subject
 
 
-def real_of(thing: Any) -> Any:
-    return target_of(thing).real if is_foreign(thing) else thing
+def real_of(thing: object) -> Any:
+    return subject_of(thing).real if is_foreign(thing) else thing

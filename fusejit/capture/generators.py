@@ -1,4 +1,4 @@
-"""The states of the random generators that a trace draws from, kept in case the trace is thrown away."""
+"""The states of the random generators that a function draws from, kept while a report traces it."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ import numpy as np
 
 class Generators:
     def __init__(self) -> None:
-        self.restorers: dict[int, Callable[[], Any]] = {}
+        self.restorers: dict[int, Callable[[], object]] = {}
+        self.is_kept = False
 
     def note(self, thing: Any) -> None:
         """Save the state of `thing` if it is a generator or a generator's method, before its first use."""
         owner = getattr(thing, "__self__", thing) if callable(thing) else thing
-        if id(owner) in self.restorers:
+        if not self.is_kept or id(owner) in self.restorers:
             return
         kind = type(owner)
         if issubclass(kind, np.random.Generator):

@@ -5,22 +5,21 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable, Iterable
 from types import FunctionType
-from typing import Any
 
-from fusejit.capture.atoms import same
+from fusejit.tracing.atoms import same
 
 LONGEST_HISTORY = 4096
 INTEGER_SETTINGS = 2  # an int that has had no more values than this is likely a size or a mode, not a counter
 
 
-class History:
+class NumberHistory:
     def __init__(self) -> None:
-        self.seen: dict[Hashable, list[Any]] = {}
+        self.seen: dict[Hashable, list[object]] = {}
         self.changing: set[Hashable] = set()
         self.frozen: set[Hashable] = set()  # constants for good: the function needs the real number
         self.epoch = object()  # replaced whenever a number starts or stops being an input
 
-    def is_changing(self, address: Hashable, value: Any) -> bool:
+    def is_changing(self, address: Hashable, value: object) -> bool:
         if address in self.frozen:
             return False
         if address in self.changing:
@@ -44,8 +43,8 @@ class History:
         self.epoch = object()
 
 
-_histories: weakref.WeakKeyDictionary[FunctionType, History] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[FunctionType, NumberHistory] = weakref.WeakKeyDictionary()
 
 
-def history_of(function: FunctionType) -> History:
-    return _histories.setdefault(function, History())
+def history_of(function: FunctionType) -> NumberHistory:
+    return _histories.setdefault(function, NumberHistory())

@@ -9,6 +9,7 @@ import inspect
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -27,30 +28,56 @@ def _each(origin: Origin, *lines: str) -> dict[str, Origin]:
     return dict.fromkeys(" ".join(lines).split(), origin)
 
 
+PURE_NUMPY_MODULES = (
+    "_core _typing char dtypes exceptions fft lib._index_tricks_impl lib.array_utils lib.recfunctions "
+    "lib.scimath lib.stride_tricks linalg polynomial rec strings "
+)
+PURE_SCIPY_MODULES = (
+    "_lib._sparse _lib._uarray "
+    "cluster constants differentiate fft fftpack integrate interpolate linalg ndimage "
+    "optimize signal sparse spatial special stats "
+)
+# Of NumPy's own namespace, besides its ufuncs, its scalar types, and the functions that dispatch on arrays.
+PURE_NUMPY_NAMES = _each(
+    Origin.NUMERIC,
+    "frombuffer nditer",
+    "arange array asanyarray asarray asarray_chkfinite ascontiguousarray asfortranarray asmatrix bartlett",
+    "base_repr binary_repr blackman bmat broadcast broadcast_shapes datetime_data diag_indices dtype",
+    "empty errstate eye finfo flatiter format_float_positional format_float_scientific fromfunction",
+    "fromiter frompyfunc fromstring full hamming hanning identity iinfo indices isdtype isfortran",
+    "isscalar issubdtype iterable kaiser mask_indices matrix mintypecode ndarray ndenumerate ndindex ones",
+    "poly1d promote_types recarray require row_stack tri tril_indices triu_indices typename ufunc",
+    "vectorize zeros",
+)
 # The longest matching prefix of a module's name decides.
 MODULES = {
     **dict.fromkeys(sys.stdlib_module_names - {"__main__"}, Origin.OPAQUE),
     **_each(
         Origin.OPAQUE,
-        "numpy.ctypeslib numpy.lib._npyio_impl numpy.ma numpy.matlib numpy.testing",
-        "scipy.datasets scipy.io scipy.stats._qmc",
+        "numpy scipy scipy.stats._qmc",
         "IPython _pytest cupy cupyx dask distributed h5py ipywidgets jax jaxlib joblib loguru matplotlib",
         "mpmath numba numexpr pandas polars pytest rich sympy tensorflow torch tqdm xarray",
     ),
-    **_each(Origin.NUMERIC, "numpy scipy uarray ml_dtypes math cmath statistics fractions colorsys"),
+    **_each(
+        Origin.NUMERIC,
+        "math cmath statistics fractions colorsys ml_dtypes uarray",
+        *[f"numpy.{name}" for name in PURE_NUMPY_MODULES.split()],
+        *[f"scipy.{name}" for name in PURE_SCIPY_MODULES.split()],
+    ),
     **_each(
         Origin.NEUTRAL,
         "fusejit builtins __future__ abc _abc bisect _bisect collections _collections contextlib copy",
-        "copyreg dataclasses enum functools _functools heapq _heapq itertools logging numbers operator",
-        "_operator pprint re reprlib string textwrap types typing typing_extensions warnings _warnings",
+        "copyreg dataclasses enum functools _functools heapq _heapq itertools numbers operator",
+        "_operator re reprlib string textwrap types typing typing_extensions",
     ),
     **_each(Origin.RANDOM, "numpy.random random _random"),
 }
-# Members of trusted packages that touch files or process-wide settings.
+# Members of trusted packages that touch files, addresses or process-wide settings.
 IMPURE_MEMBERS = _each(
     Origin.OPAQUE,
-    "breakpoint fromfile fromregex genfromtxt get_printoptions geterr input load load_npz loadtxt memmap",
-    "open open_memmap save save_npz savetxt savez savez_compressed set_printoptions seterr seterrcall",
+    "array2string array_repr array_str breakpoint chdir geterr input load_npz may_share_memory open",
+    "redirect_stderr redirect_stdout register_backend save save_npz savetxt savez savez_compressed",
+    "set_backend set_global_backend set_workers seterr shares_memory show_options skip_backend",
 )
 RANDOM_PARAMETERS = frozenset({"rng", "seed", "random_state"})
 CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque, tuple)
@@ -78,6 +105,11 @@ def origin_of(thing: Any) -> Origin:
     kind = type(thing)
     if kind is types.FunctionType:
         module = thing.__globals__.get("__name__")
+        # Their decorators live apart from the functions that they wrap.
+        if str(module).startswith(("numpy.", "scipy.")) and str(thing.__module__).startswith(
+            ("numpy", "scipy")
+        ):
+            module = thing.__module__
     elif kind is np.ufunc:
         # np.frompyfunc hides a Python function in a ufunc that has only an object loop.
         return Origin.OPAQUE if thing.__name__.endswith("(vectorized)") else Origin.NUMERIC
@@ -90,12 +122,16 @@ def origin_of(thing: Any) -> Origin:
         is_standard = getattr(sys.modules[module], thing.__name__, None) is thing
         return Origin.NEUTRAL if is_standard else Origin.USER
     origin = origin_of_module(module if isinstance(module, str) else "")
+    if module == "numpy":
+        is_scalar = issubclass(kind, type) and issubclass(thing, np.generic)
+        is_pure = is_scalar or kind is type(np.sum) or thing.__name__ in PURE_NUMPY_NAMES
+        origin = Origin.NUMERIC if is_pure else origin
     if origin is Origin.USER:
         return origin if kind is types.FunctionType or is_python_class(thing) else Origin.OPAQUE
     return IMPURE_MEMBERS.get(getattr(thing, "__name__", ""), origin)
 
 
-def is_native_function(thing: Any) -> bool:
+def is_native_function(thing: object) -> bool:
     names = ("builtin_function_or_method", "_ArrayFunctionDispatcher", "cython_function_or_method")
     return type(thing).__name__ in (*names, "fused_cython_function") or type(thing).__module__ == "uarray"
 
@@ -124,11 +160,16 @@ def _is_plain_base(kind: type) -> bool:
     if module == "typing":
         return kind.__name__ in ("Generic", "Protocol", "_ProtocolMeta")
     if module in ("abc", "collections", "collections.abc", "contextlib"):
-        return is_python_class(kind)
+        return is_python_class(kind) and kind.__name__ not in IMPURE_MEMBERS
     return module.startswith("torch.nn.modules.") or origin_of(kind) is Origin.USER
 
 
-def is_library_constant(thing: Any) -> bool:
+def inherits_from_object(kind: type, method: str) -> bool:
+    """Whether the class has `object`'s own version of a method such as `__eq__`, which goes by identity."""
+    return getattr(kind, method) is getattr(object, method)
+
+
+def is_library_constant(thing: object) -> bool:
     """Whether an instance is part of its library, like `np.mgrid` and `scipy.stats.norm`."""
     module = sys.modules.get(type(thing).__module__)
     if module is builtins:  # its `_` is the last result in an interactive session
@@ -146,6 +187,13 @@ def draws_random_numbers(function: Any) -> bool:
         return not RANDOM_PARAMETERS.isdisjoint(inspect.signature(function).parameters)
     except (TypeError, ValueError):
         return False
+
+
+def is_impure_call(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether these arguments make a pure function read the clock, or print."""
+    reads_clock = any(type(part) is str and part.lower() in ("now", "today") for part in args)
+    options = kwargs["options"] if type(kwargs.get("options")) is dict else kwargs
+    return reads_clock or any(options.get(name) for name in ("disp", "verbose"))  # type: ignore[attr-defined]
 
 
 def name_of(thing: Any) -> str:

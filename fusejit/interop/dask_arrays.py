@@ -140,7 +140,7 @@ class Chunked(Guest):
             next(computed) if type(x) is Tracer else x.slot if type(x) is Number else x._slot for x in inputs
         ]
         result: Slot = trace.recording.call(
-            fused_array, Recipe(tuple(listed), trace.backend, trace.fastmath), *slots
+            fused_array, Recipe(tuple(listed), trace.evaluator.backend, trace.evaluator.fastmath), *slots
         )
         return result
 

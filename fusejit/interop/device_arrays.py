@@ -6,6 +6,7 @@ import importlib.util
 
 from fusejit.plans.recording import Slot
 from fusejit.plans.signature import is_foreign_array
+from fusejit.tracing.inputs import admit as admit_input
 from fusejit.tracing.libraries import ArrayLibrary
 from fusejit.tracing.trace import Trace, refuse
 
@@ -23,7 +24,7 @@ class DeviceArrays(ArrayLibrary):
             return None
         if importlib.util.find_spec("cupy") is None:
             raise refuse(f"{name} is on a GPU, and CuPy is not installed.", 'pip install "fusejit[cuda13]"')
-        tracer: object = trace.inputs.admit(trace.recording.call(as_cupy, slot), name)
+        tracer: object = admit_input(trace, trace.recording.call(as_cupy, slot), name)
         return tracer
 
 

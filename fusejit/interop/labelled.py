@@ -16,6 +16,7 @@ from fusejit.interop.elementwise import is_elementwise, is_plain, name_of
 from fusejit.plans.recording import Slot
 from fusejit.tracing.conversion import asarray, is_python_number
 from fusejit.tracing.guests import Guest
+from fusejit.tracing.inputs import admit as admit_input
 from fusejit.tracing.scalars import Number
 from fusejit.tracing.trace import Trace, operation, refuse
 from fusejit.tracing.tracer import Tracer
@@ -57,8 +58,8 @@ class Labelled(Guest):
         """Admitted on first use: a table may have columns that the function never reads."""
         if self._loaded is None:
             recording = self._trace.recording
-            vars(self)["_loaded"] = self._trace.inputs.admit(
-                recording.call(self._numbers, self._original), f"a {self._kind.__name__}"
+            vars(self)["_loaded"] = admit_input(
+                self._trace, recording.call(self._numbers, self._original), f"a {self._kind.__name__}"
             )
             if not isinstance(self._loaded, Tracer):
                 raise self._refusal("data that is not in a NumPy array of one dtype")
@@ -151,14 +152,14 @@ def require_agreement(
     agree: Callable[[LabelledArray, LabelledArray], bool],
 ) -> None:
     """Guard that an argument's labels agree with those of the earlier arguments of these types."""
-    earlier = [other for other in trace.inputs.guests if type(other.content) in kinds]
+    earlier = [other for other in trace.identities.guests if type(other.content) in kinds]
     if not all(trace.recording.guard(agree, slot, other) for other in earlier):
         # The next call's labels may agree, so this one must not rule out compiling it.
-        trace.failed_check = refuse(
+        trace.evaluator.failed_check = refuse(
             f"the labels of {name} differ from those of an earlier argument.",
             "Align the arguments first to have them compiled.",
         )
-        raise trace.failed_check
+        raise trace.evaluator.failed_check
 
 
 def quietly(function: Callable[..., object], *operands: object) -> object:

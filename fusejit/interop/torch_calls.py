@@ -18,13 +18,16 @@ from fusejit.interop.torch_arrays import Unshareable, as_array, as_tensor, on_st
 from fusejit.interop.torch_node import Tensor, TorchTape
 from fusejit.ir import Graph, Value, inline
 from fusejit.plans.recording import Slot
+from fusejit.tracing.inputs import admit as admit_input
 from fusejit.tracing.layout import Order, copy_order
 from fusejit.tracing.results import Ending
 from fusejit.tracing.scalars import Number
-from fusejit.tracing.scopes import Region
+from fusejit.tracing.scopes import Stretch
 from fusejit.tracing.trace import Trace, active_trace, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
-from fusejit.transforms.dispatch import Compiled, History, Reroute
+from fusejit.transforms.dispatch import Compiled, Reroute
+from fusejit.transforms.failures import describe_failure
+from fusejit.transforms.history import History
 
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 # Custom rules are traced this deep, since how often PyTorch will differentiate is not known yet.
@@ -50,7 +53,7 @@ class TensorCall:
 
     arguments: Sequence[Tensor]
     streams: contextlib.ExitStack
-    region: Region | None = None
+    region: Stretch | None = None
     adopted: dict[Value, Adopted] = field(default_factory=dict)  # by the trace's placeholder
     differentiated: set[Value] = field(default_factory=set)
 
@@ -92,12 +95,13 @@ def admit(trace: Trace, slot: Slot, name: str) -> object:
     """A global, a closure cell or an attribute that holds a tensor."""
     recording = trace.recording
     if trace.is_rehearsal:
-        return trace.inputs.admit(recording.call(as_array, slot), CAPTURED)
+        return admit_input(trace, recording.call(as_array, slot), CAPTURED)
     if current_call.get() is None:
         trace.failure = Reroute("the function reads a PyTorch tensor from outside.", call_on_tensors)
         raise trace.failure
     wanted = recording.guard(is_recorded, slot)
-    tracer: Tracer = trace.inputs.admit(recording.call(captured_array, slot), CAPTURED)
+    tracer = admit_input(trace, recording.call(captured_array, slot), CAPTURED)
+    assert isinstance(tracer, Tracer)
     active_call().adopt(slot, tracer, wanted)
     return tracer
 
@@ -124,15 +128,14 @@ class OnTensors(Compiled):
 
     def _evaluate(self, function: Callable[..., Any], /, *leaves: Any) -> Any:
         trace, call = active_trace(), active_call()
-        self.failures.is_redefined = trace.environment.redefinition_check()
         structure = trace.environment.structure(self.structure)
         args, kwargs = structure.unflatten(leaves)
         with trace.region("a function of tensors", differentiated=True) as call.region:
             call.region.parameters = call.differentiated
             for position, (k, wanted) in enumerate(self.wanted.items()):
-                slot = trace.recording.fetch(argument(position), functools.partial(argument, position))
+                slot = trace.recording.call(argument, position)
                 call.adopt(slot, leaves[k], wanted)
-            trace.order = ORDER if self.records else 0
+            trace.scopes.order = ORDER if self.records else 0
             result = function(*args, **kwargs)
         given = [id(leaf) for leaf in leaves]
         after, structure_after = tree.flatten((args, kwargs), lambda part: id(part) in given)
@@ -151,17 +154,19 @@ class OnTensors(Compiled):
             streams.callback(current_call.reset, current_call.set(TensorCall(tensors, streams)))
             return self(*leaves)
 
-    def recover(self, failure: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_instead(self, failure: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Code written for PyTorch still runs, as it is."""
         try:
             result = self.function(*args, **kwargs)
         except Exception as error:
             # NumPy code seldom runs on tensors; why it could not be compiled says more.
             raise failure from error
-        cause = str(failure) if isinstance(failure, TraceError) else self.describe_failure(failure)
+        cause = (
+            str(failure) if isinstance(failure, TraceError) else describe_failure(failure, self.definition)
+        )
         if self.compiled.strict:
             raise TraceError(cause) from failure
-        self.compiled._fall_back(cause, History() if isinstance(failure, Unshareable) else self.failures)
+        self.compiled.fall_back(cause, History() if isinstance(failure, Unshareable) else self.failures)
         return result
 
     def conclude(self, trace: Trace, result: Any, deliver: Deliver | None) -> Ending:
@@ -267,7 +272,7 @@ def call_on_tensors(compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str,
     key = (structure, records, *wanted.items())
     variant = compiled.variants.get(key, lambda: OnTensors(compiled, structure, wanted, records))
     assert isinstance(variant, OnTensors)
-    if variant.failures.still_falls_back():
+    if variant.failures.still_falls_back(()):
         count("fallback", f"{compiled.label}: {variant.failures.fallback}")
         return compiled.function(*args, **kwargs)
     try:
@@ -277,4 +282,4 @@ def call_on_tensors(compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str,
         if is_refusal or not compiled.has_plain_form or isinstance(error, MemoryError):
             raise
         failure = error
-    return variant.recover(failure, args, kwargs)
+    return variant.run_instead(failure, args, kwargs)

@@ -11,19 +11,37 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fusejit.plans.interrupts import is_interrupt
+from fusejit.plans.journal import Diverged, Journal
 from fusejit.plans.signature import ArrayType, Identical, OfType, describe
-from fusejit.plans.steps import Admit, Argument, Call, Commit, Expect, Fetch, Return, Run, Step
-from fusejit.tracing.results import as_scalar
+from fusejit.plans.steps import (
+    Admit,
+    Argument,
+    Call,
+    Commit,
+    Expect,
+    Fetch,
+    Holds,
+    HostCall,
+    Return,
+    Run,
+    Step,
+    as_scalar,
+)
 from fusejit.tree import MAPPINGS, Structure
 
-MISS: Any = object()
+MISS = object()
+DEEPEST_DISPLAY = 32  # Python compiles only so many nested brackets
 
-_INLINE: dict[Callable[..., Any], str] = {
+Generated = Callable[[Sequence[object]], object]
+
+_INLINE: dict[Callable[..., object], str] = {
     operator.add: "{} + {}",
     operator.sub: "{} - {}",
     operator.mul: "{} * {}",
     operator.truediv: "{} / {}",
     operator.is_: "{} is {}",
+    operator.getitem: "{}[{}]",
     as_scalar: "{}[()]",
 }
 
@@ -33,32 +51,56 @@ class Branch:
     """Steps to the end of a call. Where the guard at a position fails, the forks there may go on."""
 
     steps: Sequence[Step]
-    holds: Callable[[], bool]  # whether all that the function read from outside is unchanged
+    holds: Holds
     forks: dict[int, list[Branch]] = field(default_factory=dict)
 
+    def all_steps(self) -> Iterator[Step]:
+        yield from self.steps
+        for forks in tuple(self.forks.values()):
+            for fork in tuple(forks):
+                yield from fork.all_steps()
 
-def generate(root: Branch, input_count: int) -> Callable[[Sequence[Any]], Any]:
-    """A function from the arguments' leaves to the result, or to `MISS` with nothing changed."""
-    writer = _Writer()
+
+def generate(root: Branch, input_count: int) -> Generated:
+    """A function from the arguments' leaves to the result, or to `MISS` with nothing changed.
+
+    Once it has made an effect, it raises `Diverged` in place of returning `MISS`.
+    """
+    has_effects = any(map(_is_effect, root.all_steps()))
+    writer = _Writer("return missed(journal)" if has_effects else "return MISS")
     leaves = "".join(f"s{number}, " for number in range(input_count))
     lines = [
         "def generated(leaves):",
         f" if len(leaves) != {input_count}: return MISS",
         f" ({leaves}) = leaves",
         " committed = False",
+        *[" journal = Journal()"] * has_effects,
         " try:",
         *writer.branch(root, "  "),
         # Tracing again raises the error in its place, where the user's code may catch it.
-        " except Exception:",
-        "  if committed: raise",
-        "  return MISS",
+        " except Exception as error:",
+        "  if committed or is_interrupt(error): raise",
+        f" {writer.miss}",
     ]
     return writer.function(lines)
 
 
-def generate_flattening(structure: Structure) -> Callable[[Any], Any]:
+def _is_effect(step: Step) -> bool:
+    return (
+        step.segment.has_effects if isinstance(step, Run) else isinstance(step, HostCall) and step.is_effect
+    )
+
+
+def _missed(journal: Journal) -> object:
+    if journal.outcomes:
+        journal.position = 0
+        raise Diverged(journal)
+    return MISS
+
+
+def generate_flattening(structure: Structure) -> Callable[[Sequence[object]], Sequence[object]]:
     """A function from `(args, kwargs)` to a plan's inputs. It gives () unless they have this structure."""
-    writer, numbers = _Writer(), itertools.count(1)
+    writer, numbers = _Writer(""), itertools.count(1)
     lines, leaves, pending = ["def generated(n0):"], [], [("n0", structure)]
     while pending:
         node, shape = pending.pop()
@@ -66,11 +108,12 @@ def generate_flattening(structure: Structure) -> Callable[[Any], Any]:
             leaves.append(node)
             continue
         keys = writer.bind(shape.keys)
-        if issubclass(shape.kind, tuple | list):
+        if issubclass(shape.kind, tuple | list) and not shape.keys:
             test, parts = f"len({node}) == {len(shape.children)}", node
+            test += f" and not {node}.__dict__" if shape.kind.__dictoffset__ else ""
         elif shape.kind is dict and all(type(key) is str for key in shape.keys):
             test, parts = f"tuple({node}) == {keys}", f"{node}.values()"
-        elif shape.kind not in MAPPINGS and shape.kind.__dictoffset__:
+        elif not issubclass(shape.kind, (tuple, *MAPPINGS)) and shape.kind.__dictoffset__:
             test, parts = f"tuple(vars({node})) == {keys}", f"[getattr({node}, key) for key in {keys}]"
         else:
             return lambda arguments: ()
@@ -82,18 +125,19 @@ def generate_flattening(structure: Structure) -> Callable[[Any], Any]:
 
 
 class _Writer:
-    def __init__(self) -> None:
-        self.constants: dict[str, Any] = {"MISS": MISS}
+    def __init__(self, miss: str) -> None:
+        self.miss = miss
+        self.constants: dict[str, object] = {"MISS": MISS, "Journal": Journal, "missed": _missed}
+        self.constants["is_interrupt"] = is_interrupt
 
-    def bind(self, item: Any) -> str:
+    def bind(self, item: object) -> str:
         name = f"c{len(self.constants)}"
         self.constants[name] = item
         return name
 
-    def function(self, lines: Sequence[str]) -> Callable[[Any], Any]:
+    def function(self, lines: Sequence[str]) -> Callable[[Sequence[object]], Any]:
         exec(compile("\n".join(lines), "<fusejit plan>", "exec"), self.constants)
-        generated: Callable[[Any], Any] = self.constants.pop("generated")
-        return generated
+        return self.constants.pop("generated")  # type: ignore[return-value]
 
     def name(self, argument: Argument) -> str:
         return f"s{argument}" if isinstance(argument, int) else self.bind(argument.value)
@@ -104,13 +148,13 @@ class _Writer:
         dead = _arrays_dead_after(branch)
         for position, step in enumerate(branch.steps):
             if position == start:
-                yield f"{indent}if not {self.bind(branch.holds)}(): return MISS"
+                yield f"{indent}if (outside := {self.bind(branch.holds)}(leaves)) is None: {self.miss}"
             if isinstance(step, Expect):
                 yield f"{indent}if not ({self.test(step)}):"
                 for fork in tuple(branch.forks.get(position, ())):
                     yield f"{indent} if {self.test(fork.steps[0])}:"  # type: ignore[arg-type]
                     yield from self.branch(fork, indent + "  ")
-                yield f"{indent} return MISS"
+                yield f"{indent} {self.miss}"
             else:
                 yield indent + self.statement(step)
             if position in dead:
@@ -122,8 +166,8 @@ class _Writer:
             return f"{slot} == {bind(outcome)}"
         if isinstance(outcome, OfType):
             return f"type({slot}) is {bind(outcome.kind)}"
-        if isinstance(outcome, Identical):
-            return f"{slot} is {bind(outcome.value)}"
+        if isinstance(outcome, Identical) and outcome.reference is not None:
+            return f"{slot} is {bind(outcome.reference)}() and {slot} is not None"
         if not isinstance(outcome, ArrayType) or not outcome.aligned:
             return f"{bind(describe)}({slot}) == {bind(outcome)}"
         place = "flags.aligned" if outcome.device is None else f"device.id == {bind(outcome.device)}"
@@ -138,7 +182,7 @@ class _Writer:
         if isinstance(step, Commit):
             return "committed = True"
         if isinstance(step, Fetch):
-            return f"s{step.result} = {self.bind(step.fetch)}()"
+            return f"s{step.result} = outside[{step.position}]"
         names = [self.name(argument) for argument in step.arguments]
         if isinstance(step, Return):
             tree = self.tree(step.structure, iter(names))
@@ -147,20 +191,25 @@ class _Writer:
             return f"committed = True; return {self.bind(step.deliver)}({tree})"
         if isinstance(step, Run):
             results = "".join(f"s{number}, " for number in step.results)
-            return f"{results}= {self.bind(step.segment.program)}.run({', '.join(names)})"
-        if step.function in _INLINE:
+            run, listed = f"{self.bind(step.segment.program)}.run", ", ".join(names)
+            return f"{results}= " + (
+                f"journal.running({run}, {listed})" if _is_effect(step) else f"{run}({listed})"
+            )
+        if _is_effect(step):
+            return f"s{step.result} = journal.perform({self.bind(step.function)}, {', '.join(names)})"
+        if type(step) is Call and step.function in _INLINE:
             return f"s{step.result} = {_INLINE[step.function].format(*names)}"
         return f"s{step.result} = {self.bind(step.function)}({', '.join(names)})"
 
-    def tree(self, structure: Structure, names: Iterator[str]) -> str:
+    def tree(self, structure: Structure, names: Iterator[str], depth: int = 0) -> str:
         if structure.is_leaf:
             return next(names)
         if structure.kind is type(None):
             return "None"
-        if structure.kind not in (tuple, list, dict):
+        if structure.kind not in (tuple, list, dict) or depth == DEEPEST_DISPLAY:
             leaves = "".join(f"{next(names)}, " for _ in range(structure.leaf_count))
             return f"{self.bind(structure.unflatten)}(({leaves}))"
-        parts = [self.tree(child, names) for child in structure.children]
+        parts = [self.tree(child, names, depth + 1) for child in structure.children]
         if structure.kind is dict:
             pairs = zip(structure.keys, parts, strict=True)
             return "{" + ", ".join(f"{self.bind(key)}: {part}" for key, part in pairs) + "}"
@@ -179,11 +228,14 @@ def _slots_read(branch: Branch) -> Iterator[tuple[int, int]]:
 
 def _arrays_dead_after(branch: Branch) -> dict[int, list[int]]:
     """Without this, a loop with a guard in it would hold every iteration's arrays until the call ends."""
-    runs = [(position, step) for position, step in enumerate(branch.steps) if isinstance(step, Run)]
+    runs = [position for position, step in enumerate(branch.steps) if isinstance(step, Run | HostCall)]
+    has_host_calls = any(isinstance(step, HostCall) for step in branch.steps)
     last_read = dict(_slots_read(branch))
     dead: dict[int, list[int]] = {}
-    for position, run in runs:
-        for slot in run.results:
-            if (last := last_read.get(slot, position)) < runs[-1][0]:
+    for position, step in enumerate(branch.steps):
+        # A host call's arrays pass through several slots.
+        made = step.results if isinstance(step, Run) else ()
+        for slot in (step.result,) if isinstance(step, Call) and has_host_calls else made:
+            if (last := last_read.get(slot, position)) < runs[-1]:
                 dead.setdefault(last, []).append(slot)
     return dead

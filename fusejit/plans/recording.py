@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from fusejit import ops
 from fusejit.compiler.program import Options, Strides
-from fusejit.ir import Graph, Value, inline
+from fusejit.ir import Graph, Source, Value, inline
 from fusejit.ir.affine import row_major_strides
 from fusejit.ir.graph import nodes_behind
+from fusejit.plans.journal import Journal
 from fusejit.plans.steps import (
     Argument,
     Call,
@@ -19,11 +21,14 @@ from fusejit.plans.steps import (
     Constant,
     Expect,
     Fetch,
+    HostCall,
     Run,
     Segment,
     Step,
     constant,
 )
+
+T = TypeVar("T")
 
 # Larger concrete arrays are passed in, so that a fresh random draw reuses the last call's program.
 LARGEST_TABLE = 1024
@@ -43,51 +48,68 @@ class Unbound(Exception):
     """The value depends on a placeholder that stands for no array of this call."""
 
 
-def argument_of(item: Any) -> Argument:
+def argument_of(item: object) -> Argument:
     return item.number if type(item) is Slot else item if type(item) is Constant else constant(item)
 
 
-def content_of(item: Any) -> Any:
+def content_of(item: object) -> Any:
     return item.content if type(item) is Slot else item.value if type(item) is Constant else item
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
         self.steps: list[Step] = []
         self.computed: WeakKeyDictionary[Value, tuple[Slot, Strides]] = WeakKeyDictionary()
-        self.is_committed = False
+        self.has_written = False
         self._numbers = itertools.count()
         self._slots: WeakSet[Slot] = WeakSet()
 
-    def slot(self, content: Any) -> Slot:
+    def slot(self, content: object) -> Slot:
         slot = Slot(next(self._numbers), content)
         self._slots.add(slot)
         return slot
 
-    def call(self, function: Callable[..., Any], *items: Any) -> Slot:
+    def call(self, function: Callable[..., object], *items: object) -> Slot:
         """Each item is a slot or a constant. `function` must be the same object in every trace."""
         result = self.slot(function(*map(content_of, items)))
         self.steps.append(Call(result.number, function, tuple(map(argument_of, items))))
         return result
 
-    def fetch(self, content: Any, fetch: Callable[[], Any]) -> Slot:
+    def host_call(
+        self,
+        function: Callable[..., object],
+        items: Sequence[object],
+        name: str,
+        source: Source | None,
+        is_effect: bool,
+    ) -> Slot:
+        contents = map(content_of, items)
+        result = self.slot(self.journal.perform(function, *contents) if is_effect else function(*contents))
+        self.steps.append(
+            HostCall(result.number, function, tuple(map(argument_of, items)), name, source, is_effect)
+        )
+        return result
+
+    def fetch(self, content: object, position: int) -> Slot:
         result = self.slot(content)
-        self.steps.append(Fetch(result.number, fetch))
+        self.steps.append(Fetch(result.number, position))
         return result
 
     def expect(self, slot: Slot) -> Any:
         self.steps.append(Expect(slot.number, slot.content))
         return slot.content
 
-    def guard(self, function: Callable[..., Any], *items: Any) -> Any:
+    def guard(self, function: Callable[..., T], *items: object) -> T:
         """The function's result, which the rest of the trace may rely on."""
-        return self.expect(self.call(function, *items))
+        outcome: T = self.expect(self.call(function, *items))
+        return outcome
 
     def commit(self) -> None:
         """The caller's arrays are about to change: from here on, the call cannot be made again."""
-        if not self.is_committed:
+        if not self.has_written:
             self.steps.append(Commit())
-            self.is_committed = True
+            self.has_written = True
 
     def bind(self, slot: Slot, strides: Strides) -> Value:
         """A placeholder for the array in `slot`."""
@@ -129,7 +151,8 @@ class Recording:
             program = segment.program
             if overwrite:
                 self.commit()
-            arrays = program.run(*[content_of(source) for source, _ in sources])
+            run = partial(self.journal.running, program.run) if segment.has_effects else program.run
+            arrays = run(*[content_of(source) for source, _ in sources])
         results = [self.slot(array) for array in arrays]
         arguments = tuple(argument_of(source) for source, _ in sources)
         self.steps.append(Run(tuple(slot.number for slot in results), segment, arguments))
@@ -142,7 +165,12 @@ class Recording:
             return Constant(value.op.array, value.op.identity), row_major_strides(value.shape)
         raise Unbound
 
+    def forget(self) -> None:
+        """No plan will be made of the steps so far."""
+        self.steps.clear()
+        self.journal.forget()
+
     def release(self) -> None:
-        """Let go of this call's arrays now; graphs hold cycles, which only the collector frees."""
+        """Let go of this call's arrays now, though a stand-in may have escaped."""
         for slot in list(self._slots):
             slot.content = None

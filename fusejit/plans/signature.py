@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass
-from types import MethodType
+from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,7 @@ import numpy as np
 from fusejit.ir import DType, Shape
 
 NUMBERS = (float, int, complex)
-# A bound method is new at each access, but equal for the same function and the very same object.
-_COMPARED_BY_VALUE = (bool, str, bytes, type(None), type(...), MethodType)
+_COMPARED_BY_VALUE = (bool, str, bytes, type(None), type(...))
 _ARRAY_PROTOCOLS = (
     "__array_ufunc__",
     "__array_function__",
@@ -41,18 +40,39 @@ class OfType(NamedTuple):
 
 class Exactly(NamedTuple):
     kind: type
-    value: Any
+    value: object
 
 
-@dataclass(frozen=True, eq=False)
 class Identical:
-    value: Any
+    """One object, which this does not keep alive.
+
+    Without a weak reference, another object may come to have its id. The guards then read that one.
+    """
+
+    __slots__ = ("id", "kind", "reference")
+
+    def __init__(self, value: object) -> None:
+        self.id, self.kind = id(value), type(value)
+        self.reference = weakref.ref(value) if self.kind.__weakrefoffset__ else None
+
+    @property
+    def value(self) -> object:
+        return self.reference and self.reference()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identical) and self.value is other.value
+        if not isinstance(other, Identical):
+            return False
+        return self.id == other.id and self.kind is other.kind and self.value is other.value
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return self.id
+
+
+class Bound(NamedTuple):
+    """A bound method, which is a new object at each access."""
+
+    function: Identical | str
+    owner: Identical
 
 
 def describe(item: Any) -> Hashable:
@@ -63,6 +83,10 @@ def describe(item: Any) -> Hashable:
         return OfType(kind)
     if kind in _COMPARED_BY_VALUE or issubclass(kind, np.dtype | np.str_):
         return Exactly(kind, item)
+    if kind is MethodType or kind is BuiltinMethodType:
+        return Bound(
+            Identical(item.__func__) if kind is MethodType else item.__name__, Identical(item.__self__)
+        )
     if kind in (range, slice) and all(type(part) in (int, type(None)) for part in _bounds(item)):
         return Exactly(kind, _bounds(item))
     if is_device_array(item):
@@ -70,15 +94,15 @@ def describe(item: Any) -> Hashable:
     return OfType(kind) if is_foreign_array(item) else Identical(item)
 
 
-def _bounds(span: range | slice) -> tuple[Any, ...]:
+def _bounds(span: range | slice) -> tuple[object, ...]:
     return span.start, span.stop, span.step
 
 
-def is_device_array(item: Any) -> bool:
+def is_device_array(item: object) -> bool:
     return type(item) is getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
-def is_foreign_array(item: Any) -> bool:
+def is_foreign_array(item: object) -> bool:
     """An array with rules of its own: masked, labelled, lazy, or another library's."""
     kind = type(item)
     if kind is np.ndarray or issubclass(kind, np.generic) or is_device_array(item):

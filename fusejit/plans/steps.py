@@ -6,11 +6,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from fusejit import ops
 from fusejit.compiler.program import Options, Program, Strides, prepare
 from fusejit.forks import cached_property
-from fusejit.ir import Graph
+from fusejit.ir import Array, Graph, Source
 from fusejit.lru import RecentlyUsed
 from fusejit.passes.simplify import simplify
+from fusejit.plans.effects import has_effects, nested_nodes
 from fusejit.tree import Structure
 
 _programs: RecentlyUsed[Program] = RecentlyUsed(256, 128 << 20, lambda program: program.nbytes)
@@ -20,15 +22,23 @@ _programs: RecentlyUsed[Program] = RecentlyUsed(256, 128 << 20, lambda program: 
 class Constant:
     """Two traces hold the same constant if the keys are equal."""
 
-    value: Any = field(compare=False)
-    key: Any
+    value: object = field(compare=False)
+    key: Hashable
 
 
-def constant(value: Any) -> Constant:
+def constant(value: object) -> Constant:
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0, while NaN is not even equal to itself.
     return Constant(value, (type(value), repr(value) if hasattr(value, "imag") else value))
 
 
+def as_scalar(array: Array) -> object:
+    return array[()]
+
+
+# From what a plan has computed to the call's result, by way of the writes to the function's surroundings.
+Deliver: TypeAlias = Callable[[Any], object]
+# Given a call's inputs: the outside data to fetch, or None if anything that the function read has changed.
+Holds: TypeAlias = Callable[[Sequence[object]], Sequence[object] | None]
 Argument: TypeAlias = int | Constant  # a slot's number, or a constant
 
 
@@ -48,6 +58,15 @@ class Segment:
         return self.strides, self.options, tuple(self.overwrite.items())
 
     @cached_property
+    def table_bytes(self) -> int:
+        tables = [node.op for node in nested_nodes(self.graph.nodes) if isinstance(node.op, ops.Table)]
+        return sum(table.array.nbytes for table in tables)
+
+    @cached_property
+    def has_effects(self) -> bool:
+        return has_effects(self.graph.nodes)
+
+    @cached_property
     def program(self) -> Program:
         return _programs.get(
             (self.graph.fingerprint, self._setting),
@@ -64,16 +83,25 @@ class Segment:
 @dataclass(frozen=True)
 class Call:
     result: int
-    function: Callable[..., Any]
+    function: Callable[..., object]
     arguments: tuple[Argument, ...]
 
 
 @dataclass(frozen=True)
+class HostCall(Call):
+    """A function of the user's choosing, on real values. An effect goes through the call's journal."""
+
+    name: str
+    source: Source | None
+    is_effect: bool
+
+
+@dataclass(frozen=True)
 class Fetch:
-    """Read outside data again."""
+    """Outside data, which the guards have read again."""
 
     result: int
-    fetch: Callable[[], Any] = field(compare=False)
+    position: int = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -88,7 +116,7 @@ class Expect:
     """A guard: the steps after it are right only if the slot equals `outcome`."""
 
     slot: int
-    outcome: Any
+    outcome: object
 
 
 @dataclass(frozen=True)
@@ -107,7 +135,7 @@ class Return:
 
     structure: Structure
     arguments: tuple[Argument, ...]
-    deliver: Callable[[Any], Any] | None = field(compare=False)
+    deliver: Deliver | None = field(compare=False)
 
 
 Step: TypeAlias = Call | Fetch | Run | Expect | Commit | Return

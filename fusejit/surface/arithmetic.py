@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from fusejit import ops
+from fusejit.errors import TraceError
 from fusejit.ir import DType, Shape, Value
 from fusejit.ops import ufuncs
 from fusejit.ops.views import inverse
@@ -27,16 +28,17 @@ from fusejit.tracing.conversion import (
 )
 from fusejit.tracing.guests import first_guest
 from fusejit.tracing.layout import Order, is_identity, permuted
+from fusejit.tracing.locations import describe_problem, user_line
 from fusejit.tracing.scalars import PYTHON_NUMBERS, Number, on_host, pinned
-from fusejit.tracing.trace import active_trace, operation, refuse
+from fusejit.tracing.trace import Function, active_trace, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
+from fusejit.tracing.traps import may_exceed
 
 COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 SHORTCUT_EXPONENTS = (2, 0.5, -1, 1, 0)
 
 
-@operation
-def operate(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -> Any:
+def operate(ufunc: np.ufunc, function: Function, *operands: Any) -> Any:
     """A Python operator. `function` is the operator itself, and `ufunc` what it means for arrays."""
     if (guest := first_guest(operands)) is not None:
         return guest._apply(function, operands, {})
@@ -60,9 +62,7 @@ def operate(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -> An
     return _call_any_ufunc(ufunc, operands, {})
 
 
-def _with_stranger(
-    ufunc: np.ufunc, function: Callable[..., Any], operands: Sequence[Any], stranger: Any
-) -> Any:
+def _with_stranger(ufunc: np.ufunc, function: Function, operands: Sequence[Any], stranger: Any) -> Any:
     """An operand that is neither an array nor a number. None: treat it as array-like."""
     protocol = getattr(type(stranger), "__array_ufunc__", NotImplemented)
     if protocol is None:
@@ -80,19 +80,19 @@ def _with_stranger(
     return NotImplemented if repeats else None
 
 
-def _python_arithmetic(ufunc: np.ufunc, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+def _python_arithmetic(ufunc: np.ufunc, function: Function, operands: Sequence[Any]) -> Any:
     """Python's rules, for numbers that are computed in the graph."""
     ones = [type(example_of(operand))(1) for operand in operands]
-    outcome = function(*ones)
+    outcome: Any = function(*ones)
     if isinstance(outcome, tuple):
         return operands[0] // operands[1], operands[0] % operands[1]
     dtype = np.result_type(*ones, outcome)
-    values = [value_of(operand, dtype) for operand in operands]
+    values = [value_of(_as_data(x) if ufunc in COMPARISONS else x, dtype) for x in operands]
     result: Value = ops.call(ufunc, *values)
     require = active_trace().require
     if ufunc in (np.divide, np.floor_divide, np.remainder):
         require(ufuncs.not_equal(values[1], 0), lambda: ZeroDivisionError("float division by zero"))
-    elif ufunc is np.power and dtype.kind != "c":
+    elif ufunc is np.power and dtype.kind == "f":
         base, exponent = values
         zero = ZeroDivisionError("0.0 cannot be raised to a negative power")
         require(~(ufuncs.equal(base, 0) & (exponent < 0)), lambda: zero)
@@ -100,12 +100,32 @@ def _python_arithmetic(ufunc: np.ufunc, function: Callable[..., Any], operands: 
         require(~(finite & ufuncs.isinf(result)), lambda: OverflowError("the power is out of range"))
         not_real = ValueError("a negative number to a fractional power is complex")
         require(~(finite & ufuncs.isnan(result)), lambda: not_real)
+    if result.dtype.kind == "i":
+        _require_no_wrap(ufunc, values)
     number = wrap(result, Kind.PYTHON)
     # As for an argument: a bool is nearly always for a branch, and `is True` needs the real one.
-    return bool(number) if type(outcome) is bool and active_trace().can_force else number
+    return bool(number) if type(outcome) is bool and active_trace().scopes.can_force else number
 
 
-@operation
+def _require_no_wrap(ufunc: np.ufunc, values: Sequence[Value]) -> None:
+    """Python's integers grow where a kernel's would wrap."""
+    require, floats = active_trace().require, [ops.cast(value, np.float64) for value in values]
+    if ufunc in (np.left_shift, np.right_shift):
+        require(values[1] >= 0, lambda: ValueError("negative shift count"))
+    elif ufunc is np.power:
+        require(
+            values[1] >= 0, lambda: TraceError("an integer to a negative power is a float, not an integer.")
+        )
+    if ufunc is np.left_shift:
+        estimate = floats[0] * ufuncs.exp2(ufuncs.minimum(floats[1], 64))
+    elif ufunc in (np.add, np.subtract, np.multiply, np.power, np.negative, np.absolute, np.floor_divide):
+        estimate = ops.call(ufunc, *floats)
+    else:
+        return
+    message = describe_problem(user_line(), "a Python integer in a compiled loop grows past 64 bits.")
+    require(~may_exceed(estimate, np.iinfo(np.int64)), lambda: TraceError(message))
+
+
 def dispatch_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     outs = [out for out in options.get("out", ()) if out is not None]
     operands = (*inputs, *outs, options.get("where"))
@@ -118,7 +138,7 @@ def dispatch_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options:
         return lazy
     for target in inputs[:1] if method == "at" else outs:
         if isinstance(target, Tracer):
-            target.storage.check_unsealed()
+            active_trace().memory.check_unsealed(target.storage)
     if method != "__call__":
         hook = registry.HOOKS.get(method)
         name = f"{registry.name_of(ufunc)}.{method}"
@@ -162,7 +182,7 @@ def call_ufunc(
     if dtype is not None:
         signature = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
     if ufunc in COMPARISONS:
-        operands = _comparable(operands)
+        operands = _comparable(list(map(_as_data, operands)))
     kinds = (*map(_promotion_kind, operands), *[None if each is None else each.dtype for each in outs])
     loop = _resolve(ufunc, kinds, signature, casting)
     if ufunc is np.power:
@@ -247,6 +267,15 @@ def _resolve(ufunc: np.ufunc, kinds: Sequence[Any], signature: Any, casting: str
     key: Any = tuple([(type(kind), kind) for kind in kinds])
     loop = _loop(ufunc, key, signature, casting)
     return [checked_dtype(dtype) for dtype in loop]
+
+
+def _as_data(operand: object) -> object:
+    """A gradient must be able to tell a float from outside, which may be a cache's key, from a literal."""
+    trace = active_trace()
+    if not trace.scopes.order or id(operand) not in trace.identities.outside_floats:
+        return operand
+    value = trace.recording.bind(trace.recording.call(np.asarray, operand), None)
+    return wrap(value, Kind.PYTHON if type(operand) is float else Kind.SCALAR)
 
 
 def _comparable(operands: list[Any]) -> list[Any]:

@@ -5,14 +5,22 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fusejit.surface import registry, shaping
+from fusejit.surface.operations import perform
 from fusejit.tracing import conversion
-from fusejit.tracing.trace import operation, refuse
+from fusejit.tracing.host import Request
+from fusejit.tracing.trace import Function, refuse
 from fusejit.tracing.tracer import Kind, Tracer
+
+T = TypeVar("T")
+
+WRITE_FILES = ("dump", "tofile")
+CHANGE_THE_OBJECT = ("resize", "setflags")
 
 _FLAGS: dict[str, Callable[[Tracer], bool]] = {
     "c_contiguous": shaping.is_c_contiguous,
@@ -26,6 +34,10 @@ _FLAGS: dict[str, Callable[[Tracer], bool]] = {
 }
 
 
+def _attempt(traced: Callable[[], T], plain: Function, array: Tracer, *others: object) -> T:
+    return perform(array._trace, traced, Request(plain, (array, *others), {}, "an operation"), is_pure=False)
+
+
 class Flags:
     """`x.flags`, as far as a tracer knows them."""
 
@@ -36,14 +48,20 @@ class Flags:
         object.__setattr__(self, "_array", array)
 
     def __getattr__(self, name: str) -> bool:
-        if name not in _FLAGS:
-            raise refuse(f"the flag {name} of a traced array is not known.")
-        return _FLAGS[name](self._array)
+        def known() -> bool:
+            if name not in _FLAGS:
+                raise refuse(f"the flag {name} of a traced array is not known.")
+            return _FLAGS[name](self._array)
+
+        return _attempt(known, lambda x: getattr(x.flags, name), self._array)
 
     def __getitem__(self, name: str) -> bool:
         return self.__getattr__(name.lower())
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
+        _attempt(partial(self._set, name, value), lambda x: setattr(x.flags, name, value), self._array)
+
+    def _set(self, name: str, value: object) -> None:
         array = self._array
         if _FLAGS.get(name) is not _FLAGS["writeable"] or value or array.storage.input is not None:
             raise refuse(f"setting the flag {name} of this array cannot be compiled.")
@@ -59,13 +77,24 @@ class Flat:
     def __len__(self) -> int:
         return self._array.size
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Tracer]:
         return (self._array[index] for index in np.ndindex(self._array.shape))
 
-    def __getitem__(self, key: Any) -> Any:
-        return copy.copy(shaping.ravel(self._array)[key])
+    def __getitem__(self, key: object) -> object:
+        return _attempt(
+            lambda: copy.copy(shaping.ravel(self._array)[key]), lambda x, k: x.flat[k], self._array, key
+        )
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
+        _attempt(
+            partial(self._set, key, value),
+            lambda x, *pair: x.flat.__setitem__(*pair),
+            self._array,
+            key,
+            value,
+        )
+
+    def _set(self, key: object, value: Any) -> None:
         flat = shaping.ravel(self._array)
         shape = flat[key].shape
         if given := conversion.shape_of(value):
@@ -77,7 +106,7 @@ class Flat:
             self._array[...] = shaping.reshape(flat, self._array.shape)
 
 
-def _set_flags(x: Tracer, write: bool) -> None:
+def _set_flags(x: Any, write: object) -> None:
     Flags(x).writeable = write
 
 
@@ -92,12 +121,14 @@ def _matrix_transpose(x: Tracer) -> Tracer:
 
 
 def _device(x: Tracer) -> str:
-    if x.storage.trace.on_device:
+    if x._trace.on_device:
         raise refuse("the attribute .device of a traced CuPy array cannot be compiled.")
     return "cpu"
 
 
-_PROPERTIES: dict[str, Callable[[Tracer], Any]] = {
+_PROPERTIES: dict[str, Callable[[Tracer], object]] = {
+    "real": shaping.real,
+    "imag": shaping.imag,
     "T": _transpose,
     "mT": _matrix_transpose,
     "flags": Flags,
@@ -106,10 +137,15 @@ _PROPERTIES: dict[str, Callable[[Tracer], Any]] = {
 }
 
 
-def get_attribute(x: Tracer, name: str) -> Any:
-    # NumPy probes for protocols such as __array_interface__, which a tracer must not seem to have.
-    if name.startswith("_") or not hasattr(x.python_type, name):
-        raise AttributeError(f"'{x.python_type.__name__}' object has no attribute '{name}'")
+def set_attribute(x: Tracer, name: str, shape: Any) -> None:
+    """Only `.shape` can be set."""
+    view = shaping.reshape(x, shape)
+    if view.storage is not x.storage or x.storage.input is not None:
+        raise refuse("this assignment to .shape cannot be compiled.", "Use reshape.")
+    x.become(view)
+
+
+def get_attribute(x: Tracer, name: str) -> object:
     if name in _PROPERTIES:
         return _PROPERTIES[name](x)
     if callable(getattr(x.python_type, name)):
@@ -121,13 +157,17 @@ def get_attribute(x: Tracer, name: str) -> Any:
     return getattr(x.storage.lend(x.concrete), name)
 
 
-@operation
-def _call_method(x: Tracer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_method(x: Tracer, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if x.kind is not Kind.ARRAY and not hasattr(np.ndarray, name):
         return getattr(x.forced(), name)(*args, **kwargs)
+    plain, label, args = getattr(x.python_type, name), f"the array method .{name}()", (x, *args)
+    if name in WRITE_FILES:
+        return x._trace.environment.call_unknown(plain, args, kwargs, label)
     if name == "setflags":  # on a real array it would mark that one view, and not the tracer
-        return _set_flags(x, *args, **kwargs)
-    plain = getattr(np.ndarray, name)
-    return registry.call_implementation(
-        registry.METHODS.get(name), plain, f"the array method .{name}()", (x, *args), kwargs
+        traced: Callable[[], object] = partial(_set_flags, *args, **kwargs)
+    else:
+        rule = registry.METHODS.get(name)
+        traced = partial(registry.call_implementation, rule, getattr(np.ndarray, name), label, args, kwargs)
+    return perform(
+        x._trace, traced, Request(plain, args, kwargs, label), is_pure=name not in CHANGE_THE_OBJECT
     )

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.capture.library import objects_in, varies
 from fusejit.surface import shaping
 from fusejit.surface.registry import implements
 from fusejit.tracing import conversion
+from fusejit.tracing.conversion import objects_in, varies
 from fusejit.tracing.trace import active_trace, refuse
 from fusejit.tracing.tracer import Tracer
 

@@ -13,7 +13,7 @@ import numpy as np
 from fusejit.tracing.conversion import is_concrete, parts_of, run_concrete
 from fusejit.tracing.guests import first_guest
 from fusejit.tracing.scalars import Number
-from fusejit.tracing.trace import operation, refuse
+from fusejit.tracing.trace import refuse
 
 Implementation: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Implementation)
@@ -66,12 +66,13 @@ def name_of(function: Callable[..., Any]) -> str:
     name = getattr(function, "__name__", type(function).__name__)
     if isinstance(function, np.vectorize):  # it bears the name of the function inside
         public, name = "numpy", "vectorize"
+    elif isinstance(function, np.ufunc) and getattr(sys.modules.get("scipy.special"), name, None) is function:
+        public = "scipy.special"
     elif inspect.ismethod(function):
         name = f"{type(function.__self__).__name__.removesuffix('_gen')}.{name}"
     return f"{public.replace('numpy', 'np')}.{name}" if public else name
 
 
-@operation
 def call_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if (lazy := HOOKS["lazy_function"](function, args, kwargs)) is not NotImplemented:
         return lazy

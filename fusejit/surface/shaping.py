@@ -28,7 +28,7 @@ from fusejit.tracing.layout import (
     permuted,
     reshaped_strides,
 )
-from fusejit.tracing.lenses import ComplexPart, Diagonal, Reinterpreted, Reshaped, Stretched, Window
+from fusejit.tracing.lenses import ComplexPart, Diagonal, Reinterpreted, Reshaped, Sliced, Stretched
 from fusejit.tracing.scalars import Number, pinned
 from fusejit.tracing.trace import operation, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap, wrap_concrete
@@ -79,7 +79,7 @@ def transpose(a: ArrayLike, axes: Ints | None = None) -> Tracer:
     x, axes = asarray(a), _sizes(axes)
     x.example().transpose(axes)
     order = tuple(reversed(range(x.ndim))) if axes is None else normalize_axis_tuple(axes, x.ndim)
-    window = Window(boxes.whole(x.shape), order)
+    window = Sliced(boxes.whole(x.shape), order)
     return _like(a, x.through(window, window.shape, permuted(x.strides, order)))
 
 
@@ -110,12 +110,12 @@ def reshape(
     return _like(a, x.through(_unit_axes(x.shape, target) or Reshaped(target), target, strides))
 
 
-def _unit_axes(shape: Shape, target: Shape) -> Window | None:
+def _unit_axes(shape: Shape, target: Shape) -> Sliced | None:
     """A reshape that only adds and drops axes of length one, as a window: those merge with slices."""
     long = [axis for axis, extent in enumerate(shape) if extent != 1]
     if permuted(shape, long) != tuple(extent for extent in target if extent != 1):
         return None
-    return Window(boxes.whole(shape), tuple(None if extent == 1 else long.pop(0) for extent in target))
+    return Sliced(boxes.whole(shape), tuple(None if extent == 1 else long.pop(0) for extent in target))
 
 
 @implements(method="reshape")

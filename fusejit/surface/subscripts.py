@@ -14,14 +14,13 @@ from fusejit.ops import boxes, ufuncs
 from fusejit.ops.sources import INDEX
 from fusejit.surface import registry
 from fusejit.tracing.conversion import asarray, is_concrete, run_concrete, unwrapped, value_of
-from fusejit.tracing.lenses import Picked, Window
+from fusejit.tracing.lenses import Picked, Sliced
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.scalars import Number, on_host
-from fusejit.tracing.trace import active_trace, operation, refuse
+from fusejit.tracing.trace import active_trace, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 
 
-@operation
 def get_item(x: Tracer, key: Any) -> Any:
     if x.kind is Kind.PYTHON:
         return x.example()[key]
@@ -37,14 +36,13 @@ def get_item(x: Tracer, key: Any) -> Any:
     return wrap(view.value) if view.concrete is None else view.concrete[()]
 
 
-@operation
 def set_item(x: Tracer, key: Any, value: Any) -> None:
     if x.kind is not Kind.ARRAY:
         x.example()[key] = value
     x.check_writeable()
     if _is_element(x, key) and x.concrete is not None and is_concrete(value, numbers=False):
         x.concrete[key] = unwrapped(value)
-        x.storage.version += 1
+        x.storage.touch()
         return
     items = _basic_items(x, key)
     if items is None:
@@ -55,7 +53,7 @@ def set_item(x: Tracer, key: Any, value: Any) -> None:
         return  # the second half of `x[key] += y`
     if view.concrete is not None and is_concrete(value, numbers=False):
         view.concrete[...] = unwrapped(value)
-        x.storage.version += 1
+        x.storage.touch()
     else:
         view.write(assigned_value(value, view.shape, view.dtype))
 
@@ -150,7 +148,7 @@ def _select(x: Tracer, items: Sequence[Any]) -> Tracer:
                 start = box[axis][item]
                 box[axis] = range(start, start + 1)
             axis += 1
-    window = Window(tuple(box), tuple(axes))
+    window = Sliced(tuple(box), tuple(axes))
     return x.through(window, window.shape, tuple(strides))
 
 

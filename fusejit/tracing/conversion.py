@@ -12,6 +12,7 @@ from fusejit import ops
 from fusejit.ir import Array, DType, Shape, Value
 from fusejit.plans.signature import is_foreign_array
 from fusejit.tracing import overlap
+from fusejit.tracing.atoms import are_atoms, is_atom
 from fusejit.tracing.layout import Order, elementwise_order, is_supported
 from fusejit.tracing.lenses import Reshaped, Strided
 from fusejit.tracing.operand import Operand
@@ -32,6 +33,31 @@ def is_understood(kind: type) -> bool:
 def is_python_number(item: Any) -> bool:
     kind = type(item)
     return kind in PYTHON_NUMBERS or kind is Number or (kind is Tracer and item.kind is Kind.PYTHON)
+
+
+def is_traced(thing: object) -> bool:
+    return issubclass(type(thing), Operand)
+
+
+def varies(thing: Any) -> bool:
+    """Whether `thing` is traced, and may hold other numbers in another call."""
+    return (
+        is_traced(thing)
+        and not thing._trace.is_eager
+        and (type(thing) is not Tracer or thing.concrete is None)
+    )
+
+
+def objects_in(thing: Any) -> Iterator[object]:
+    """Everything in nested lists, tuples, dicts and slices that is not a constant."""
+    kind = type(thing)
+    if kind is dict or kind is slice:
+        yield from objects_in(list(thing.values()) if kind is dict else [thing.start, thing.stop, thing.step])
+    elif not issubclass(kind, list | tuple):
+        yield from () if is_atom(thing) else (thing,)
+    elif not are_atoms(thing):
+        for item in thing:
+            yield from objects_in(item)
 
 
 def _is_sequence(item: Any) -> bool:
@@ -177,8 +203,7 @@ def asarray(item: Any, dtype: Any = None) -> Tracer:
 def _borrowed(array: Array) -> Tracer:
     """A tracer over memory that untraced code owns, so that no traced value may be written to it."""
     tracer = wrap_concrete(array)
-    assert tracer.storage.concrete is not None
-    tracer.storage.loans = (weakref.ref(tracer.storage.concrete),)
+    tracer.storage.lend_for_good()
     return tracer
 
 
@@ -208,8 +233,8 @@ def run_concrete(
     def plain(part: Any) -> Any:
         real = _plain(part)
         if isinstance(part, Tracer):
-            part.storage.version += 1  # the function may write to it
-            if part.storage.sealing_region():
+            part.storage.touch()  # the function may write to it
+            if part._trace.memory.sealing_region(part.storage):
                 real = real.view()
                 real.flags.writeable = False
         if type(real) is np.ndarray:

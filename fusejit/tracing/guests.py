@@ -17,8 +17,10 @@ class Guest(Operand):
     Its own members start with an underscore, since the other names belong to the library's class.
     """
 
+    _origin: Slot | None  # the real object, once the trace has gone eager
+
     def __init__(self, trace: Trace, kind: type) -> None:
-        vars(self).update(_trace=trace, _kind=kind)
+        vars(self).update(_trace=trace, _kind=kind, _origin=None)
 
     def _apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """An operator, a ufunc or a NumPy function with this among its arguments."""

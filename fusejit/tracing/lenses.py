@@ -32,7 +32,7 @@ class Lens:
 
 
 @dataclass(frozen=True)
-class Window(Lens):
+class Sliced(Lens):
     """Any mix of slicing, transposing, and adding or dropping axes of length one.
 
     `axes` names the parent's axis behind each of the view's; None is a new one.
@@ -68,7 +68,7 @@ class Window(Lens):
         key: tuple[slice | EllipsisType, ...] = (*boxes.as_slices(self.box), ...)
         return parent[key].reshape(kept).transpose(turn).reshape(self.shape)
 
-    def then(self, inner: Window) -> Window | None:
+    def then(self, inner: Sliced) -> Sliced | None:
         """Both as one, so that a write to `a[i][j]` is as small as one to `a[i, j]`."""
         box = list(self.box)
         for axis, part in zip(self.axes, boxes.as_slices(inner.box), strict=True):
@@ -76,7 +76,7 @@ class Window(Lens):
                 box[axis] = box[axis][part]
             elif not range(1)[part]:
                 return None
-        return Window(tuple(box), tuple([None if axis is None else self.axes[axis] for axis in inner.axes]))
+        return Sliced(tuple(box), tuple([None if axis is None else self.axes[axis] for axis in inner.axes]))
 
 
 @dataclass(frozen=True)
@@ -221,7 +221,7 @@ class Strided(Indexed):
 
 def extended(lenses: tuple[Lens, ...], lens: Lens) -> tuple[Lens, ...]:
     last = lenses[-1] if lenses else None
-    if isinstance(last, Window) and isinstance(lens, Window) and (both := last.then(lens)):
+    if isinstance(last, Sliced) and isinstance(lens, Sliced) and (both := last.then(lens)):
         return (*lenses[:-1], both)
     if isinstance(last, Reshaped) and isinstance(lens, Reshaped):
         return (*lenses[:-1], lens)

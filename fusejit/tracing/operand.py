@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-import fusejit
+from fusejit.tracing.trace import Function, Trace, current, escaped
+
+Operator = Callable[["Operand", object], Any]
 
 
-def _unary(ufunc: np.ufunc, function: Callable[..., Any]) -> Callable[[Any], Any]:
-    return lambda self: fusejit.surface.arithmetic.operate(ufunc, function, self)
+def _unary(ufunc: np.ufunc, function: Function) -> Callable[[Operand], Any]:
+    return lambda self: self._trace.surface.operate(self._trace, ufunc, function, self)
 
 
-def _binary(ufunc: np.ufunc, function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    return lambda self, other: fusejit.surface.arithmetic.operate(ufunc, function, self, other)
+def _binary(ufunc: np.ufunc, function: Function) -> Operator:
+    return lambda self, other: self._trace.surface.operate(self._trace, ufunc, function, self, other)
 
 
-def _all_forms(ufunc: np.ufunc, function: Callable[..., Any]) -> tuple[Callable[[Any, Any], Any], ...]:
-    def reflected(self: Operand, other: Any) -> Any:
-        return fusejit.surface.arithmetic.operate(ufunc, function, other, self)
+def _all_forms(ufunc: np.ufunc, function: Function) -> tuple[Operator, ...]:
+    def reflected(self: Operand, other: object) -> object:
+        return self._trace.surface.operate(self._trace, ufunc, function, other, self)
 
-    def in_place(self: Operand, other: Any) -> Any:
+    def in_place(self: Operand, other: object) -> object:
         return ufunc(self, other, out=(self,)) if self.is_mutable else NotImplemented
 
     return _binary(ufunc, function), reflected, in_place
@@ -32,20 +34,24 @@ def _all_forms(ufunc: np.ufunc, function: Callable[..., Any]) -> tuple[Callable[
 class Operand:
     __slots__ = ()
 
+    _trace: Trace
+
     @property
     def is_mutable(self) -> bool:
         """Whether `+=` writes, or makes a new object."""
         return True
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return fusejit.surface.arithmetic.dispatch_ufunc(ufunc, method, inputs, options)
+    def _check_current(self) -> None:
+        if self._trace is not current.get() and not self._trace.is_eager:
+            raise escaped(self._trace)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> object:
+        return self._trace.surface.call_ufunc(self._trace, ufunc, method, inputs, options)
 
     def __array_function__(
-        self, function: Callable[..., Any], types: Collection[type], args: Any, kwargs: Any
-    ) -> Any:
-        if not all(map(fusejit.tracing.conversion.is_understood, types)):
-            return NotImplemented
-        return fusejit.surface.registry.call_function(function, args, kwargs)
+        self, function: Function, types: Sequence[type], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        return self._trace.surface.call_function(self._trace, function, types, args, kwargs)
 
     __add__, __radd__, __iadd__ = _all_forms(np.add, operator.add)
     __sub__, __rsub__, __isub__ = _all_forms(np.subtract, operator.sub)

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 import numpy as np
 
 from fusejit import ops
+from fusejit.errors import TraceError
 from fusejit.ir import Array, Value
-from fusejit.tracing.trace import refuse
 
 
 def address(array: Array) -> int:
@@ -64,15 +64,17 @@ def overlaps_itself(array: Array) -> bool:
     return False
 
 
-class Link:
+class Overlap:
     """How the elements of `target` follow writes to `source`."""
 
     def __init__(self, source: Array, target: Array) -> None:
         if source.dtype != target.dtype:
-            raise refuse("two arguments share memory under different dtypes, and one of them is written to.")
+            raise TraceError(
+                "two arguments share memory under different dtypes, and one of them is written to."
+            )
         theirs, ours = addresses(source), addresses(target)
         if ((np.concatenate([theirs, ours]) - theirs[0]) % source.itemsize).any():
-            raise refuse("two arguments share parts of elements, and one of them is written to.")
+            raise TraceError("two arguments share parts of elements, and one of them is written to.")
         order = np.argsort(theirs)
         nearest = order[np.searchsorted(theirs[order], ours).clip(max=len(theirs) - 1)]
         self.shared = ops.table((theirs[nearest] == ours).reshape(target.shape))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import numpy as np
 
 from fusejit.ir import Array, DType, Value
 from fusejit.plans.recording import Slot
+from fusejit.tracing.locations import user_line
 from fusejit.tracing.operand import Operand
-from fusejit.tracing.trace import Trace, active_trace, current, escaped, user_line
+from fusejit.tracing.trace import Function, Trace, active_trace, current
 
 PYTHON_NUMBERS = (float, int, bool, complex)
 
@@ -20,10 +21,10 @@ PYTHON_NUMBERS = (float, int, bool, complex)
 class Number(Operand):
     """Stands for an `int`, `float` or `complex` that may differ in the next call."""
 
-    __slots__ = ("_casts", "is_pinned", "known", "slot", "trace")
+    __slots__ = ("_casts", "_trace", "is_pinned", "known", "slot")
 
     def __init__(self, trace: Trace, slot: Slot) -> None:
-        self.trace = trace
+        self._trace = trace
         self.slot = slot
         self.known = slot.content  # in this call; relying on it takes `pin`
         self.is_pinned = False
@@ -37,25 +38,21 @@ class Number(Operand):
     def is_mutable(self) -> bool:
         return False
 
-    def check_current(self) -> None:
-        if self.trace is not current.get():
-            raise escaped(self.trace)
-
     def pin(self) -> Any:
         """The plain number. The plan goes on only in calls with this very value."""
-        self.check_current()
-        if not self.is_pinned:
-            recording = self.trace.recording
+        self._check_current()
+        if not (self.is_pinned or self._trace.is_eager):
+            recording = self._trace.recording
             recording.expect(self.slot if isinstance(self.known, int) else recording.call(repr, self.slot))
             self.is_pinned = True
         return self.known
 
     def as_value(self, dtype: DType) -> Value:
         """Converted on the host, as NumPy would: an integer that does not fit raises OverflowError."""
-        self.check_current()
+        self._check_current()
         if dtype not in self._casts:
-            converted = _call(self.trace, np.asarray, self, dtype)
-            self._casts[dtype] = self.trace.recording.bind(converted, None)
+            converted = _call(self._trace, np.asarray, self, dtype)
+            self._casts[dtype] = self._trace.recording.bind(converted, None)
         return self._casts[dtype]
 
     def __bool__(self) -> bool:
@@ -74,45 +71,52 @@ class Number(Operand):
     def __complex__(self) -> complex:
         return complex(self.pin())
 
-    def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
+    def __pow__(self, exponent: Any, modulus: int | None = None) -> object:
         if modulus is None:
             return Operand.__pow__(self, exponent)
         return pow(self.pin(), operator.index(exponent), operator.index(modulus))
 
-    def __round__(self, digits: Any = None) -> Any:
+    def __round__(self, digits: int | None = None) -> object:
         return on_host(round, self, digits)
 
-    def __floor__(self) -> Any:
+    def __floor__(self) -> object:
         return on_host(math.floor, self)
 
-    def __ceil__(self) -> Any:
+    def __ceil__(self) -> object:
         return on_host(math.ceil, self)
 
-    def __trunc__(self) -> Any:
+    def __trunc__(self) -> object:
         return on_host(math.trunc, self)
 
     def __hash__(self) -> int:
         return hash(self.pin())
 
     def __format__(self, spec: str) -> str:
-        return format(self.pin(), spec)
+        if self.is_pinned or not self._trace.texts.is_field(sys._getframe(1)):
+            return format(self.pin(), spec)
+        format(self.known, spec)
+        return self._trace.texts.field(self, spec)
 
     def __repr__(self) -> str:
-        return repr(self.pin()) if self.trace is current.get() else f"<traced {type(self.known).__name__}>"
+        return (
+            repr(self.pin())
+            if self._trace is current.get() or self._trace.is_eager
+            else f"<traced {type(self.known).__name__}>"
+        )
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return np.array(self.pin(), dtype)
 
     def __copy__(self) -> Number:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Number:
+    def __deepcopy__(self, memo: object) -> Number:
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object]]:
         return type(self.known), (self.pin(),)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         getattr(self.known, name)
         return on_host(getattr, self, name) if name in ("real", "imag") else getattr(self.pin(), name)
 
@@ -121,7 +125,7 @@ def pinned(item: Any) -> Any:
     return item.pin() if type(item) is Number else item
 
 
-def _call(trace: Trace, function: Callable[..., Any], *items: Any) -> Slot:
+def _call(trace: Trace, function: Function, *items: object) -> Slot:
     try:
         return trace.recording.call(function, *[i.slot if type(i) is Number else i for i in items])
     except Exception:
@@ -138,12 +142,12 @@ _TYPE_STABLE = {
 }
 
 
-def on_host(function: Callable[..., Any], *items: Any) -> Any:
+def on_host(function: Function, *items: object) -> Any:
     """A pure function of Python numbers, run again in every call. It must be one object in all traces."""
     numbers = [item for item in items if type(item) is Number]
     for number in numbers:
-        number.check_current()
-    if all(number.is_pinned for number in numbers):
+        number._check_current()
+    if all(number.is_pinned or number._trace.is_eager for number in numbers):
         return function(*map(pinned, items))
     trace = active_trace()
     trace.count_operation()

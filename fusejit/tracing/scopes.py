@@ -2,43 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fusejit import ops
-from fusejit.ir import Array, Cotangent, Graph, Node, Op, Type, Value, apply_many, enclose, mark
+from fusejit.errors import TraceError
+from fusejit.ir import (
+    Array,
+    Cotangent,
+    Graph,
+    Namespace,
+    Node,
+    Op,
+    Terms,
+    Type,
+    Value,
+    apply_many,
+    enclose,
+    mark,
+)
+from fusejit.tracing.locations import describe_problem, user_line
 
 
 class Check(NamedTuple):
     ok: Value  # one bool
-    make_error: Callable[[], Exception]
+    make_error: Callable[[], Exception] | None  # None for an effect
+
+
+class Leak(NamedTuple):
+    """When a differentiated value first reached code that no gradient follows, and the error that says so."""
+
+    since: int
+    message: str
 
 
 @dataclass(frozen=True)
-class Parameter(Op):
+class Renamed(Op):
     """Its input under a new name. No other op looks through it, so a nested graph can start here."""
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
         return arrays[0]
 
     def simplified(self, *inputs: Value) -> Value | None:
         return inputs[0]
 
-    def vjp(
-        self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]
-    ) -> Sequence[Cotangent | None]:
-        return cotangents
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        return [g]
 
 
-class Region:
+def all_of(flags: Sequence[Value]) -> Value:
+    return functools.reduce(operator.and_, flags) if flags else ops.const(True, bool)
+
+
+class Stretch:
     """A stretch of tracing.
 
-    A `conditional` one may run any number of times, so its checks collect in `checks` for its owner to pass
-    on. Only a `differentiated` one, which runs exactly once and in place, may write to older arrays.
+    A `conditional` one may run any number of times, so its checks and effects collect in `checks` for its
+    owner to pass on. Only a `differentiated` one, which runs exactly once and in place, may write to older
+    arrays.
     """
 
     def __init__(self, name: str, conditional: bool, differentiated: bool) -> None:
@@ -50,15 +78,22 @@ class Region:
         self.parameters: set[Value] = set()
         # Picks an outcome for a forced value that has several here. None leaves it to the trace.
         self.decide: Callable[[Value], Array | None] | None = None
+        self.leak: Leak | None = None
+        # In a loop's body: whether every check of the earlier steps has passed.
+        self.entry: Value | None = None
+        self.has_effects = False
 
     def parameter(self, outer: Value) -> Value:
         """A parameter that equals `outer`. Unlike a placeholder, it lets values be forced."""
-        (value,) = apply_many(Parameter(), outer)
+        (value,) = apply_many(Renamed(), outer)
         self.parameters.add(value)
         return value
 
     def enclose(self, parameters: Sequence[Value], outputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
         """The nested graph and the outer values that it captures, which follow its parameters as inputs."""
+        # What was computed before a leak cannot hold a number that came back from it.
+        if self.leak and not all(value.serial < self.leak.since and self.reaches(value) for value in outputs):
+            raise TraceError(self.leak.message)
         return enclose(parameters, outputs, self.since)
 
     def reaches(self, value: Value) -> bool:
@@ -73,3 +108,46 @@ class Region:
                 pending.extend(operand for operand in value.operands if operand not in seen)
                 seen.update(value.operands)
         return False
+
+
+class Scopes:
+    """The stretches that enclose the code being traced, outermost first."""
+
+    def __init__(self) -> None:
+        self.open: list[Stretch] = []
+        self.order = 0  # how many differentiations enclose the code being traced
+
+    @contextlib.contextmanager
+    def enter(self, stretch: Stretch) -> Iterator[Stretch]:
+        self.open.append(stretch)
+        self.order += stretch.differentiated
+        try:
+            yield stretch
+        finally:
+            self.order -= stretch.differentiated
+            self.open.pop()
+
+    @property
+    def can_force(self) -> bool:
+        """Whether every value has contents in this call, unlike those of a loop body."""
+        return all(stretch.differentiated for stretch in self.open)
+
+    @property
+    def conditional(self) -> Stretch | None:
+        """The innermost one."""
+        return next((stretch for stretch in reversed(self.open) if stretch.conditional), None)
+
+    def is_differentiated(self, value: Value) -> bool:
+        """Whether a gradient that is being taken flows through `value`."""
+        return any(stretch.differentiated and stretch.reaches(value) for stretch in self.open)
+
+    def leak(self, values: Sequence[Value], fate: str) -> None:
+        """No gradient follows these values from here on. One that would need to is refused."""
+        for stretch in self.open:
+            if stretch.differentiated and stretch.leak is None and any(map(stretch.reaches, values)):
+                message = describe_problem(
+                    user_line(),
+                    f"a value that is being differentiated {fate}.",
+                    "Wrap it in fusejit.stop_gradient to treat it as a constant, or use fusejit.custom_vjp.",
+                )
+                stretch.leak = Leak(mark(), message)

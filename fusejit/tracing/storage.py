@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from fusejit import ops
+from fusejit.errors import TraceError
 from fusejit.ir import Array, Value, mark
 from fusejit.ops.views import inverse
+from fusejit.plans.recording import Slot
 from fusejit.tracing.layout import copy_order, is_supported
-from fusejit.tracing.trace import Trace, current, escaped, refuse
+from fusejit.tracing.lenses import Lens
 
-if TYPE_CHECKING:
-    from fusejit.tracing.inputs import Input
+
+@dataclass(eq=False)
+class Input:
+    """Real memory that code outside the trace may hold too."""
+
+    original: Slot  # the caller's object
+    memory: Slot  # that array with its axes in memory order
+    initial: Value  # its contents, as they were last read
+    writeable: bool | None = None  # once guarded
 
 
 class Storage:
@@ -23,30 +33,43 @@ class Storage:
     Either has its axes in memory order, so that work on Fortran-ordered arrays is contiguous too.
     """
 
-    __slots__ = ("__weakref__", "_value", "born", "concrete", "input", "loans", "trace", "version")
+    __slots__ = (
+        *("__weakref__", "born", "concrete", "held", "input", "is_local", "loans", "reads", "reload"),
+        "made",
+        "version",
+        "viewed_by",
+    )
 
-    def __init__(self, trace: Trace, value: Value | None, concrete: Array | None = None) -> None:
-        self.trace = trace
-        self._value = value
+    def __init__(self, value: Value | None, concrete: Array | None, is_local: bool) -> None:
+        self.held = value
         self.concrete = concrete
+        self.is_local = is_local  # to a loop's body or a branch, so it has no one content
         self.input: Input | None = None
         self.born = mark()
         self.version = 0
+        self.made: Slot | None = None  # a host call's new array, until it is written to
+        self.viewed_by: str | None = None  # the host call whose view of another array this is a copy of
+        self.reads: dict[tuple[Lens, ...], Value] = {}  # of this version, through each view
+        # Set once unknown code has run, which may have changed the memory.
+        self.reload: Callable[[Storage], Value] | None = None
         # Plain arrays over the same memory, which a traced write would leave behind.
-        self.loans: tuple[weakref.ref[Array], ...] = ()
-        trace.live[self.born] = self
+        self.loans: tuple[Callable[[], object], ...] = ()
 
     @property
     def value(self) -> Value:
-        return snapshot(self.concrete) if self._value is None else self._value
+        if self.concrete is not None:
+            return snapshot(self.concrete)
+        if self.held is None:
+            assert self.reload is not None
+            self.held, self.reload = self.reload(self), None
+        return self.held
 
-    def check_current(self) -> None:
-        if self.trace is not current.get():
-            raise escaped(self.trace)
-
-    def is_pending(self) -> bool:
-        value = self._value
-        return value is not None and bool(value.operands) and value not in self.trace.recording.computed
+    def check_is_original(self) -> None:
+        """For memory that is about to leave the trace."""
+        if self.viewed_by is not None:
+            raise TraceError(
+                f"the view that {self.viewed_by} gives cannot leave a compiled function.\nCopy it."
+            )
 
     def is_on_loan(self) -> bool:
         return any(loan() is not None for loan in self.loans)
@@ -58,43 +81,37 @@ class Storage:
         self.loans = (*[ref for ref in self.loans if ref() is not None], weakref.ref(loan))
         return loan
 
-    def sealing_region(self) -> str | None:
-        """The region, if any, in which this memory must not change."""
-        for region in self.trace.regions:
-            if self.born < region.since and not region.differentiated:
-                return region.name
-        return None
+    def lend_for_good(self) -> None:
+        self.loans = (object,)
 
-    def check_unsealed(self) -> None:
-        if region := self.sealing_region():
-            raise refuse(
-                f"{region} writes to an array that was made outside it.",
-                "Pass the array in and return the new one, or write to a copy.",
-            )
+    def touch(self) -> None:
+        self.version, self.made = self.version + 1, None
+        self.reads.clear()
 
     def replace(self, value: Value) -> None:
-        self._value, self.concrete = value, None
-        self.version += 1
+        self.held, self.concrete, self.reload = value, None, None
+        self.touch()
 
-    def assign(self, value: Value) -> None:
-        """A write by the user's code."""
-        if self.is_on_loan():
-            raise refuse(
-                "a traced value is written to an array that untraced code also holds.",
-                "Write to a copy of the array.",
-            )
-        self.trace.count_operation()
-        self.replace(value)
-        if self.input is not None:
-            self.trace.inputs.written_to(self.input)
+    def settle(self, memory: Array) -> None:
+        self.held, self.concrete, self.reload, self.loans = None, memory, None, (object,)
+        self.touch()
+
+    def expire(self, reload: Callable[[Storage], Value]) -> None:
+        self.held, self.concrete, self.reload = None, None, reload
+        self.reads.clear()
 
 
-def snapshot(array: Any) -> Value:
+def snapshot(array: Array) -> Value:
     """A real array as a constant, no larger than its memory and in its order."""
     if not is_supported(array.dtype):
-        raise refuse(f"an array of dtype {array.dtype} cannot be compiled.")
+        raise TraceError(f"an array of dtype {array.dtype} cannot be compiled.")
     if array.flags.c_contiguous:
         return ops.table(array)
-    compact = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+    compact = without_repeats(array)
     order = copy_order(compact.shape, compact.strides)
     return ops.broadcast(ops.transpose(ops.table(compact.transpose(order)), inverse(order)), array.shape)
+
+
+def without_repeats(array: Array) -> Array:
+    """With length one along each broadcast axis."""
+    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]

@@ -1,17 +1,12 @@
-"""The state of one trace: its line in the user's code, its checks, and forcing a value."""
+"""One trace: its parts, how far it has committed itself, and how it fails."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import linecache
-import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from types import FrameType
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,109 +14,190 @@ from fusejit import ops
 from fusejit.compiler.program import Options
 from fusejit.errors import TraceError
 from fusejit.ir import Array, Source, Value, current_source
-from fusejit.ir.affine import row_major_strides
-from fusejit.plans.recording import Recording, Slot, Unbound
-from fusejit.tracing.scopes import Check, Region
-
-if TYPE_CHECKING:
-    from fusejit.tracing.storage import Storage
+from fusejit.plans.journal import Journal
+from fusejit.plans.recording import Recording, Slot
+from fusejit.tracing import caches
+from fusejit.tracing.evaluator import Evaluator
+from fusejit.tracing.identities import Identities
+from fusejit.tracing.locations import describe_problem, user_line
+from fusejit.tracing.memory import Memory
+from fusejit.tracing.scopes import Check, Scopes, Stretch, all_of
+from fusejit.tracing.texts import Texts
+from fusejit.tree import Structure
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Function = Callable[..., object]
 
 MAX_OPERATIONS = 250_000
 # A forced value of more bytes than this is unlikely to come again, so it is not worth a guard.
 LARGEST_GUARD = 4096
-
-_PACKAGES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(np.__file__))
-_LIBRARIES = (*[folder + os.sep for folder in _PACKAGES], "<fusejit", contextlib.__file__, functools.__file__)
+PLAIN_NUMBER = "is turned into a plain number, which has no gradient"
 
 current: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 
 
-class Trace:
-    def __init__(self, backend: str | None, fastmath: bool) -> None:
-        import fusejit.surface.functions
+class Surface(Protocol):
+    """What the operators and methods of a stand-in mean. That is written in terms of stand-ins."""
 
-        self.backend = backend
-        self.fastmath = fastmath
-        self.recording = Recording()
-        self.inputs = fusejit.tracing.inputs.Inputs(self)
-        self.environment: Any = None
-        self.regions: list[Region] = []
-        self.checks: list[Check] = []
-        self.live: WeakValueDictionary[int, Storage] = WeakValueDictionary()
+    def attempt(
+        self, trace: Trace, traced: Callable[[], T], plain: Function, args: Sequence[object]
+    ) -> T: ...
+    def operate(self, trace: Trace, ufunc: np.ufunc, function: Function, *operands: object) -> object: ...
+    def special_method(self, trace: Trace, plain: Function, *operands: object) -> object: ...
+    def call_ufunc(
+        self,
+        trace: Trace,
+        ufunc: np.ufunc,
+        method: str,
+        inputs: Sequence[object],
+        options: Mapping[str, object],
+    ) -> object: ...
+    def call_function(
+        self,
+        trace: Trace,
+        function: Function,
+        types: Sequence[type],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object: ...
+
+
+class Surroundings(Protocol):
+    """All that the function reaches besides its arguments."""
+
+    def substitute(self, real: T) -> T:
+        """The stand-in for a function or an object, through which all that it reads is guarded."""
+
+    def structure(self, structure: Structure) -> Structure:
+        """With stand-ins for its classes and keys."""
+
+    def call_unknown(
+        self, function: Function, args: Sequence[object], kwargs: Mapping[str, object], label: str
+    ) -> object:
+        """Call code that may read or change anything."""
+
+    def hosted(self, slot: Slot, label: str, is_effect: bool) -> object:
+        """The stand-in for an object that a host call makes anew in every call."""
+
+    def require(self, condition: Callable[[], bool]) -> None:
+        """Use the plan only in calls that start with `condition` true."""
+
+    def undoing_on_refusal(self) -> contextlib.AbstractContextManager[None]:
+        """If the block is refused, its writes are undone, and its effects are to be replayed."""
+
+    def without_effects(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """Refuse draws and outside writes in code that runs as often as its graph does."""
+
+
+class Trace:
+    environment: Surroundings
+
+    def __init__(self, backend: str | None, fastmath: bool, surface: Surface, journal: Journal) -> None:
+        self.surface = surface
+        self.recording = Recording(journal)
+        self.scopes = Scopes()
+        self.memory = Memory(self.recording, self.scopes)
+        self.evaluator = Evaluator(self.memory, backend, fastmath)
+        self.texts = Texts()
+        self.identities = Identities()
         self.operations = 0
-        self.order = 0  # how many differentiations enclose the code being traced
+        self.depth = 0  # of the user's operation in fusejit's own
         self.is_open = True
-        self.raises_early = False  # a LinAlgError comes at its own line, where the function can catch it
         self.is_rehearsal = False  # for a report: nothing is delivered
+        self.is_committed = False  # unknown code has run, so the call cannot start again
+        self.is_eager = False  # operations run on real arrays
+        self.may_go_eager = False
+        self.eager_cause: str | None = None
+        # Errors that come at their own line, where the function can catch them, and not at the next guard.
+        self.early_errors: tuple[type[Exception], ...] = ()
+        self.warning_scopes: list[bool] = []  # each `catch_warnings` that it is in, and whether that records
+        self.sets_filters = False
         self.blamed: Source | None = None
         self.failure: TraceError | None = None  # kept even if the user's code catches it
-        self.failed_check: Exception | None = None
-        self.run_error: Exception | None = None
         self.retrace_reason: str | None = None
         self.unreached: list[str] = []  # differentiated arguments that their loss does not depend on
 
     @property
     def on_device(self) -> bool:
-        return self.inputs.device is not None
+        return self.memory.device is not None
 
     @property
     def options(self) -> Options:
-        backend = self.backend or ("cuda" if self.on_device else "cpu")
-        return Options(backend, self.on_device, self.fastmath, self.inputs.device or 0)
-
-    def raise_if_failed(self) -> None:
-        """These come from tracing, or from an earlier line: no `except` of the user's is meant for them."""
-        if error := self.failure or self.failed_check or self.run_error:
-            raise error
+        return self.evaluator.options
 
     @property
-    def can_force(self) -> bool:
-        """Whether every value has contents in this call, unlike those of a loop body."""
-        return all(region.differentiated for region in self.regions)
+    def error(self) -> Exception | None:
+        """What has ended the trace, even if the user's code has caught it."""
+        return self.failure or self.evaluator.failed_check or self.evaluator.run_error
+
+    def raise_if_failed(self) -> None:
+        if self.error:
+            raise self.error
 
     def count_operation(self) -> None:
         self.operations += 1
-        if self.operations > MAX_OPERATIONS:
+        # Only a whole operation can be made again on real arrays.
+        if self.operations > MAX_OPERATIONS and (self.depth or not self.is_committed) and not self.is_eager:
             raise refuse(
                 f"the function runs over {MAX_OPERATIONS:,} array operations, and tracing unrolls loops.",
                 "Write the long loop with fusejit.scan or fusejit.while_loop.",
             )
 
-    def substitute(self, item: Any) -> Any:
-        """The stand-in for a function or an object, through which all that it reads is guarded."""
+    def substitute(self, item: T) -> T:
         return self.environment.substitute(item)
 
     def retrace_always(self, reason: str) -> None:
         self.retrace_reason = self.retrace_reason or reason
 
+    def before_effect(self) -> None:
+        """An effect must not be made if the plain function would have raised by now."""
+        if not self.is_committed:
+            self.raise_if_failed()
+        self.evaluator.evaluate([])
+
+    def commit(self, reason: str) -> None:
+        """Code is about to run that cannot be undone, and whose behaviour cannot be guarded."""
+        self.before_effect()
+        self.retrace_always(reason)
+        self.is_committed, self.early_errors = True, (Exception,)
+        if not self.is_rehearsal:
+            self.recording.forget()
+            self.identities.forget()
+
     def require(self, ok: Value, make_error: Callable[[], Exception]) -> None:
         """The call fails unless all of `ok` is true. Skipped on the device, where it would synchronise."""
         if self.on_device or ok.size == 0 or ops.constant_of(ok):
             return
-        if self.raises_early and self.can_force and isinstance(error := make_error(), np.linalg.LinAlgError):
-            if not self.force(ops.reduce(np.bitwise_and, ok)):
+        ok = ops.reduce(np.bitwise_and, ok)
+        stretch = self.scopes.conditional
+        if stretch is None and self.early_errors and isinstance(error := make_error(), self.early_errors):
+            if not self.force(ok):
                 raise error
-            return
-        conditional = [region for region in self.regions if region.conditional]
-        checks = conditional[-1].checks if conditional else self.checks
-        checks.append(Check(ops.reduce(np.bitwise_and, ok), make_error))
+        else:
+            (self.evaluator if stretch is None else stretch).checks.append(Check(ok, make_error))
 
-    @contextlib.contextmanager
+    def pass_on(
+        self, stretches: Sequence[Stretch], verdicts: Sequence[Value], results: Sequence[Value]
+    ) -> None:
+        """Take over the checks and effects of a loop or a branch. `results` come from the same nodes."""
+        if any(stretch.has_effects for stretch in stretches):
+            if (outer := self.scopes.conditional) is None:
+                self.before_effect()
+                self.evaluator.evaluate([*verdicts, *results])
+            else:
+                outer.checks.append(Check(all_of(verdicts), None))
+                outer.has_effects = True
+        checks = [check for stretch in stretches for check in stretch.checks]
+        for check, verdict in zip(checks, verdicts, strict=True):
+            if check.make_error is not None:
+                self.require(verdict, check.make_error)
+
     def region(
         self, name: str, *, conditional: bool = False, differentiated: bool = False
-    ) -> Iterator[Region]:
-        """Trace part of the function for a nested graph. See `Region`."""
-        region = Region(name, conditional, differentiated)
-        self.regions.append(region)
-        self.order += differentiated
-        try:
-            yield region
-        finally:
-            self.order -= differentiated
-            self.regions.pop()
+    ) -> contextlib.AbstractContextManager[Stretch]:
+        """Trace part of the function for a nested graph."""
+        return self.scopes.enter(Stretch(name, conditional, differentiated))
 
     @contextlib.contextmanager
     def blaming(self, source: Source | None) -> Iterator[None]:
@@ -129,89 +205,50 @@ class Trace:
         self.blamed = source
         try:
             yield
+        except TraceError as error:
+            raise located(error) from error.__cause__
         finally:
             self.blamed = None
 
-    def is_differentiated(self, value: Value) -> bool:
-        """Whether a gradient that is being taken flows through `value`."""
-        return any(region.differentiated and region.reaches(value) for region in self.regions)
+    def force(self, value: Value, fate: str | None = PLAIN_NUMBER, *, is_lasting: bool = False) -> Array:
+        """Compute `value` now, as a NumPy array. The plan goes on only in calls with the same outcome.
 
-    def force(self, value: Value, *, keep_gradient: bool = True, is_lasting: bool = False) -> Array:
-        """Compute `value` now, as a NumPy array. The plan goes on only in calls with the same outcome."""
-        if keep_gradient and self.is_differentiated(value):
-            raise refuse(
-                "a value that is being differentiated is turned into a plain number, which has no gradient.",
-                "Keep it an array, or wrap it in fusejit.stop_gradient to treat it as a constant.",
-            )
+        `fate` says where a gradient would be lost. It is None for a step function of `value`.
+        """
+        if fate is not None and not self.texts.is_in_message():
+            self.scopes.leak([value], fate)
         if isinstance(value.op, ops.Const | ops.Table):
             return np.array(value.op.evaluate(np))
-        for region in reversed(self.regions):
-            if region.decide is not None and (answer := region.decide(value)) is not None:
+        for stretch in reversed(self.scopes.open):
+            if stretch.decide is not None and (answer := stretch.decide(value)) is not None:
                 return answer
-        slot = self._compute(value)
-        if self.on_device:
-            slot = self.recording.call(_on_host, slot)
+        matches = list(caches.matches_behind(value, self.scopes, self.recording.computed))
+        try:
+            slots = self.evaluator.evaluate([value, *[match.ok for match in matches]])
+        except TraceError as error:
+            raise located(error) from None
+        slot, *outcomes = [self.recording.call(_on_host, each) if self.on_device else each for each in slots]
+        for match, outcome in zip(matches, outcomes, strict=True):
+            if self.recording.guard(bool, outcome):
+                self.scopes.leak([match.key], caches.FATE)
         if value.nbytes > LARGEST_GUARD and not is_lasting:
             self.retrace_always(f"{user_line()}: Python needs the contents of a large array")
         else:
             self.recording.guard(np.ndarray.tobytes, slot)
         return np.array(slot.content)
 
-    def _compute(self, value: Value) -> Slot:
-        computed = self.recording.computed
-        if value in computed and not self.checks:
-            return computed[value][0]
-        # What the function still holds is computed too, or every later segment would start from the inputs.
-        held = [storage for storage in self.live.values() if storage.is_pending()] if self.can_force else []
-        outputs = list(dict.fromkeys([value, *[storage.value for storage in held]]))
-        try:
-            slots = dict(zip(outputs, self.run(outputs), strict=True))
-        except Unbound:
-            raise refuse(
-                f"Python needs the value of an array that differs between runs of {self._innermost()}.",
-                "Use np.where or fusejit.cond in place of `if`, and fixed sizes.",
-            ) from None
-        except Exception as error:
-            self.run_error = error
-            raise
-        for output, slot in slots.items():
-            computed.setdefault(output, (slot, row_major_strides(output.shape)))
-        if not self.regions:
-            # Cutting the graph here frees earlier segments' arrays. A gradient needs the whole of it.
-            fresh = {output: self.recording.bind(*computed[output]) for output in outputs}
-            for storage in held:
-                storage.replace(fresh[storage.value])
-        return slots[value]
-
-    def _innermost(self) -> str:
-        return self.regions[-1].name if self.regions else "a loop that has ended"
-
-    def run(self, outputs: Sequence[Value], *, dry: bool = False) -> list[Slot]:
-        """Compute `outputs`, and make the checks that are due."""
-        self.inputs.guard_overlap()
-        checks, self.checks = self.checks, []
-        if not checks:
-            return self.recording.run(outputs, self.options, dry=dry) if outputs else []
-        verdicts = ops.concatenate([ops.reshape(check.ok, (1,)) for check in checks], 0)
-        all_ok = ops.reduce(np.bitwise_and, verdicts)
-        try:
-            *slots, passed = self.recording.run([*outputs, all_ok], self.options, dry=dry)
-        except Unbound:
-            self.checks = checks
-            raise
-        if not dry and not self.recording.guard(bool, passed):
-            (each,) = self.recording.run([verdicts], self.options)
-            self.failed_check = checks[int(np.argmin(each.content))].make_error()
-            raise self.failed_check
-        return slots
-
     def close(self) -> None:
-        self.is_open = False
-        self.recording.release()
+        if not self.is_eager:  # else stand-ins for real arrays may live on
+            self.recording.release()
+            self.memory.close()
+            del self.environment
+        self.failure = self.evaluator.failed_check = self.evaluator.run_error = None
+        self.identities.forget()
+        self.evaluator.checks.clear()
 
 
-def _on_host(array: Array) -> Array:
-    return array if isinstance(array, np.ndarray) else array.get()
+def _on_host(array: Any) -> Array:
+    return np.asarray(array if isinstance(array, np.ndarray) else array.get())
 
 
 def current_trace() -> Trace | None:
@@ -235,24 +272,6 @@ def escaped(owner: Trace | None) -> TraceError:
         "this traced value has escaped from the call that made it, and holds no data.",
         "Return it from the function instead of storing it.",
     )
-
-
-def is_library_file(path: str) -> bool:
-    return path.startswith(_LIBRARIES)
-
-
-def user_line() -> Source | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
-
-
-def describe_problem(source: Source | None, cause: str, advice: str = "") -> str:
-    if source is None:
-        return f"{cause}\n{advice}".strip()
-    text = linecache.getline(source.file, source.line).strip()
-    return "\n".join(filter(None, [f"{source}: {cause}", text and f"    {text}", advice]))
 
 
 def refuse(cause: str, advice: str = "", source: Source | None = None) -> TraceError:

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import math
 import operator
+import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-import fusejit
 from fusejit import ops
 from fusejit.ir import Array, DType, Shape, Value
 from fusejit.ops import boxes
 from fusejit.ops.views import inverse
+from fusejit.plans.recording import Slot
 from fusejit.tracing.layout import Order, Strides, copy_order, dense_strides, dummy, is_identity
-from fusejit.tracing.lenses import Lens, Picked, Window, extended, view_of
+from fusejit.tracing.lenses import Lens, Picked, Sliced, extended, view_of
+from fusejit.tracing.locations import is_library_file
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.storage import Storage, snapshot
-from fusejit.tracing.trace import active_trace, current, refuse
+from fusejit.tracing.trace import PLAIN_NUMBER, Function, active_trace, current, refuse
 
 PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
-TEXT_MARK = "<traced "
 
 
 class Kind(enum.Enum):
@@ -41,13 +43,15 @@ class Tracer(Operand):
     __slots__ = (
         "__weakref__",
         "_dtype",
-        "_read",
         "_real",
         "_shape",
         "_strides",
+        "_trace",
         "frozen",
+        "is_swapped",
         "kind",
         "lenses",
+        "origin",
         "storage",
     )
 
@@ -84,14 +88,16 @@ class Tracer(Operand):
         self._dtype = dtype
         self.kind = kind
         self.frozen = frozen  # read-only, whatever its storage allows
-        self._read: tuple[int, Value] | None = None
+        self.is_swapped = False  # the real array is not in native byte order
+        self.origin: Slot | None = None  # the real object, if outside code has it too
+        self._trace = active_trace()
         self._real: Array | None = None
 
     @staticmethod
     def over(storage: Storage, order: Order, kind: Kind, strides: Strides | None = None) -> Tracer:
         """All of `storage`, which holds the axes in `order`."""
         held = storage.value if storage.concrete is None else storage.concrete
-        lenses = () if is_identity(order) else (Window(boxes.whole(held.shape), inverse(order)),)
+        lenses = () if is_identity(order) else (Sliced(boxes.whole(held.shape), inverse(order)),)
         shape = lenses[0].shape if lenses else held.shape
         strides = dense_strides(shape, held.dtype.itemsize, order) if strides is None else strides
         return Tracer(storage, lenses, shape, strides, held.dtype, kind)
@@ -100,18 +106,25 @@ class Tracer(Operand):
         self, lens: Lens, shape: Shape, strides: Strides, dtype: DType | None = None, *, frozen: bool = False
     ) -> Tracer:
         """A view of this array."""
-        self.storage.check_current()
-        lenses, dtype = extended(self.lenses, lens), self.dtype if dtype is None else dtype
-        return Tracer(self.storage, lenses, shape, strides, dtype, Kind.ARRAY, self.frozen or frozen)
+        self._check_current()
+        lenses, seen_as = extended(self.lenses, lens), self.dtype if dtype is None else dtype
+        view = Tracer(self.storage, lenses, shape, strides, seen_as, Kind.ARRAY, self.frozen or frozen)
+        view.is_swapped = self.is_swapped
+        return view
+
+    @property
+    def is_picked(self) -> bool:
+        """Whether its place in memory depends on a traced index."""
+        return any(type(lens) is Picked for lens in self.lenses)
 
     @property
     def concrete(self) -> Array | None:
         """The real array, for as long as no traced value has touched it."""
         storage = self.storage
-        storage.check_current()
-        if storage.concrete is None or any(type(lens) is Picked for lens in self.lenses):
+        self._check_current()
+        if storage.concrete is None or self.is_picked:
             return None
-        if self._real is None:
+        if self._real is None or storage.input is not None:
             self._real = view_of(storage.concrete, self.lenses).view()
         if self.frozen:
             self._real.flags.writeable = False
@@ -120,28 +133,31 @@ class Tracer(Operand):
     @property
     def value(self) -> Value:
         storage, concrete = self.storage, self.concrete
-        if self._read is None or self._read[0] != storage.version or storage.loans:
-            if concrete is None:
-                value = storage.value
-                for lens in self.lenses:
-                    value = lens.read(value)
-            else:
-                value = snapshot(concrete)
-            self._read = storage.version, value
-        return self._read[1]
+        value = None if storage.loans else storage.reads.get(self.lenses)
+        if value is None:
+            value = storage.value if concrete is None else snapshot(concrete)
+            for lens in self.lenses if concrete is None else ():
+                value = lens.read(value)
+            storage.reads[self.lenses] = value
+        return value
+
+    @property
+    def elements(self) -> Value:
+        """A value that holds at least the elements of this array, and takes no guard to make."""
+        return self.value
 
     @property
     def writeable(self) -> bool:
         source = self.storage.input
         if self.frozen or self.kind is not Kind.ARRAY:
             return False
-        return source is None or self.storage.trace.inputs.is_writeable(source)
+        return source is None or self._trace.memory.is_writeable(source)
 
     def check_writeable(self, what: str = "assignment destination") -> None:
-        self.storage.check_current()
+        self._check_current()
         if not self.writeable:
             raise ValueError(f"{what} is read-only")
-        self.storage.check_unsealed()
+        self._trace.memory.check_unsealed(self.storage)
 
     def write(self, value: Value) -> None:
         """Replace every element. `value` is cast and broadcast to fit."""
@@ -154,13 +170,15 @@ class Tracer(Operand):
         value = ops.broadcast(ops.cast(value, self.dtype), self.shape)
         for lens, parent in reversed(list(zip(self.lenses, parents, strict=False))):
             value = lens.write(parent, value)
-        self.storage.assign(value)
+        self._trace.count_operation()
+        self._trace.memory.assign(self.storage, value)
 
-    def forced(self, *, keep_gradient: bool = True) -> Any:
-        """The real array or scalar, under a guard."""
+    def forced(self, fate: str | None = PLAIN_NUMBER) -> Any:
+        """The real array or scalar, under a guard. See `Trace.force`."""
         array = self.concrete
         if array is None:
-            array = self.storage.trace.force(self.value, keep_gradient=keep_gradient)
+            array = self._trace.force(self.value, fate)
+            array = array.astype(array.dtype.newbyteorder()) if self.is_swapped else array
         return array if self.kind is Kind.ARRAY else array[()] if self.kind is Kind.SCALAR else array.item()
 
     @property
@@ -182,12 +200,11 @@ class Tracer(Operand):
         return self._shape
 
     @shape.setter
-    def shape(self, shape: Any) -> None:
-        view = fusejit.surface.shaping.reshape(self, shape)
-        if view.storage is not self.storage or self.storage.input is not None:
-            raise refuse("this assignment to .shape cannot be compiled.", "Use reshape.")
-        self.lenses, self._shape, self._strides = view.lenses, view.shape, view.strides
-        self._read = self._real = None
+    def shape(self, shape: object) -> None:
+        self._special(setattr, "shape", shape)
+
+    def become(self, view: Tracer) -> None:
+        self.lenses, self._shape, self._strides, self._real = view.lenses, view.shape, view.strides, None
 
     @property
     def strides(self) -> Strides:
@@ -195,6 +212,9 @@ class Tracer(Operand):
 
     @property
     def dtype(self) -> DType:
+        # Kernels, and so the rules, know only the native order.
+        if self.is_swapped and not is_library_file(sys._getframe(1).f_code.co_filename):
+            return self._dtype.newbyteorder()
         return self._dtype
 
     @property
@@ -213,33 +233,39 @@ class Tracer(Operand):
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
+    def _special(self, plain: Function, *operands: object) -> Any:
+        return self._trace.surface.special_method(self._trace, plain, self, *operands)
+
     def __getattr__(self, name: str) -> Any:
-        return fusejit.surface.attributes.get_attribute(self, name)
+        # NumPy probes for protocols such as __array_interface__, which a tracer must not seem to have.
+        if name.startswith("_") or not hasattr(self.python_type, name):
+            raise AttributeError(f"'{self.python_type.__name__}' object has no attribute '{name}'")
+        return self._special(getattr, name)
 
     @property
     def real(self) -> Tracer:
-        part: Tracer = fusejit.surface.shaping.real(self)
+        part: Tracer = self._special(getattr, "real")
         return part
 
     @real.setter
-    def real(self, value: Any) -> None:
+    def real(self, value: object) -> None:
         self.real[...] = value
 
     @property
     def imag(self) -> Tracer:
-        part: Tracer = fusejit.surface.shaping.imag(self)
+        part: Tracer = self._special(getattr, "imag")
         return part
 
     @imag.setter
-    def imag(self, value: Any) -> None:
+    def imag(self, value: object) -> None:
         self.imag[...] = value
 
     def __getitem__(self, key: object) -> Tracer:
-        item: Tracer = fusejit.surface.subscripts.get_item(self, key)
+        item: Tracer = self._special(operator.getitem, key)
         return item
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        fusejit.surface.subscripts.set_item(self, key, value)
+    def __setitem__(self, key: object, value: object) -> None:
+        self._special(operator.setitem, key, value)
 
     def example(self) -> Any:
         """Zeros of this type, on which Python and NumPy raise their own errors."""
@@ -252,13 +278,13 @@ class Tracer(Operand):
     def __iter__(self) -> Iterator[Tracer]:
         return map(self.__getitem__, range(self.shape[0])) if self.shape else iter(self.example())
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return bool(np.any(self == item))
 
     def __bool__(self) -> bool:
         if self.size != 1 or self.concrete is not None:
             return bool(self.example() if self.concrete is None else self.concrete)
-        return bool(self.storage.trace.force(ops.cast(self.value, bool)))
+        return bool(self._trace.force(ops.cast(self.value, bool)))
 
     def __index__(self) -> int:
         operator.index(self.example())
@@ -278,8 +304,8 @@ class Tracer(Operand):
 
     def _rounded(self, ufunc: np.ufunc) -> Any:
         """Guarding the whole number, not the float, lets more calls share a plan. It has no gradient."""
-        whole = fusejit.tracing.conversion.asarray(ufunc(self) if ops.is_float(self.dtype) else self)
-        return whole.forced(keep_gradient=False).reshape(())[()]
+        whole = ufunc(self) if ops.is_float(self.dtype) else self
+        return np.reshape(whole.forced(None) if isinstance(whole, Tracer) else whole, ())[()]
 
     def __floor__(self) -> int:
         math.floor(self.example())
@@ -293,7 +319,7 @@ class Tracer(Operand):
         math.trunc(self.example())
         return int(self)
 
-    def __round__(self, digits: Any = None) -> Any:
+    def __round__(self, digits: int | None = None) -> object:
         round(self.example())
         if digits is None:
             return round(self._rounded(np.rint))
@@ -301,41 +327,59 @@ class Tracer(Operand):
 
     def __hash__(self) -> int:
         hash(self.example())
-        return hash(self.forced(keep_gradient=False))
+        return hash(self.forced("is used as a key, so what is stored under it has no gradient"))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return np.array(
+            self._trace.surface.attempt(self._trace, self._contents, np.asarray, [self]), dtype, copy=copy
+        )
+
+    def _contents(self) -> Array:
         if self.kind is not Kind.ARRAY:
-            return np.array(self.forced(), dtype)
+            return np.array(self.forced())
         if (concrete := self.concrete) is not None:
-            return np.array(self.storage.lend(concrete), dtype, copy=copy)
+            return self.storage.lend(concrete)
         raise refuse(
             "a traced array is handed to code that needs its contents, which cannot be compiled.",
             "Make that call outside the function, and pass its result in.",
         )
 
-    def __copy__(self) -> Any:
-        return fusejit.surface.shaping.copy(self, "K") if self.is_mutable else self
+    def __copy__(self) -> object:
+        return self._special(copy.copy) if self.is_mutable else self
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> object:
         return self.__copy__()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        self.storage.check_current()
-        raise refuse("a traced array cannot be pickled.")
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        return copy.copy, (self._trace.surface.attempt(self._trace, _refuse_pickling, copy.copy, [self]),)
+
+    def _shown(self) -> object:
+        trace = self._trace
+        if not trace.is_eager and self.kind is Kind.ARRAY:
+            trace.recording.guard(_print_options)
+        return self.forced("is turned into text, which has no gradient")
 
     def __repr__(self) -> str:
-        return f"{TEXT_MARK}{self.dtype}{list(self.shape)}>"
+        if self._trace is current.get() or self._trace.is_eager:
+            return repr(self._shown())
+        return f"<traced {self.dtype}{list(self.shape)}>"
 
     def __str__(self) -> str:
-        return format(self)
+        return str(self._shown())
 
     def __format__(self, spec: str) -> str:
+        if not self._trace.texts.is_field(sys._getframe(1)):
+            return format(self._shown(), spec)
         format(self.example() if spec else "", spec)
-        trace = self.storage.trace
-        is_known = trace is current.get() and (
-            self.concrete is not None or (trace.can_force and not self.shape)
-        )
-        return format(self.forced(keep_gradient=False), spec) if spec or is_known else repr(self)
+        return self._trace.texts.field(self, spec)
+
+
+def _refuse_pickling() -> object:
+    raise refuse("a traced array cannot be pickled.")
+
+
+def _print_options() -> str:
+    return repr(np.get_printoptions())
 
 
 def wrap(value: Value, kind: Kind | None = None, order: Sequence[int] | None = None) -> Tracer:
@@ -345,13 +389,13 @@ def wrap(value: Value, kind: Kind | None = None, order: Sequence[int] | None = N
     if order is not None:
         value = ops.transpose(value, order)
     kind = kind or (Kind.ARRAY if value.shape else Kind.SCALAR)
-    return Tracer.over(Storage(trace, value), tuple(order or ()), kind)
+    return Tracer.over(trace.memory.new(value), tuple(order or ()), kind)
 
 
 def wrap_concrete(array: Array) -> Tracer:
     """Take over a NumPy array that nothing else refers to."""
     order = copy_order(array.shape, array.strides)
-    storage = Storage(active_trace(), None, array.transpose(order))
+    storage = active_trace().memory.new(None, array.transpose(order))
     tracer = Tracer.over(storage, order, Kind.ARRAY, array.strides)
     tracer.frozen = not array.flags.writeable
     return tracer

@@ -18,11 +18,11 @@ from fusejit.tracing.conversion import is_python_number, result_type, value_of
 from fusejit.tracing.guests import Guest
 from fusejit.tracing.layout import Order, copy_order
 from fusejit.tracing.operand import Operand
-from fusejit.tracing.scopes import Region
-from fusejit.tracing.storage import Storage
+from fusejit.tracing.scopes import Stretch
 from fusejit.tracing.trace import Trace, active_trace, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 from fusejit.transforms.dispatch import Compiled
+from fusejit.transforms.nans import trap_nans
 from fusejit.tree import Structure, flatten
 
 T = TypeVar("T")
@@ -117,7 +117,7 @@ class GradientLayout(NamedTuple):
 class DifferentiatedLeaf:
     """One leaf that a gradient is taken with respect to, and its stand-in inside the function."""
 
-    def __init__(self, leaf: object, name: str, region: Region) -> None:
+    def __init__(self, leaf: object, name: str, region: Stretch) -> None:
         outer = value_of(leaf)
         self.leaf = leaf
         self.name = name
@@ -128,7 +128,7 @@ class DifferentiatedLeaf:
         self.outer = ops.transpose(outer, self.order)
         self.parameter = region.parameter(self.outer)
         kind = Kind.ARRAY if is_array else Kind.PYTHON if is_python_number(leaf) else Kind.SCALAR
-        storage = Storage(active_trace(), self.parameter)
+        storage = active_trace().memory.new(self.parameter)
         self.inner = Tracer.over(storage, self.order, kind, strides)
         self.outer_version = leaf.storage.version if isinstance(leaf, Tracer) else 0
         self.layout = GradientLayout(Kind.ARRAY if is_array else Kind.SCALAR, self.order)
@@ -145,7 +145,7 @@ class DifferentiatedLeaf:
         if is_written:
             leaf.write(self.inner.value)
             sharers = sum(isinstance(other, Tracer) and other.storage is storage for other in all_leaves)
-            is_aliased |= sharers > 1 or not (storage.input is None or trace.inputs.is_alone(storage.input))
+            is_aliased |= sharers > 1 or not (storage.input is None or trace.memory.is_alone(storage))
         if is_aliased:
             raise refuse(
                 f"{self.name} is differentiated, and is written to while another array shares its memory.",
@@ -180,7 +180,7 @@ class Linearisation:
         graph, captures = self.region.enclose([target.parameter for target in self.targets], outputs)
         wanted = [True] * len(self.targets) + [False] * len(captures)
         graph = with_curvatures(graph)
-        if active_trace().order:
+        if active_trace().scopes.order:
             graph = for_second_order(graph, wanted)
         return graph, [*(target.outer for target in self.targets), *captures], wanted
 
@@ -286,9 +286,13 @@ class Gradient(Derivative):
         (value,), found = differentiate(graph, arguments, [Cotangent(ops.full_like(value, 1))], wanted)
         found = found[: len(traced.targets)]
         traced.report_unreached([gradient is not None for gradient in found])
-        leaves = (
-            target.layout.wrap(ops.full_like(target.outer, 0) if gradient is None else ops.dense(gradient))
+        dense = [
+            ops.full_like(target.outer, 0) if gradient is None else ops.dense(gradient)
             for target, gradient in zip(traced.targets, found, strict=True)
+        ]
+        trap_nans(active_trace(), dense)
+        leaves = (
+            target.layout.wrap(gradient) for target, gradient in zip(traced.targets, dense, strict=True)
         )
         gradients = self.chosen(traced.by_argument(leaves), positions)
         if not self.with_value:

@@ -4,42 +4,37 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import sys
-import traceback
 import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from fusejit import config
-from fusejit.capture.calls import Arguments, trace_call, tracing
+from fusejit.capture.calls import Arguments, TracedCall
+from fusejit.capture.recursion import own_frames_free
 from fusejit.compiler.program import BACKENDS
 from fusejit.counters import count
 from fusejit.errors import FallbackWarning, TraceError
 from fusejit.ir import Source
 from fusejit.lru import RecentlyUsed
-from fusejit.plans.codegen import MISS, generate_flattening
-from fusejit.plans.plan import MAX_PATHS, Plan
+from fusejit.plans.codegen import MISS, Generated, generate_flattening
+from fusejit.plans.interrupts import is_interrupt
+from fusejit.plans.journal import Diverged, Journal
+from fusejit.plans.plan import Plan
 from fusejit.plans.signature import describe, is_foreign_array
-from fusejit.tracing.inputs import MisplacedArray
+from fusejit.plans.steps import Deliver
 from fusejit.tracing.libraries import claim_on
+from fusejit.tracing.locations import describe_problem, is_library_file
+from fusejit.tracing.memory import MisplacedArray
+from fusejit.tracing.operand import Operand
+from fusejit.tracing.reals import compiled_again, real_tree
 from fusejit.tracing.results import Ending
-from fusejit.tracing.scalars import Number
-from fusejit.tracing.trace import Trace, current, describe_problem, escaped, is_library_file
-from fusejit.tracing.tracer import Tracer
+from fusejit.tracing.trace import Function, Trace, current, escaped
+from fusejit.transforms.failures import Failure, adapt, failure_of
+from fusejit.transforms.history import History, within_budget
 
 MAX_SIGNATURES = 128
-PLANS_PER_SIGNATURE = 4  # for as many states of the globals and attributes that the function reads
-FORGIVEN_DISAGREEMENTS = 1  # between two traces: a first call may fill a cache that later ones find
-
-_COMPILER_FOLDERS = tuple(
-    os.path.join(os.path.dirname(config.__file__), folder, "")
-    for folder in ("passes", "fusion", "lanes", "lowering", "backends", "compiler")
-)
 
 _current_trace = current.get
 
@@ -47,34 +42,12 @@ _current_trace = current.get
 class Reroute(TraceError):
     """The trace met outside data of another library. Such calls go to `claim`."""
 
-    def __init__(self, cause: str, claim: Callable[..., Any]) -> None:
+    def __init__(self, cause: str, claim: Function) -> None:
         super().__init__(cause)
         self.claim = claim
 
 
-@dataclass
-class History:
-    """What the calls with one signature have shown."""
-
-    plans: list[Plan] = field(default_factory=list)
-    fallback: str | None = None
-    is_redefined: Callable[[], bool] | None = None  # whether the code that fell back has been replaced
-    retrace_reason: str | None = None
-    disagreements: int = 0
-    raises_early: bool = False
-    claim: Callable[..., Any] | None = None
-    flatten: Callable[[Any], Any] | None = None
-
-    def current_plan(self) -> Plan | None:
-        return next((plan for plan in self.plans if plan.root.holds()), None)
-
-    def still_falls_back(self) -> bool:
-        if self.is_redefined is not None and self.is_redefined():
-            self.fallback = self.is_redefined = None
-        return self.fallback is not None
-
-
-def _no_plan(leaves: Sequence[Any]) -> Any:
+def _no_plan(leaves: Sequence[object]) -> Any:
     return MISS
 
 
@@ -83,7 +56,7 @@ class Compiled:
 
     # Slots keep these apart from __dict__, which holds the function's own attributes.
     __slots__ = (
-        *("__dict__", "__weakref__", "_histories", "_latest", "_latest_nested", "_warned"),
+        *("__dict__", "__weakref__", "_constant_bytes", "_histories", "_latest", "_latest_nested", "_warned"),
         *("backend", "fastmath", "function", "strict", "variants"),
     )
 
@@ -102,16 +75,20 @@ class Compiled:
         self.fastmath = fastmath
         self._histories: RecentlyUsed[History] = RecentlyUsed(MAX_SIGNATURES)
         # The plans that the last warm calls took: without keywords or containers, and with them.
-        self._latest: Callable[[Sequence[Any]], Any] = _no_plan
-        self._latest_nested: tuple[Callable[[Any], Any], Callable[[Any], Any]] = (_no_plan, _no_plan)
+        self._latest: Generated = _no_plan
+        self._latest_nested: tuple[Callable[[Sequence[object]], Sequence[object]], Generated] = (
+            _no_plan,
+            _no_plan,
+        )
+        self._constant_bytes: list[tuple[History, int]] = []
         self._warned: set[Hashable] = set()
         self.variants: RecentlyUsed[Compiled] = RecentlyUsed(MAX_SIGNATURES)  # for other libraries' arrays
 
-    def transform(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def transform(self, function: Function) -> Function:
         """What a call means inside a trace, given the stand-in for `self.function`."""
         return function
 
-    def conclude(self, trace: Trace, result: Any, deliver: Callable[[Any], Any] | None) -> Ending:
+    def conclude(self, trace: Trace, result: object, deliver: Deliver | None) -> Ending:
         """How a traced call ends."""
         return Ending(trace, result, deliver)
 
@@ -119,20 +96,25 @@ class Compiled:
         """The constructor's arguments after the function."""
         return self.backend, self.strict, self.fastmath
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and _current_trace() is None:
-            result = self._latest(args)
-            if result is not MISS:
-                return result
-        return self._dispatch(args, kwargs)
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        try:
+            if not kwargs and _current_trace() is None:
+                result = self._latest(args)
+                if result is not MISS:
+                    return result
+            return self._dispatch(args, kwargs)
+        except Diverged as diverged:
+            journal = diverged.journal
+        arguments = Arguments(args, kwargs)
+        return self._trace(arguments, self.history(arguments), journal)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<compiled {self.label}>"
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         # A decorated function is found under its own name, and the function inside it is not.
         name, module = self.__dict__.get("__qualname__", ""), sys.modules.get(self.__module__)
         found: object = functools.reduce(
@@ -155,26 +137,38 @@ class Compiled:
         key = (arguments.structure, config.disabled(), *map(describe, arguments.leaves))
         return self._histories.get(key, History)
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         if (trace := current.get()) is not None:
-            return self.transform(trace.substitute(self.function))(*args, **kwargs)
+            function = self.transform(trace.substitute(self.function))
+            if not self.has_plain_form:
+                function = compiled_again(trace, function)
+            with own_frames_free():
+                return function(*args, **kwargs)
         flatten, run = self._latest_nested
         if (result := run(flatten((args, kwargs)))) is not MISS:
             return result
         if self.has_plain_form and config.disabled():
-            return self.function(*args, **kwargs)
+            return self._run_plain(args, kwargs)
         try:
             arguments = Arguments(args, kwargs)
         except RecursionError:
             return self._refuse_cycle(args, kwargs)
         for leaf in arguments.leaves:
-            if isinstance(leaf, Tracer | Number):
-                raise escaped(leaf.storage.trace if isinstance(leaf, Tracer) else leaf.trace)
+            if isinstance(leaf, Operand):
+                if not leaf._trace.is_eager:
+                    raise escaped(leaf._trace)
+                return self._dispatch(*real_tree((args, kwargs)))
         if claim := claim_on(filter(is_foreign_array, arguments.leaves)):
             return claim(self, args, kwargs)
         history = self.history(arguments)
+        # These have just missed, and may have made host calls on the way.
+        tried = self._latest if arguments.structure is None else run if flatten is history.flatten else None
         for plan in history.plans:
-            if plan.is_confirmed and (result := plan.run(arguments.inputs)) is not MISS:
+            if (
+                plan.is_confirmed
+                and plan.run is not tried
+                and (result := plan.run(arguments.inputs)) is not MISS
+            ):
                 if arguments.structure is None:
                     self._latest = plan.run
                 else:
@@ -183,107 +177,113 @@ class Compiled:
                 return result
         if history.claim is not None:
             return history.claim(self, args, kwargs)
-        if history.still_falls_back():
+        if history.still_falls_back(arguments.inputs):
             count("fallback", f"{self.label}: {history.fallback}")
-            return self.function(*args, **kwargs)
-        return self._trace(arguments, history)
+            return self._run_plain(args, kwargs)
+        return self._trace(arguments, history, Journal())
 
-    def _trace(self, arguments: Arguments, history: History) -> Any:
-        count("trace", f"{self.label}: {_why_trace(history)}")
-        trace = Trace("numpy" if config.disabled() else self.backend, self.fastmath)
-        trace.raises_early = history.raises_early
-        plan = history.current_plan()
+    def _run_plain(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        with own_frames_free():
+            return self.function(*args, **kwargs)
+
+    def _trace(self, arguments: Arguments, history: History, journal: Journal) -> object:
+        plan = history.current_plan(arguments.inputs)
+        count("trace", f"{self.label}: {history.why_trace(plan)}")
+        call = TracedCall(
+            "numpy" if config.disabled() else self.backend, self.fastmath, journal, self.definition
+        )
+        trace = call.trace
+        trace.early_errors, trace.may_go_eager = history.early_errors, self.has_plain_form and not self.strict
         try:
-            with tracing(trace):
-                ending = trace_call(
-                    trace, self.function, self.transform, arguments, self.definition, self.conclude
-                )
-                result = ending.run()
+            with call.current():
+                answer = call.deliver(call.call(self.function, self.transform, arguments), self.conclude)
         except Exception as error:
-            if isinstance(trace.failure, Reroute):
-                history.claim = trace.failure.claim
-                return history.claim(self, arguments.args, arguments.kwargs)
-            is_final = isinstance(error, MemoryError | MisplacedArray) or trace.recording.is_committed
-            if not is_final and trace.retrace_reason is None and _adapt(error, trace, history):
-                return self._trace(arguments, history)
-            if is_final or not self.has_plain_form:
+            is_final = isinstance(error, MemoryError | MisplacedArray) or is_interrupt(error)
+            if is_final or trace.recording.has_written:
                 raise
-            problem = error
+            failure = self._on_failure(error, call, history)
         else:
-            self._remember(trace, plan, history, len(arguments.inputs))
-            result = result if ending.deliver is None else ending.deliver(result)
+            self._remember(call, plan, history, arguments)
+            result = answer()
             for message in trace.unreached:
                 self._warn_once(message, UserWarning, message)
             return result
-        return self._recover(problem, trace, arguments, history)
+        finally:
+            call.close()
+        journal.position = 0
+        if history.claim is not None and not journal.outcomes:
+            return history.claim(self, arguments.args, arguments.kwargs)
+        if failure is None:
+            return self._trace(arguments, history, journal)
+        return self.recover(failure, arguments, history, journal)
 
-    def _remember(self, trace: Trace, plan: Plan | None, history: History, input_count: int) -> None:
-        if history.disagreements > FORGIVEN_DISAGREEMENTS:
-            return
-        history.retrace_reason = trace.retrace_reason
-        if trace.retrace_reason is not None:
-            return
-        steps, holds = trace.recording.steps, trace.environment.guards()
-        self._latest, self._latest_nested = _no_plan, (_no_plan, _no_plan)
-        if plan is None:
-            if history.plans and not history.plans[0].is_confirmed:
-                history.retrace_reason = "something that it reads from outside changes between calls"
-            # Counted apart, so that states which alternate get confirmed and passing ones evict no good plan.
-            waiting = [each for each in history.plans if not each.is_confirmed]
-            confirmed = [each for each in history.plans if each.is_confirmed]
-            kept = PLANS_PER_SIGNATURE - 1
-            history.plans = [Plan(steps, holds, input_count), *waiting[:kept], *confirmed[:kept]]
-        elif not plan.absorb(steps, holds):
-            history.plans = []
-            history.disagreements += 1
-            history.retrace_reason = "two calls with the same inputs traced differently"
-        elif plan.is_crowded:
-            history.retrace_reason = f"Python's branches and sizes took over {MAX_PATHS} different paths"
+    def _on_failure(self, error: Exception, call: TracedCall, history: History) -> Failure | None:
+        """None if the call is to be made again. Raises if it cannot be."""
+        trace = call.trace
+        if isinstance(trace.failure, Reroute):
+            history.claim = trace.failure.claim
+        elif not trace.is_committed and adapt(error, call, history, self.has_plain_form):
+            return None
+        failure = failure_of(error, call)
+        history.definitions = call.environment.conditions.check_of_definitions()
+        if trace.is_committed and failure.is_refusal and trace.may_go_eager:
+            history.fallback = failure.cause
+        is_fatal = not self.has_plain_form or (self.strict and failure.is_refusal)
+        if trace.is_committed or (is_fatal and history.claim is None):
+            if trace.failure is None or trace.failure is error:
+                raise
+            raise trace.failure from error
+        return failure
 
-    def _recover(self, error: Exception, trace: Trace, arguments: Arguments, history: History) -> Any:
+    def _remember(self, call: TracedCall, plan: Plan | None, history: History, arguments: Arguments) -> None:
+        trace = call.trace
+        if trace.eager_cause is not None:
+            history.definitions = call.environment.conditions.check_of_definitions()
+            self.fall_back(trace.eager_cause, history)
+        elif history.keeps_plans and trace.retrace_reason is not None:
+            history.retrace_reason = trace.retrace_reason
+        elif history.keeps_plans:
+            self._latest, self._latest_nested = _no_plan, (_no_plan, _no_plan)
+            history.add(plan, trace.recording.steps, call.environment.guards(), arguments.inputs)
+            self._constant_bytes = within_budget(self._constant_bytes, history)
+
+    def recover(self, failure: Failure, arguments: Arguments, history: History, journal: Journal) -> object:
         """The trace raised. The plain function gives NumPy's own error, or else the answer."""
-        history.is_redefined = trace.environment.redefinition_check()
-        refusal = trace.failure or (error if isinstance(error, TraceError) else None)
-        if refusal is not None:
+        history = History() if failure.is_passing else history
+        if failure.is_refusal and failure.cause is not None:
+            self.fall_back(failure.cause, history)
+        result = self.run_after(journal, arguments)
+        if not failure.is_refusal and failure.cause is not None:
             if self.strict:
-                raise refusal
-            self._fall_back(str(refusal), History() if refusal is trace.failed_check else history)
-            return self.function(*arguments.args, **arguments.kwargs)
-        result = self.function(*arguments.args, **arguments.kwargs)
-        message = self.describe_failure(error)
-        if self.strict:
-            raise TraceError(message) from error
-        # A failed check that the function catches says nothing about the next call.
-        self._fall_back(message, History() if error is trace.failed_check else history)
+                raise TraceError(failure.cause)
+            self.fall_back(failure.cause, history)
         return result
 
-    def describe_failure(self, error: Exception) -> str:
-        """The message for an error that the traced call raised and the plain function does not."""
-        lines = [Source(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
-        origin = next((line for line in reversed(lines) if not is_library_file(line.file)), self.definition)
-        raised = f"{type(error).__name__}: {error}"
-        inside = [line for line in lines if line.file.startswith(_COMPILER_FOLDERS)]
-        if not inside:
-            return describe_problem(origin, f"tracing raised {raised}")
-        return describe_problem(
-            origin,
-            f"internal error in fusejit, at {inside[-1]}: {raised}",
-            "This is a fault in fusejit, not in the function. Please report it.",
-        )
+    def run_after(self, journal: Journal, arguments: Arguments) -> object:
+        """The plain function, without the effects that this call has made already."""
+        if not journal.outcomes:
+            return self._run_plain(arguments.args, arguments.kwargs)
+        call = TracedCall(self.backend, self.fastmath, journal, self.definition)
+        call.environment.commit("it runs as plain NumPy")
+        call.trace.is_eager = call.trace.may_go_eager = True
+        try:
+            with call.current():
+                return call.deliver(call.call(self.function, self.transform, arguments), Ending)()
+        finally:
+            call.close()
 
-    def _refuse_cycle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _refuse_cycle(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         message = describe_problem(self.definition, "a list, dict or dataclass argument contains itself.")
         if self.strict:
             raise TraceError(message) from None
-        self._fall_back(message, History())
+        self.fall_back(message, History())
         return self.function(*args, **kwargs)
 
-    def _fall_back(self, cause: str, history: History) -> None:
+    def fall_back(self, cause: str, history: History) -> None:
         count("fallback", f"{self.label}: {cause}")
-        note = (
-            f"{self.label} runs as plain NumPy. In this call only, side effects such as print happen twice."
+        self._warn_once(
+            cause.partition(": ")[0], FallbackWarning, f"{cause}\n{self.label} runs as plain NumPy."
         )
-        self._warn_once(cause.partition(": ")[0], FallbackWarning, f"{cause}\n{note}")
         history.fallback = cause
 
     def _warn_once(self, key: Hashable, category: type[Warning], message: str) -> None:
@@ -295,27 +295,6 @@ class Compiled:
 def check_backend(backend: str | None) -> None:
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
-
-
-def _adapt(error: Exception, trace: Trace, history: History) -> bool:
-    """Give up an economy that may have caused `error`. False if another trace would fare no better."""
-    environment = trace.environment
-    is_catchable = isinstance(trace.failed_check, np.linalg.LinAlgError) and environment.catches_errors
-    if is_catchable and not history.raises_early:
-        history.raises_early, history.plans = True, []
-        return True
-    # What compiled with an outside number as a constant must not fail once that number varies.
-    return isinstance(error, TraceError | TypeError) and bool(environment.freeze_numbers())
-
-
-def _why_trace(history: History) -> str:
-    if history.retrace_reason is not None:
-        return history.retrace_reason
-    if not history.plans:
-        return "new types or shapes of arguments"
-    if (plan := history.current_plan()) is None:
-        return "something that it reads from outside has changed"
-    return "a new path" if plan.is_confirmed else "checking that the second call agrees"
 
 
 def _caller_level() -> int:

@@ -6,11 +6,11 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusejit.capture.calls import Arguments, trace_call, tracing
+from fusejit.capture.calls import Arguments, TracedCall
 from fusejit.compiler.program import Options
 from fusejit.errors import TraceError
+from fusejit.plans.journal import Journal
 from fusejit.plans.steps import Run, Segment, Step
-from fusejit.tracing.trace import Trace
 from fusejit.transforms.dispatch import Compiled, check_backend
 from fusejit.transforms.pullbacks import Pullback
 
@@ -29,7 +29,7 @@ class Inspection:
 
 
 def inspect_call(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str | None = None
+    function: Any, args: tuple[object, ...], kwargs: dict[str, object], backend: str | None = None
 ) -> Inspection:
     """`function` is plain, jitted, a gradient or a pullback."""
     check_backend(backend)
@@ -43,13 +43,14 @@ def inspect_call(
     arguments, backend = Arguments(args, kwargs), backend or compiled.backend
 
     # Values that Python forces are computed wherever the arrays are.
-    trace = Trace("numpy" if backend == "numpy" else None, compiled.fastmath)
-    trace.is_rehearsal = True
+    call = TracedCall(
+        "numpy" if backend == "numpy" else None, compiled.fastmath, Journal(), compiled.definition
+    )
+    trace = call.trace
+    trace.is_rehearsal = call.environment.generators.is_kept = True
     try:
-        with tracing(trace):
-            trace_call(
-                trace, compiled.function, compiled.transform, arguments, compiled.definition
-            ).rehearse()
+        with call.current():
+            call.ending(call.call(compiled.function, compiled.transform, arguments)).rehearse()
     except Exception as error:
         refusal = trace.failure or (error if isinstance(error, TraceError) else None)
         # Any other error is the function's own, unless a call has shown that the plain function runs.
@@ -57,8 +58,9 @@ def inspect_call(
         if cause is None or not compiled.has_plain_form:
             raise
         return Inspection(compiled.label, backend or "cpu", fallback=cause)
-    trace.environment.rollback()
-
+    finally:
+        call.environment.generators.rewind()
+        call.close()
     backend = backend or trace.options.backend
     # The emulator's programs hold the kernels that a GPU would run, and ask for no device.
     planned = "cuda-emulator" if backend == "cuda" and not trace.on_device else backend

@@ -38,11 +38,11 @@ Matrices: TypeAlias = Callable[[Graph, Sequence[Value], Sequence[DifferentiatedL
 def transposing_rules() -> Iterator[None]:
     """Forward mode differentiates a custom rule in its cotangent, so rules are traced one order deeper."""
     trace = active_trace()
-    trace.order += 1
+    trace.scopes.order += 1
     try:
         yield
     finally:
-        trace.order -= 1
+        trace.scopes.order -= 1
 
 
 def wrap_as_stored(value: Value) -> Tracer:

@@ -16,7 +16,7 @@ from fusejit.passes import small
 from fusejit.passes.batch import FEWEST_LANES, Batch, Batched, move_axis
 from fusejit.passes.simplify import simplify
 from fusejit.tracing.conversion import shape_of, value_of
-from fusejit.tracing.scopes import Region
+from fusejit.tracing.scopes import Stretch
 from fusejit.tracing.trace import active_trace, current_trace, refuse
 from fusejit.tracing.tracer import Tracer, wrap
 from fusejit.transforms.differentiation import Floats, Function, argument_name, is_numeric, named_like
@@ -95,7 +95,7 @@ class Examples(NamedTuple):
 class BatchTrace:
     """The function traced on placeholders for one example."""
 
-    def __init__(self, function: Function, examples: Examples, region: Region) -> None:
+    def __init__(self, function: Function, examples: Examples, region: Stretch) -> None:
         self.function, self.examples, self.region = function, examples, region
         self.stacks = [move_axis(value_of(examples.leaves[k]), axis, 0) for k, axis in examples.axes.items()]
         self.parameters = [Value(x.shape[1:], x.dtype) for x in self.stacks]
@@ -124,7 +124,7 @@ class BatchTrace:
     def are_taken(self, conditions: list[Value]) -> list[bool]:
         trace, batch = active_trace(), Batch(self.examples.size)
         flags = [ops.reduce(np.maximum, batch.spread(y), keepdims=True) for y in self.batched(conditions)]
-        if any(region.decide for region in trace.regions if region is not self.region):
+        if any(region.decide for region in trace.scopes.open if region is not self.region):
             return [bool(trace.force(flag)) for flag in flags]
         return [bool(flag) for flag in trace.force(ops.concatenate(flags, 0))]
 
@@ -195,8 +195,7 @@ class Mapped(Compiled):
                 leaves[k] = wrap(y.value)
         for k, y in zip(written, results, strict=False):
             _write_back(examples, list(examples.axes)[k], batch.spread(y))
-        for check, y in zip(region.checks, results, strict=True):
-            trace.require(batch.spread(y), check.make_error)
+        trace.pass_on([region], [batch.spread(y) for y in results], ())
         return structure.unflatten(leaves)
 
     def _one_by_one(self, function: Function, args: Sequence[object], kwargs: dict[str, object]) -> object:
@@ -232,7 +231,7 @@ def _write_back(examples: Examples, k: int, stack: Value) -> None:
     leaf.write(move_axis(stack, 0, examples.axes[k]))
     source = leaf.storage.input
     sharers = sum(isinstance(other, Tracer) and other.storage is leaf.storage for other in examples.leaves)
-    if sharers > 1 or not (source is None or trace.inputs.is_alone(source)):
+    if sharers > 1 or not (source is None or trace.memory.is_alone(leaf.storage)):
         raise refuse(
             f"{examples.names[k]} is mapped over, and is written to while another array shares its memory.",
             "Pass a copy.",

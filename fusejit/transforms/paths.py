@@ -24,8 +24,9 @@ from fusejit.ir.graph import nodes_behind
 from fusejit.passes.batch import is_harmless
 from fusejit.regions.region import values_read
 from fusejit.tracing.conversion import is_python_number, result_type, shape_of, value_of
-from fusejit.tracing.scopes import Check, Parameter, Region
-from fusejit.tracing.trace import Trace, active_trace, describe_problem, user_line
+from fusejit.tracing.locations import describe_problem, user_line
+from fusejit.tracing.scopes import Check, Renamed, Stretch
+from fusejit.tracing.trace import Trace, active_trace
 from fusejit.tracing.tracer import Tracer, wrap
 from fusejit.transforms.differentiation import Floats, Function, named_like
 
@@ -60,7 +61,7 @@ class Paths:
     """All the ways through `run` that branch on `sources`, which were made inside `region`."""
 
     def __init__(
-        self, trace: Trace, region: Region, sources: Sequence[Value], run: Callable[[], Floats]
+        self, trace: Trace, region: Stretch, sources: Sequence[Value], run: Callable[[], Floats]
     ) -> None:
         self.trace, self.region, self.run = trace, region, run
         self.varies = dict.fromkeys(sources, True)
@@ -120,7 +121,7 @@ class Paths:
             except Abandoned:
                 self.stopped.append(self.way)
             except Exception as error:
-                if not self.way.choices or error in (trace.failed_check, trace.run_error):
+                if not self.way.choices or error in (trace.evaluator.failed_check, trace.evaluator.run_error):
                     raise
                 self.stopped.append(self.way._replace(error=error))
                 trace.failure = failure
@@ -130,7 +131,9 @@ class Paths:
         # Every example goes every way, and must come to no harm on those that it does not take.
         results = [value for outcome in outcomes for value in map(value_of, outcome.floats)]
         nodes = nodes_behind([taken, *results], lambda value: value.serial < parted)
-        if not all(isinstance(node.op, Parameter) or is_harmless(node) for node in nodes):
+        if self.region.has_effects or not all(
+            isinstance(node.op, Renamed) or is_harmless(node) for node in nodes
+        ):
             raise Divergent("a branch of the function holds a loop that may not end, or an effect.")
         self.finished += [Finished(taken, outcome) for outcome in outcomes]
         self.checks += [check._replace(ok=check.ok | ~taken) for check in self.region.checks[first_check:]]
@@ -141,7 +144,7 @@ class Paths:
         return self.varies.get(value, False)
 
     def _decide(self, value: Value) -> NDArray[np.bool_] | None:
-        inner = self.trace.regions[self.trace.regions.index(self.region) + 1 :]
+        inner = self.trace.scopes.open[self.trace.scopes.open.index(self.region) + 1 :]
         if not self._depends(value) or any(r.conditional and r.decide is None for r in inner):
             return None
         if value.size != 1 or value.dtype != bool:
@@ -186,7 +189,7 @@ def through_all_branches(function: Function, positions: Sequence[int]) -> Functi
 
     def evaluate(*args: object, **kwargs: object) -> object:
         trace, given = active_trace(), Floats.of([args[k] for k in positions])
-        sources, outer = [value_of(leaf) for leaf in given.floats], trace.regions[-1]
+        sources, outer = [value_of(leaf) for leaf in given.floats], trace.scopes.open[-1]
 
         def run() -> Floats:
             copies = given.rebuilt(map(_copy, given.floats, sources))
@@ -194,7 +197,11 @@ def through_all_branches(function: Function, positions: Sequence[int]) -> Functi
             arguments = dict(enumerate(args)) | dict(zip(positions, copies, strict=True))
             return Floats.of_result(function(*arguments.values(), **kwargs))
 
+        effects = trace.recording.journal.position
+
         def stop_at_a_branch(value: Value) -> None:
+            if trace.is_committed or trace.recording.journal.position != effects:  # it cannot start again
+                return
             if value.dtype == bool and value.size == 1 and not set(sources).isdisjoint(values_read([value])):
                 raise Abandoned
 
@@ -208,8 +215,7 @@ def through_all_branches(function: Function, positions: Sequence[int]) -> Functi
             with trace.region("a function with a sparse derivative", conditional=True) as region:
                 ways = Paths(trace, region, sources, run).explore(_give_up)
             values = merged(ways)
-            for check in region.checks:
-                trace.require(*check)
+            trace.pass_on([region], [check.ok for check in region.checks], ())
             return ways[0].outcome.rebuilt(map(wrap, values))
         return function(*args, **kwargs)
 

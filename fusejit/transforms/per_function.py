@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusejit.lru import RecentlyUsed
+from fusejit.tracing.reals import compiled_again
 from fusejit.tracing.trace import current_trace
 from fusejit.transforms.differentiation import Function
 from fusejit.transforms.dispatch import Compiled
@@ -54,7 +55,7 @@ class PerFunction:
             raise TypeError(f"expected a function, not {type(function).__name__}")
         name = getattr(function, "__qualname__", type(function).__name__)
         if (trace := current_trace()) is not None:
-            return self.make(backend, name).evaluate(trace.substitute(function), *args)
+            return compiled_again(trace, self.make(backend, name).evaluate)(trace.substitute(function), *args)
         # A bound method is a new object at every look-up.
         owners = (function.__func__, function.__self__) if type(function) is types.MethodType else (function,)
         key = (*map(id, owners), backend)

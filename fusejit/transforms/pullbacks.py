@@ -10,9 +10,11 @@ from fusejit.compiler.differentiate import forward_and_backward
 from fusejit.ir import Graph, Shape, inline
 from fusejit.passes.simplify import simplify
 from fusejit.tracing.conversion import result_type, shape_of, value_of
+from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 from fusejit.transforms.differentiation import Floats, Function, GradientLayout, Linearisation
 from fusejit.transforms.dispatch import Compiled
+from fusejit.transforms.nans import trap_nans
 from fusejit.transforms.per_function import Applying
 from fusejit.tree import Structure, aligned, flatten
 
@@ -61,7 +63,9 @@ class BackwardPass(Compiled):
         if any(result_type(leaf).kind == "c" and like.dtype.kind != "c" for leaf, like in pairs):
             raise TypeError("the cotangent of a real output must be real, not complex")
         values = [value_of(leaf, like.dtype) for leaf, like in pairs]
-        gradients = zip(filter(None, self.layouts), inline(self.graph, values), strict=True)
+        results = inline(self.graph, values)
+        trap_nans(active_trace(), results)
+        gradients = zip(filter(None, self.layouts), results, strict=True)
         return [layout.wrap(gradient) for layout, gradient in gradients]
 
 

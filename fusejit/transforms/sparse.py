@@ -166,8 +166,8 @@ def _in_row_major_order(
 def _with_known_indices(graph: Graph, arguments: Sequence[Value], wanted: int) -> Graph:
     """Index arrays that are data, such as the edges of a mesh, become constants under a guard."""
     trace = active_trace()
-    indices = deciding_indices(graph, wanted) if trace.can_force else []
+    indices = deciding_indices(graph, wanted) if trace.scopes.can_force else []
     computed = inline(Graph(graph.inputs, indices), arguments)
-    tables = [ops.table(trace.force(value, keep_gradient=False, is_lasting=True)) for value in computed]
+    tables = [ops.table(trace.force(value, fate=None, is_lasting=True)) for value in computed]
     inputs = [x for x in graph.inputs if x not in indices]
     return Graph(graph.inputs, inline(Graph([*inputs, *indices], graph.outputs), [*inputs, *tables]))

@@ -18,7 +18,7 @@ from fusejit.ir import Value
 from fusejit.ops.cumulative import cumulative
 from fusejit.ops.sorting import indices_along
 from fusejit.ops.sources import INDEX
-from fusejit.surface import registry
+from fusejit.surface import registry, subscripts
 from fusejit.surface.functions.support import new_array, require, some_axes, static
 from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing import conversion
@@ -98,6 +98,7 @@ class Selection(Tracer):
         self.whole, self.mask, self.axis = whole, mask, axis
         self.base = base  # for a view: the selection that it is of, and the key
         self._dtype, self.kind, self.is_settled = whole.dtype, Kind.ARRAY, False
+        self._trace, self.origin, self.is_swapped = whole._trace, None, False
 
     @property
     def ndim(self) -> int:
@@ -109,7 +110,12 @@ class Selection(Tracer):
 
     @property
     def is_lazy(self) -> bool:
-        return not self.is_settled and (self.base is None or self.base[0].is_lazy)
+        is_open = not (self.is_settled or self._trace.is_eager)
+        return is_open and (self.base is None or self.base[0].is_lazy)
+
+    @property
+    def elements(self) -> Value:
+        return self.whole.elements if self.is_lazy else self.value
 
     @property
     def spread_mask(self) -> Tracer:
@@ -117,7 +123,7 @@ class Selection(Tracer):
 
     def _settle(self) -> None:
         if self.base is not None:
-            result = Tracer.__getitem__(*self.base)
+            result = subscripts.get_item(*self.base)
         else:
             whole, index = self.whole, true_positions(self.mask)
             shape = (*whole.shape[: self.axis], index.size, *whole.shape[self.axis + 1 :])

@@ -14,7 +14,7 @@ from fusejit.ir import Graph, Value, apply_many
 from fusejit.regions.region import values_read
 from fusejit.regions.rules import CustomVjp
 from fusejit.tracing.conversion import asarray, value_of
-from fusejit.tracing.scopes import Parameter
+from fusejit.tracing.scopes import Renamed, all_of
 from fusejit.tracing.trace import Trace, current_trace, operation, refuse
 from fusejit.tracing.tracer import Tracer, wrap
 from fusejit.transforms.control.leaves import Typed, problem
@@ -59,16 +59,16 @@ class custom_vjp(Wrapper):
         trace = current_trace()
         if trace is None and any(map(is_on_tape, tree.leaves_of((args, kwargs)))):
             return self._compiled(*args, **kwargs)  # PyTorch would differentiate the code, not the rule
-        if trace is None or not (trace.order or is_in_rule(trace)):
+        if trace is None or not (trace.scopes.order or is_in_rule(trace)):
             return self.function(*args, **kwargs)
-        args = replaced(self._positional(args, kwargs), has_gradient, each(Parameter()))
+        args = replaced(self._positional(args, kwargs), has_gradient, each(Renamed()))
         arguments = [leaf.value for leaf in tree.leaves_of(args) if has_gradient(leaf)]
-        if trace.order and self.fwd is None:
+        if trace.scopes.order and self.fwd is None:
             raise refuse(
                 f"{self.name} has no gradient rule yet.", f"Call {self.name}.defvjp(fwd, bwd) first."
             )
 
-        has_rule = trace.order > 0
+        has_rule = trace.scopes.order > 0
         with lower_order(trace), trace.region(f"{RULE} of {self.name}") as region:
             result, saved = self._forward(args) if has_rule else (self.function(*args), None)
         outputs = Typed.of(result, f"the result of {self.name}")
@@ -113,6 +113,7 @@ class custom_vjp(Wrapper):
         """The rule as a graph, which arguments it reaches, and the forward values that it reads."""
         rule = f"{name_of(self.bwd)}, the backward rule of {self.name},"
         with lower_order(trace), trace.region(f"{RULE} of {self.name}", conditional=True) as region:
+            region.entry = all_of([])
             cotangents = [
                 Value(shape, dtype) if ops.is_differentiable(dtype) else ops.const(0, dtype, shape)
                 for shape, dtype, _ in outputs.types
@@ -121,10 +122,15 @@ class custom_vjp(Wrapper):
             returned = self.bwd(own_copies, outputs.structure.unflatten(map(wrap, cotangents)))
             gradients = list(gradients_of_arguments(rule, returned, args))
         seeds = [value for value in cotangents if value.node is None]
-        for check in region.checks:
-            if not values_read([check.ok]).keys().isdisjoint(seeds):
+        if region.has_effects:  # they are made whenever the gradients are computed
+            done = all_of([check.ok for check in region.checks if check.make_error is None])
+            gradients = [None if g is None else ops.where(done, g, ops.full_like(g, 0)) for g in gradients]
+        for ok, make_error in region.checks:
+            if make_error is None:
+                continue
+            if not values_read([ok]).keys().isdisjoint(seeds):
                 raise refuse(f"{rule} can fail on the values of its cotangent, which cannot be compiled.")
-            trace.require(*check)
+            trace.require(ok, make_error)
         graph, kept = region.enclose(seeds, [gradient for gradient in gradients if gradient is not None])
         reordered = Graph([*graph.inputs[len(seeds) :], *graph.inputs[: len(seeds)]], graph.outputs)
         return reordered, tuple(k for k, gradient in enumerate(gradients) if gradient is not None), kept
@@ -148,18 +154,18 @@ def name_of(function: Any) -> str:
 
 
 def is_in_rule(trace: Trace) -> bool:
-    return any(region.name.startswith(RULE) for region in trace.regions)
+    return any(region.name.startswith(RULE) for region in trace.scopes.open)
 
 
 @contextmanager
 def lower_order(trace: Trace) -> Iterator[None]:
     """A rule is differentiated once less than its function, so one that calls that function ends."""
-    order = trace.order
-    trace.order = max(order - 1, 0)
+    order = trace.scopes.order
+    trace.scopes.order = max(order - 1, 0)
     try:
         yield
     finally:
-        trace.order = order
+        trace.scopes.order = order
 
 
 def gradients_of_arguments(rule: str, returned: Any, args: tuple[Any, ...]) -> Iterator[Value | None]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusejit import tree
 from fusejit.ir import DType, Shape
-from fusejit.tracing.trace import describe_problem, user_line
+from fusejit.tracing.locations import describe_problem, user_line
 from fusejit.tracing.tracer import PYTHON_TYPES, Kind
 
 
@@ -82,17 +82,21 @@ class Typed(NamedTuple):
         return Typed([self.leaves[k] for k in order], structure, [self.types[k] for k in order])
 
 
+def _places(structure: tree.Structure) -> list[object]:
+    return [*range(len(structure.children) - len(structure.keys)), *structure.keys]
+
+
 def leaf_order(given: tree.Structure, wanted: tree.Structure, start: int = 0) -> list[int] | None:
     if given.kind is not wanted.kind or len(given.children) != len(wanted.children):
         return None
     if given.is_leaf:
         return [start]
     places = {}
-    for key, child in zip(given.keys or range(len(given.children)), given.children, strict=True):
+    for key, child in zip(_places(given), given.children, strict=True):
         places[key] = child, start
         start += child.leaf_count
     order = []
-    for key, child in zip(wanted.keys or range(len(wanted.children)), wanted.children, strict=True):
+    for key, child in zip(_places(wanted), wanted.children, strict=True):
         found = leaf_order(places[key][0], child, places[key][1]) if key in places else None
         if found is None:
             return None

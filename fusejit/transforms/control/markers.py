@@ -14,7 +14,7 @@ from fusejit.plans.signature import is_foreign_array
 from fusejit.regions.rules import Barrier, Checkpoint, StopGradient
 from fusejit.tracing.layout import copy_order
 from fusejit.tracing.operand import Operand
-from fusejit.tracing.scopes import Parameter
+from fusejit.tracing.scopes import Renamed
 from fusejit.tracing.trace import current_trace, operation
 from fusejit.tracing.tracer import Tracer, wrap
 
@@ -113,10 +113,10 @@ class checkpoint(Wrapper):
     @operation
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace = current_trace()
-        if trace is None or not trace.order:
+        if trace is None or not trace.scopes.order:
             return self.function(*args, **kwargs)
         # Renaming keeps the function's first ops from merging with whatever made its arguments.
-        args, kwargs = replaced((args, kwargs), is_computed, each(Parameter()))
+        args, kwargs = replaced((args, kwargs), is_computed, each(Renamed()))
         with trace.region("a checkpointed function") as region:
             result = self.function(*args, **kwargs)
 

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusejit import ops, tree
-from fusejit.ir import Graph, Value, apply_many, inline
+from fusejit.ir import Graph, Value, apply_many, enclose, inline, mark
 from fusejit.ir.graph import nodes_behind
 from fusejit.passes.simplify import simplify
+from fusejit.plans.effects import without_effects
 from fusejit.regions.components import L, applied_to_components
 from fusejit.regions.cond import Cond
 from fusejit.regions.scan import Scan, in_chunks
 from fusejit.regions.while_loop import While
 from fusejit.tracing.conversion import value_of
-from fusejit.tracing.scopes import Check, Region
+from fusejit.tracing.scopes import Stretch, all_of
 from fusejit.tracing.trace import Trace
 from fusejit.tracing.tracer import wrap
 from fusejit.transforms.control.leaves import (
@@ -36,7 +37,7 @@ from fusejit.transforms.control.leaves import (
 
 
 @contextmanager
-def conditional(trace: Trace, name: str) -> Iterator[Region]:
+def conditional(trace: Trace, name: str) -> Iterator[Stretch]:
     with trace.region(name, conditional=True) as region, trace.environment.without_effects(name):
         yield region
 
@@ -53,46 +54,49 @@ def nest(like: Typed, given: Sequence[Value]) -> Any:
     return like.structure.unflatten([wrap(v, leaf.kind) for v, leaf in zip(given, like.types, strict=True)])
 
 
-def all_of(flags: Sequence[Value]) -> Value:
-    return functools.reduce(operator.and_, flags) if flags else ops.const(True, bool)
+def passed_on(
+    trace: Trace, regions: Sequence[Stretch], since: int, results: Sequence[Value], verdicts: Sequence[Value]
+) -> Sequence[Value]:
+    """The results of a loop or a branch made after `since`, once its checks and effects are seen to."""
+    if not (trace.scopes.order and any(region.has_effects for region in regions)):
+        trace.pass_on(regions, verdicts, results)
+        return results
+    trace.pass_on(regions, verdicts, ())
+    return inline(*enclose([], results, since), without_effects)  # a gradient runs a loop again
 
 
-class Step(NamedTuple):
-    """A traced body. Each of its checks is one more carry: whether the check has always passed."""
+class TracedBody(NamedTuple):
+    """Each check is one more carry: whether it has always passed. So is the gate of its effects."""
 
-    region: Region
+    region: Stretch
     state: Typed
     old: list[Value]
     new: list[Value]
     rest: Any
 
-    def with_verdicts(self) -> tuple[list[Value], list[Value], list[Value]]:
+    def with_verdicts(self, gate: Callable[[], Value]) -> tuple[list[Value], list[Value], list[Value]]:
         """The carries: before the loop, and before and after a step."""
-        passed = [check.ok.placeholder() for check in self.region.checks]
-        return (
-            [*values(self.state.leaves, self.state.types), *[all_of([]) for _ in passed]],
-            [*self.old, *passed],
-            [
-                *self.new,
-                *[so_far & check.ok for so_far, check in zip(passed, self.region.checks, strict=True)],
-            ],
-        )
+        oks = [check.ok for check in self.region.checks]
+        passed = [ok.placeholder() for ok in oks]
+        initial = [*values(self.state.leaves, self.state.types), *[all_of([]) for _ in passed]]
+        old, new = [*self.old, *passed], [*self.new, *map(operator.and_, passed, oks)]
+        if self.region.has_effects and (entry := self.region.entry) is not None:
+            return [*initial, gate()], [*old, entry], [*new, all_of([entry, *oks])]
+        return initial, old, new
 
-    def finish(self, trace: Trace, carries: Sequence[Value]) -> Any:
-        require_all(trace, self.region.checks, carries[len(self.old) :])
-        return nest(self.state, carries[: len(self.old)])
+    def verdicts(self, carries: Sequence[Value]) -> Sequence[Value]:
+        return carries[len(self.old) :][: len(self.region.checks)]
 
 
-def require_all(trace: Trace, checks: Sequence[Check], verdicts: Sequence[Value]) -> None:
-    for check, verdict in zip(checks, verdicts, strict=True):
-        trace.require(verdict, check.make_error)
+def gate_placeholder() -> Value:
+    return all_of([]).placeholder()
 
 
-def trace_step(trace: Trace, loop: str, state: Typed, body: Callable[[Any], tuple[Any, Any]]) -> Step:
+def trace_step(trace: Trace, loop: str, state: Typed, body: Callable[[Any], tuple[Any, Any]]) -> TracedBody:
     """A Python number in the initial state takes the dtype that the body gives it, as in a plain loop."""
     while True:
         with conditional(trace, f"the body of {loop}") as region:
-            old = placeholders(state.types)
+            old, region.entry = placeholders(state.types), gate_placeholder()
             result, rest = body(nest(state, old))
             following = next_state(loop, state, result)
             new = values(following.leaves, following.types)
@@ -105,7 +109,7 @@ def trace_step(trace: Trace, loop: str, state: Typed, body: Callable[[Any], tupl
             isinstance(node.op, ops.Cast) for node in nodes_behind(outputs, lambda v: v.serial < region.since)
         )
         if not changed or not (casts or any(value.dtype != dtype for value, dtype in changed.items())):
-            return Step(region, state, old, new, rest)
+            return TracedBody(region, state, old, new, rest)
 
 
 def run_loop(
@@ -137,7 +141,8 @@ def scan(
 
     step = trace_step(trace, "scan", state, step_once)
     stacked, structure = tree.flatten(step.rest)
-    initial, old, new = step.with_verdicts()
+    initial, old, new = step.with_verdicts(trace.evaluator.gate)
+    since = mark()
     graph, captures = step.region.enclose([*old, *slices], [*new, *stacked])
     loop = Scan(body=graph, carries=len(old), sequences=len(slices), length=length, reverse=reverse)
     results = run_loop(
@@ -145,7 +150,11 @@ def scan(
         [*initial, *values(sequences.leaves, sequences.types), *captures],
         functools.partial(in_chunks, size=math.isqrt(length)) if checkpoint else Scan.applied,
     )
-    return step.finish(trace, results[: len(old)]), structure.unflatten(map(wrap, results[len(old) :]))
+    count = len(step.old)
+    used = passed_on(
+        trace, [step.region], since, [*results[:count], *results[len(old) :]], step.verdicts(results)
+    )
+    return nest(step.state, used[:count]), structure.unflatten(map(wrap, used[count:]))
 
 
 def while_loop(
@@ -153,18 +162,21 @@ def while_loop(
 ) -> Any:
     step = trace_step(trace, "while_loop", state, lambda old: (body(old), None))
     with conditional(trace, "the condition of while_loop") as region:
-        tested = placeholders(step.state.types)
+        tested, region.entry = placeholders(step.state.types), gate_placeholder()
         result = condition(nest(step.state, tested))
         check_predicate(result, "the condition of while_loop")
         test, read = region.enclose(
-            tested, [value_of(result, np.dtype(bool)), *[c.ok for c in region.checks]]
+            [region.entry, *tested], [value_of(result, np.dtype(bool)), *[c.ok for c in region.checks]]
         )
 
     # After a failed check the values mean nothing, and the loop might never end.
-    earlier = [check.ok for checks in (trace.checks, *[r.checks for r in trace.regions]) for check in checks]
-    initial, old, new = step.with_verdicts()
-    first, *first_verdicts = inline(test, [*initial[: len(tested)], *read])
-    again, *verdicts = inline(test, [*step.new, *read])
+    scopes = [trace.evaluator, *trace.scopes.open]
+    earlier, since = [check.ok for scope in scopes for check in scope.checks], mark()  # type: ignore[attr-defined]
+    step.region.has_effects |= region.has_effects
+    gate = trace.evaluator.gate() if region.has_effects else all_of([])
+    first, *first_verdicts = inline(test, [gate, *values(step.state.leaves, step.state.types), *read])
+    initial, old, new = step.with_verdicts(lambda: all_of([trace.evaluator.gate(), *first_verdicts]))
+    again, *verdicts = inline(test, [new[-1] if region.has_effects else gate, *step.new, *read])
     count = ops.const(0, np.int64).placeholder()
     graph, captures = step.region.enclose(
         [first.placeholder(), count, *old, *[verdict.placeholder() for verdict in verdicts]],
@@ -172,9 +184,9 @@ def while_loop(
     )
     start = [all_of([first, *first_verdicts, *earlier]), ops.full_like(count, 0), *initial, *first_verdicts]
     results = run_loop(While(body=graph, carries=len(start)), [*start, *captures], While.applied)
-    final = step.finish(trace, results[While.controls : While.controls + len(old)])
-    require_all(trace, region.checks, results[While.controls + len(old) :])
-    return final
+    carries = results[While.controls :]
+    verdicts = [*step.verdicts(carries), *carries[len(old) :]]
+    return nest(step.state, passed_on(trace, [step.region, region], since, carries[: len(tested)], verdicts))
 
 
 def cond(
@@ -205,6 +217,7 @@ def cond(
     graphs = [
         Graph(shared.values(), inline(graph, [shared[v] for v in captures])) for graph, captures in enclosed
     ]
+    since = mark()
     outputs = apply_many(Cond(*graphs), value_of(predicate, np.dtype(bool)), *shared)
-    require_all(trace, checks, outputs[len(types) :])
-    return nest(first._replace(types=types), outputs[: len(types)])
+    used = passed_on(trace, regions, since, outputs[: len(types)], outputs[len(types) :])
+    return nest(first._replace(types=types), used)

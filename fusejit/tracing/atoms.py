@@ -6,7 +6,6 @@ import datetime
 import re
 import types
 from collections.abc import Collection
-from decimal import Decimal
 from fractions import Fraction
 from operator import is_
 from typing import Any
@@ -21,7 +20,6 @@ SPELLED = NUMPY_SCALARS | {
     float,
     complex,
     range,
-    Decimal,
     datetime.date,
     datetime.datetime,
     datetime.timedelta,
@@ -42,7 +40,7 @@ def is_atom(value: Any) -> bool:
     return is_frozen and are_atoms(value)
 
 
-def are_atoms(values: Collection[Any]) -> bool:
+def are_atoms(values: Collection[object]) -> bool:
     return SIMPLE.issuperset(map(type, values)) or all(map(is_atom, values))
 
 
@@ -72,9 +70,9 @@ def same(a: Any, b: Any) -> bool:
     return issubclass(kind, np.dtype) and bool(a == b)
 
 
-def identical_items(a: Collection[Any], b: Collection[Any]) -> bool:
+def identical_items(a: Collection[object], b: Collection[object]) -> bool:
     return len(a) == len(b) and all(map(is_, a, b))
 
 
-def same_items(a: Collection[Any], b: Collection[Any]) -> bool:
+def same_items(a: Collection[object], b: Collection[object]) -> bool:
     return len(a) == len(b) and (all(map(is_, a, b)) or all(map(same, a, b)))

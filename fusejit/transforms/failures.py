@@ -1,0 +1,70 @@
+"""What to make of a trace that has raised."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from typing import NamedTuple
+
+import numpy as np
+
+from fusejit import config
+from fusejit.capture.calls import TracedCall
+from fusejit.errors import TraceError
+from fusejit.ir import Source
+from fusejit.tracing.locations import describe_problem, is_library_file
+from fusejit.tracing.traps import Suspicion
+from fusejit.transforms.history import History
+
+_COMPILER_FOLDERS = tuple(
+    os.path.join(os.path.dirname(config.__file__), folder, "")
+    for folder in ("passes", "fusion", "lanes", "lowering", "backends", "compiler")
+)
+
+
+class Failure(NamedTuple):
+    """It holds no exception, whose traceback would keep the call's arguments alive."""
+
+    cause: str | None  # why the plain function is run, should that return. None if it is run only to raise.
+    is_refusal: bool
+    is_passing: bool  # it says nothing about the next call
+
+
+def failure_of(error: Exception, call: TracedCall) -> Failure:
+    trace = call.trace
+    refusal = trace.failure or (error if isinstance(error, TraceError) else None)
+    failed_check = trace.evaluator.failed_check
+    if isinstance(failed_check, Suspicion) and refusal is None:
+        return Failure(None, False, True)
+    cause = describe_failure(error, call.definition) if refusal is None else str(refusal)
+    return Failure(cause, refusal is not None, (refusal or error) is failed_check)
+
+
+def describe_failure(error: Exception, definition: Source | None) -> str:
+    """The message for an error that the traced call raised and the plain function does not."""
+    lines = [Source(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
+    origin = next((line for line in reversed(lines) if not is_library_file(line.file)), definition)
+    raised = f"{type(error).__name__}: {error}"
+    inside = [line for line in lines if line.file.startswith(_COMPILER_FOLDERS)]
+    if not inside:
+        return describe_problem(origin, f"tracing raised {raised}")
+    return describe_problem(
+        origin,
+        f"internal error in fusejit, at {inside[-1]}: {raised}",
+        "This is a fault in fusejit, not in the function. Please report it.",
+    )
+
+
+def adapt(error: Exception, call: TracedCall, history: History, has_plain_form: bool) -> bool:
+    """Give up an economy that may have caused `error`. False if another trace would fare no better."""
+    environment, failed_check = call.environment, call.trace.evaluator.failed_check
+    if isinstance(failed_check, Suspicion):
+        is_early = not has_plain_form  # else the plain function shows what NumPy does
+    else:
+        is_expected = isinstance(failed_check, np.linalg.LinAlgError) or not has_plain_form
+        is_early = is_expected and environment.catches_errors and not isinstance(failed_check, TraceError)
+    if failed_check is not None and is_early and not isinstance(failed_check, history.early_errors):
+        history.early_errors, history.plans = (*history.early_errors, type(failed_check)), []
+        return True
+    # What compiled with an outside number as a constant must not fail once that number varies.
+    return isinstance(error, TraceError | TypeError) and environment.freeze_numbers()
