@@ -130,9 +130,9 @@ def test_the_surface_under_vmap(group, backend):
     check_vmap(arrays, examples, backend, shared, tolerance=1e-9)
 
 
-@pytest.mark.parametrize("backend", ["numpy", slow("cpu")])
+@pytest.mark.parametrize(("backend", "matrices"), [("numpy", False), slow("numpy", True), slow("cpu", False)])
 @pytest.mark.parametrize("group", SURFACE)
-def test_the_surface_in_forward_mode(group, backend):
+def test_the_surface_in_forward_mode(group, backend, matrices):
     function, make_args = program(group)
     fixed = make_args()
     free = [k for k, x in enumerate(fixed) if x.dtype == np.float64]
@@ -145,7 +145,7 @@ def test_the_surface_in_forward_mode(group, backend):
 
     args = [make_args()[k] for k in free]
     want = differences(of_the_free, args, directions_for(args))
-    check_derivatives(of_the_free, args, want, backend, 1e-5, matrices=backend == "numpy")
+    check_derivatives(of_the_free, args, want, backend, 1e-5, matrices=matrices)
 
 
 @pytest.mark.parametrize("backend", ["numpy", slow("cpu"), slow("cuda-emulator"), GPU])

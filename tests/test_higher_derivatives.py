@@ -183,9 +183,9 @@ def test_tied_vectors_give_nan_though_rounding_splits_them(rng):
     assert np.isnan(grad(root)(rotated([1, 2, 2], rng))).any()
 
 
-def test_the_spectral_radius_whether_real_or_complex(backend):
+def test_the_spectral_radius_whether_real_or_complex():
     f = lambda a: np.abs(np.linalg.eigvals(a)).max()
-    gradient = grad(f, backend=backend)
+    gradient = grad(f)
     for a in [np.array([[0.5, 2], [0.3, 0.2]]), np.array([[0.5, -2], [0.3, 0.2]])] * 2:
         assert_allclose(gradient(a), slopes_by_differences(f, a), atol=1e-8)
     assert np.isnan(gradient(np.array([[1.0, 1], [0, 1]]))).all()

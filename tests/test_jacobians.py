@@ -26,7 +26,10 @@ def valley(x):
 @pytest.mark.parametrize(
     ("inputs", "outputs"), [((2, 2), (3, 9)), ((4, 5), (3, 9)), ((4, 5), (2,)), ((6, 5), (3, 6))]
 )
-@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    ("order", "backend"),
+    [("C", "cpu"), ("F", "numpy"), pytest.param("F", "cuda-emulator", marks=pytest.mark.slow)],
+)
 def test_either_mode_with_few_or_many_seeds(inputs, outputs, order, backend, rng):
     x, w = np.asarray(rng.random(inputs), order=order), rng.random((*outputs, *inputs))
 

@@ -27,7 +27,7 @@ from fusejit.regions.region import values_read
 
 # A few seeds each get code of their own, in which what they do not reach is not computed.
 FEW_SEEDS, FEW_SEEDS_ON_LONG_ARRAYS, LONG_ARRAY = 16, 64, 1 << 12
-MOST_UNROLLED_NODES = 12_000
+MOST_UNROLLED_NODES = 8000
 # In bytes of the largest temporary: up to the first there is one block, and past it blocks of the second.
 LARGEST_WHOLE_BATCH, BLOCK_BYTES = 1 << 24, 1 << 21
 SHORTEST_BLOCK = 8
@@ -185,9 +185,10 @@ def _by_rows(graph: Graph, wanted: int) -> list[list[Value]]:
 def jacobians(graph: Graph, wanted: int) -> Graph:
     """For each output in turn, its Jacobian in each of the first `wanted` inputs, which are real."""
     graph = simplify(graph, keep_rules=True)
-    is_small = small.is_small(graph)
-    graph = small.written_out(graph) if is_small else graph
     columns, rows = sum(x.size for x in graph.inputs[:wanted]), sum(y.size for y in graph.outputs)
+    scalar = small.written_out(graph) if small.is_small(graph) else None
+    if scalar is not None and _unrolls(scalar, min(columns, rows)):
+        graph = scalar
     is_complex = any(y.dtype.kind == "c" for y in graph.outputs)
     # For one number either mode will do. Forward stores no steps of a loop; reverse knows tied eigenvalues.
     is_forward = columns <= rows and (rows != 1 or any(node.op.graphs for node in graph.nodes))
@@ -200,4 +201,4 @@ def jacobians(graph: Graph, wanted: int) -> Graph:
         for block, x in zip(row, graph.inputs, strict=False)
     ]
     result = Graph(graph.inputs, outputs)
-    return small.written_out(result) if is_small else result
+    return small.written_out(result) if graph is scalar and columns * rows <= small.LARGEST_VALUE else result

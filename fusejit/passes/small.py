@@ -11,18 +11,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusejit import ops
+from fusejit.autodiff.saving import RECOMPUTED
 from fusejit.ir import Graph, Node, Value, apply, sourced
 from fusejit.ops.cumulative import Cumulative
-from fusejit.ops.matmul import Matmul
 from fusejit.ops.reductions import EXTREMA
 from fusejit.passes import small_linalg
 from fusejit.passes.scalarise import SOURCES, Elements, each, elements_of, folded
 from fusejit.passes.simplify import simplify
-from fusejit.regions.region import Region
+from fusejit.regions.rules import CustomVjp, Identity
 
 LARGEST_VALUE = 128  # elements
 MOST_OPERANDS = 96
 MOST_OPERATIONS = 1500
+# Between library calls, elements would only have to be put together again.
+FUSING = (*RECOMPUTED, ops.Reduce, ops.Scatter, Cumulative, Identity, CustomVjp)
 
 
 def is_small(graph: Graph) -> bool:
@@ -34,7 +36,7 @@ def is_small(graph: Graph) -> bool:
     return (
         sum(value.size for value in (*graph.inputs, *graph.outputs)) <= MOST_OPERANDS
         and sum(node.inputs[-1].size for node in computing) <= MOST_OPERATIONS
-        and not any(isinstance(node.op, Region | Matmul) for node in graph.nodes)
+        and all(isinstance(node.op, FUSING) or _is_small_routine(node) for node in graph.nodes)
         and any(map(_moves_elements, graph.nodes))
     )
 
@@ -44,6 +46,10 @@ def _moves_elements(node: Node) -> bool:
         return True
     if isinstance(node.op, ops.Reduce):
         return node.output.size > 1
+    return _is_small_routine(node)
+
+
+def _is_small_routine(node: Node) -> bool:
     return bool(node.inputs) and small_linalg.can_write_out(node.op, node.inputs[0])
 
 
@@ -84,7 +90,7 @@ class ElementWalk:
         return [array.astype(value.dtype) for array, value in zip(arrays, values, strict=True)]
 
     def add(self, node: Node) -> None:
-        if node.inputs and small_linalg.can_write_out(node.op, node.inputs[0]):
+        if _is_small_routine(node):
             self.parts.update(zip(node.outputs, self.factorised(node), strict=True))
         elif (elements := self.split(node)) is not None:
             self.parts[node.output] = elements
