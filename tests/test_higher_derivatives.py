@@ -73,6 +73,8 @@ TRUE_OR_NAN_AT_ZERO = [
     lambda x: np.maximum(x[0], x[1]) * np.minimum(x[0], x[1]),
     lambda x: np.sum(np.clip(x, 0, 1) ** 2 + np.clip(x, -1, 0) ** 2),
     lambda x: np.ptp(x[:2]) ** 2,
+    lambda x: np.ptp(x[0] * np.array([2.0, 3.0])) ** 2,
+    lambda x: np.sum(np.maximum(x[[0, 0]] ** 2, 0)),
     lambda x: (np.maximum.accumulate(x)[1] - np.minimum.accumulate(x)[1]) ** 2,
 ]
 
@@ -92,6 +94,31 @@ def test_no_wrong_number_at_a_kink_and_no_nan_beside_it(f, second):
     known = ~np.isnan(found)
     assert_allclose(found[known], by_differences(f, np.zeros(3))[known], atol=1e-6)
     assert_allclose(curvature(beside), by_differences(f, beside), atol=1e-6, equal_nan=False)
+
+
+def raised_at(x):
+    y = x.copy()
+    np.maximum.at(y, [0, 0], x[1] * x[2:] + 1)
+    return np.sum(y**3)
+
+
+LASTING_TIES = [
+    raised_at,
+    lambda x: np.sum(np.maximum(x, x[::-1]) ** 3),
+    lambda x: np.sin(x[[2, 0, 2]] * x[1]).min() ** 2,
+    lambda x: np.sum(np.exp(-abs(x[:, None] - x))),
+    lambda x: np.sum(np.exp(-norm(np.stack([x, x**2], 1)[:, None] - np.stack([x, x**2], 1), axis=2))),
+    lambda x: np.sum(np.cos(np.maximum(np.maximum(x, 0) * x[0], 0))),
+    lambda x: np.sum(np.exp(abs(x * (x > 0)))),
+    lambda x: np.sum(np.exp(abs(np.pad(x, 1)))),
+]
+
+
+@each_way
+@pytest.mark.parametrize("f", LASTING_TIES)
+def test_a_tie_that_lasts_is_no_kink(f, second):
+    x = np.array([0.3, -0.2, 0.5])
+    assert_allclose(second(f)(x), by_differences(f, x), atol=1e-6, equal_nan=False)
 
 
 def test_a_kink_keeps_its_first_derivative_and_spoils_only_its_own_entry(backend):

@@ -24,11 +24,13 @@ from fusejit.ops.spectra import Eigh, Recomposed, Svd, ranks
 from fusejit.passes.forward import nodes_within, push_forward
 from fusejit.passes.jacobians import computed_from, dense_or_zeros
 from fusejit.passes.simplify import simplify
+from fusejit.passes.value_numbers import ValueNumbers
 from fusejit.regions.cond import Cond
 from fusejit.regions.loop import Loop
 from fusejit.regions.region import values_read
 from fusejit.regions.rules import Checkpoint
 
+MAGNITUDES = ("absolute", "fabs", "hypot", "copysign")
 DEEPEST_SCALING = 6  # ops between a magnitude and its square
 
 
@@ -51,14 +53,22 @@ def for_second_order(graph: Graph, wanted: Sequence[bool] | None = None) -> Grap
         for value in node.inputs:
             readers[value].append(node)
 
+    candidates = [node for node in graph.nodes if node.outputs[0] in active and _has_kink(node.outputs[0])]
+    kinks = {node for node in candidates if not _only_shifts_exponents(node, readers)}
+    numbered = set(Graph(graph.inputs, [node.output for node in kinks]).nodes)
+    numbers = ValueNumbers()
+
     def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        if active.isdisjoint(node.outputs):
-            return node.on(inputs)
-        if node.op.graphs:
+        if node.op.graphs and not active.isdisjoint(node.outputs):
             return apply_many(_inside(node.op, for_second_order), *inputs)
-        outputs = node.on(inputs)
-        marker = None if _only_shifts_exponents(node, readers) else _kink(outputs[0])
-        return outputs if marker is None else [outputs[0] - marker]
+        y, *rest = node.on(inputs)
+        if node in numbered and not rest:
+            numbers.add(y)
+        if node not in kinks:
+            return [y, *rest]
+        marked = y - _kink(y, numbers)
+        numbers.known[marked] = numbers.of(y)
+        return [marked]
 
     return rewrite(graph, copy)
 
@@ -110,27 +120,34 @@ def _without_root(node: Node, inputs: list[Value]) -> Sequence[Value]:
     return node.on(inputs)
 
 
-def _marker(gap: Value, where: Value | None = None) -> Value:
-    """Zero, with a slope of zero, and a second derivative that is NaN where `gap` is zero."""
-    at = ufuncs.equal(gap, 0)
-    return ops.where(at if where is None else at & where, abs(gap) ** 1.5, 0)
+def _marker(gap: Value, can_open: Value) -> Value:
+    """Zero, with a slope of zero, and a second derivative that is NaN where `gap` is zero and can open."""
+    return ops.where(ufuncs.equal(gap, 0) & can_open, abs(gap) ** 1.5, 0)
 
 
-def _kink(y: Value) -> Value | None:
-    op, name, operands = y.op, _name(y), y.operands
-    if name in ("absolute", "fabs", "hypot", "copysign"):
-        return _marker(y)
-    if name in EXTREMA:
-        return _marker(operands[0] - operands[1])
-    if (total := _cone(y)) is not None:
-        return _marker(total)
-    if isinstance(op, ops.Reduce) and op.kind in EXTREMA:
-        gaps = operands[0] - y
-        winners = ops.reduce(np.add, ops.cast(ufuncs.equal(gaps, 0), np.int64), op.axes, keepdims=True)
-        return ops.reduce(np.add, _marker(gaps, winners > 1), op.axes, keepdims=True)
-    if isinstance(op, Cumulative) and op.kind in EXTREMA:
-        return apply(Cumulative("add", op.axis), _marker(operands[0] - shifted(y, op.axis, 1, fill=np.nan)))
-    return None
+def _has_kink(y: Value) -> bool:
+    if isinstance(y.op, ops.Reduce | Cumulative):
+        return y.op.kind in EXTREMA
+    return _name(y) in (*MAGNITUDES, *EXTREMA) or _cone(y) is not None
+
+
+def _kink(y: Value, numbers: ValueNumbers) -> Value:
+    op, x = y.op, y.operands[0]
+    if isinstance(op, ops.Reduce):
+        gaps, own = x - y, numbers.of(x).numbers
+        wins, limits = ufuncs.equal(gaps, 0), np.iinfo(np.int64)
+        greatest = ops.reduce(np.maximum, ops.where(wins, own, limits.min), op.axes, keepdims=True)
+        least = ops.reduce(np.minimum, ops.where(wins, own, limits.max), op.axes, keepdims=True)
+        return ops.reduce(np.add, _marker(gaps, greatest > least), op.axes, keepdims=True)
+    if isinstance(op, Cumulative):
+        gaps = x - shifted(y, op.axis, 1, fill=np.nan)
+        return apply(Cumulative("add", op.axis), _marker(gaps, ops.const(True, bool)))
+    if _name(y) in EXTREMA:
+        return _marker(x - y.operands[1], numbers.can_part(*y.operands))
+    if _name(y) in MAGNITUDES:
+        return _marker(y, numbers.moves(y))
+    total = y.operands[2].operands[0]
+    return _marker(total, numbers.moves(total))
 
 
 def _only_shifts_exponents(node: Node, readers: dict[Value, list[Node]]) -> bool:
