@@ -249,3 +249,38 @@ def test_ten_thousand_ops_fold_into_a_short_report():
     assert sum(len(kernel.ops) for kernel in report.kernels) == 10_000
     assert "10,000 ops" in str(report) and len(str(report).splitlines()) < 20
     assert len(page.drawn("node")) < 10 and len(page.markup) < 200_000
+
+
+def with_python_calls(x):
+    y = np.exp(x) + 1
+    print(f"y is {y}")
+    return np.sin(np.sort_complex(y).real) * 2
+
+
+def test_a_call_that_runs_in_python_is_a_step_between_the_kernels(capsys):
+    report = fusejit.explain(with_python_calls, np.ones(8))
+    line = with_python_calls.__code__.co_firstlineno
+
+    assert report.python_calls == ["print", "np.sort_complex"]
+    assert capsys.readouterr().out == ""
+    for shown in (repr(report), re.sub("<[^>]*>", "", report._repr_html_().rpartition(">Kernels<")[2])):
+        steps = rf"kernel 0.*print:? test_explain.py:{line + 2}; not compiled.*"
+        assert re.search(rf"{steps}np.sort_complex:? test_explain.py:{line + 3};.*kernel 1", shown, re.DOTALL)
+    assert "2 calls in Python" in repr(report) and "Split" not in repr(report)
+    arrows = {(a.lines[0], b.lines[0]) for a, b in Diagram(report).arrows}
+    assert {("add", "print"), ("add", "np.sort_complex")} <= arrows
+
+
+def test_python_calls_in_loops_and_without_any_kernel():
+    def unrolled(x):
+        for k in range(3):
+            print(k, x)
+
+    def scanned(x):
+        return fusejit.scan(lambda total, each: (print(total) or total + each, None), 0.0, x)[0]
+
+    alone, inside = (fusejit.explain(f, np.ones(4)) for f in (unrolled, scanned))
+
+    assert "print, 3 times: test_explain.py" in repr(alone) and "print, 3 times" in alone._repr_html_()
+    assert (inside.python_calls, inside.library_calls) == (["print"], [])
+    assert re.search(r"scan.*\n    print: test_explain.py:\d+; not compiled", repr(inside), re.DOTALL)

@@ -73,6 +73,8 @@ def _issubclass(environment: Environment, kind: Any, kinds: Any, /) -> bool:
 
 
 def _hasattr(environment: Environment, thing: object, name: str, /) -> bool:
+    if isinstance(thing, Guest):
+        return thing._attempt(functools.partial(thing._has, name), hasattr, name)
     return hasattr(_example(thing) if is_traced(thing) else thing, name)
 
 

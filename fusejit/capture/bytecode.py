@@ -46,6 +46,12 @@ def catches_errors(code: CodeType) -> bool:
     return _uses(code, "CHECK_EXC_MATCH")
 
 
+def is_in_try(frame: FrameType) -> bool:
+    """Whether such an `except` may be around the line that `frame` is running."""
+    entries = vars(dis.Bytecode(frame.f_code))["exception_entries"] if catches_errors(frame.f_code) else ()
+    return any(entry.start <= frame.f_lasti < entry.end for entry in entries)
+
+
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [
         step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "NOP", "KW_NAMES")

@@ -24,8 +24,9 @@ from fusejit.errors import TraceError
 from fusejit.plans.recording import content_of
 from fusejit.plans.signature import is_device_array, is_foreign_array
 from fusejit.tracing.atoms import is_atom
-from fusejit.tracing.guests import Guest
+from fusejit.tracing.guests import is_guest_array
 from fusejit.tracing.layout import is_supported
+from fusejit.tracing.libraries import library_of
 from fusejit.tracing.locations import user_line
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.reals import can_go_eager, go_eager, real_tree, to_keep, to_read
@@ -132,7 +133,7 @@ def _hand_over(environment: Environment, things: object, label: str, loses_gradi
     exporter.recipe(things, f"hands {label}")
     given = [leaf.value for leaf in exporter.leaves if isinstance(leaf, Tracer)] if trace.scopes.open else []
     deliver = exporter.delivery(things, [] if trace.is_rehearsal else environment.writes(), "")
-    if not trace.is_eager and any(isinstance(leaf, Guest) for leaf in exporter.leaves):
+    if not trace.is_eager and any(map(is_guest_array, exporter.leaves)):
         raise refuse(f"another library's array is handed to {label}, or stored where that can see it.")
     for leaf in () if trace.is_eager else exporter.leaves:
         if isinstance(leaf, Tracer):
@@ -216,6 +217,7 @@ def adopt(environment: Environment, result: Any, label: str) -> object:
         tracer = wrap_concrete(result)
         tracer.storage.lend_for_good()
         return tracer
+    is_array = is_array or bool(trace.session and (owner := library_of(result)) and owner.is_captured)
     is_code = issubclass(kind, type | types.ModuleType | types.FunctionType | np.ufunc | BaseException)
     is_code = is_code or (
         is_native_function(result) and isinstance(getattr(result, "__self__", None), types.ModuleType)

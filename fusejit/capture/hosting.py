@@ -14,7 +14,7 @@ from fusejit.errors import TraceError
 from fusejit.plans.recording import Slot
 from fusejit.plans.steps import Constant, constant
 from fusejit.surface.operations import written_by
-from fusejit.tracing.guests import Guest
+from fusejit.tracing.guests import Guest, as_array
 from fusejit.tracing.host import Request, host_call, replayed_outcome
 from fusejit.tracing.locations import user_line
 from fusejit.tracing.reals import can_go_eager, go_eager
@@ -30,7 +30,7 @@ def as_constant(environment: Environment, real: object) -> Constant:
 
 def _for_plan(environment: Environment, leaf: object) -> object:
     if not is_foreign(leaf):
-        return leaf
+        return leaf if environment.trace.is_eager else as_array(leaf)
     subject = subject_of(leaf)
     if subject.trust in (Trust.RANDOM, Trust.HOSTED) and subject.slot is not None:
         environment.generators.note(subject.real)
@@ -74,7 +74,7 @@ def on_host(
     is_exposed = trace.is_committed and is_shared
     if not (trace.is_eager or is_exposed) and request.is_replayable():
         try:
-            if any(isinstance(leaf, Guest) for leaf in leaves):
+            if any(isinstance(leaf, Guest) for leaf in request.flatten()[0]):
                 raise TraceError(f"{label} cannot be compiled for another library's array.")
             return host_call(trace, request, is_effect=is_effect, is_shared=is_shared)
         except TraceError as error:

@@ -35,7 +35,7 @@ from fusejit.plans.signature import is_device_array, is_foreign_array
 from fusejit.tracing.atoms import is_atom, is_inexact, same
 from fusejit.tracing.inputs import admit
 from fusejit.tracing.layout import is_supported
-from fusejit.tracing.libraries import library_of
+from fusejit.tracing.libraries import LIBRARIES, library_of
 from fusejit.tracing.memory import MisplacedArray
 from fusejit.tracing.reals import can_go_eager, go_eager
 from fusejit.tracing.trace import Function, current, refuse
@@ -85,6 +85,9 @@ class Capture(Environment):
             return self._capture(real, place)
         if (owner := library_of(real)) is not None and owner.is_captured:
             return self.remember(real, self._capture(real, place), place)
+        for each in LIBRARIES if self.trace.session else ():
+            if (known := each.stand_in(self.trace, real)) is not None:
+                return self.remember(real, known, self.pinned(real, place))
         if is_followed(kind) and not issubclass(kind, type):
             substitute = objects.substitute_tuple if issubclass(kind, tuple) else objects.substitute_object
             return substitute(self, real, place)

@@ -73,7 +73,8 @@ def fused_array(recipe: Recipe, *inputs: object) -> da.Array:
     pairs = [(x, tuple(range(x.ndim))[::-1] if isinstance(x, da.Array) else None) for x in operands]
     flat = [item for pair in pairs for item in pair]
     meta = da.utils.meta_from_array(own)
-    return da.blockwise(recipe, tuple(range(own.ndim))[::-1], *flat, meta=meta, token="fusejit")
+    token = own.name.rpartition("-")[0]  # so that it prints as Dask's own array would
+    return da.blockwise(recipe, tuple(range(own.ndim))[::-1], *flat, meta=meta, token=token)
 
 
 class Chunked(Guest):
@@ -105,13 +106,15 @@ class Chunked(Guest):
             raise self._refusal(f"{name_of(function)} of a plain array")
         return Chunked(self._trace, function, [frozen(x) for x in args])
 
-    def astype(self, dtype: DTypeLike) -> Chunked:
+    def _as_type(self, dtype: DTypeLike) -> Chunked:
         return Chunked(self._trace, as_type, [self, constant(np.dtype(dtype))])
 
-    def __getattr__(self, name: str) -> Any:
+    def _attribute(self, name: str) -> object:
+        if name == "astype":
+            return self._method(name, self._as_type)
         if name in ("shape", "ndim", "size", "dtype") and self._slot is not None:
             return self._trace.recording.guard(getattr, self._slot, name)
-        return super().__getattr__(name)
+        return super()._attribute(name)
 
     def _history(self) -> tuple[list[Any], list[Chunked]]:
         """The inputs behind this, and the calls, each in an order that is the same in every trace."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from dataclasses import dataclass
 
-from fusejit.compile_thread import imported
 from fusejit.interop.device_arrays import DeviceArrays
 from fusejit.plans.recording import Slot
 from fusejit.tracing.libraries import LIBRARIES, ArrayLibrary, Claim
@@ -23,7 +23,7 @@ class OptionalLibrary(ArrayLibrary):
         return type(item).__module__.partition(".")[0] == self.package
 
     def admit(self, trace: Trace, slot: Slot, name: str) -> object | None:
-        stand_in: object = imported(f"fusejit.interop.{self.adapter}").admit(trace, slot, name)
+        stand_in: object = importlib.import_module(f"fusejit.interop.{self.adapter}").admit(trace, slot, name)
         return stand_in
 
 
@@ -31,23 +31,27 @@ class PyTorch(OptionalLibrary):
     is_captured = True
 
     def owns(self, item: object) -> bool:
-        return is_tensor(item)
+        """Other subclasses have rules of their own."""
+        if type(item).__module__ not in ("torch", "torch.nn.parameter"):
+            return False
+        torch = sys.modules["torch"]
+        return type(item) in (torch.Tensor, torch.nn.Parameter)
+
+    def stand_in(self, trace: Trace, real: object) -> object | None:
+        if trace.session is None:
+            return None
+        from fusejit.interop.pytorch.names import stand_in
+
+        return stand_in(trace, real)
 
     def claim(self) -> Claim:
-        claim: Claim = imported("fusejit.interop.torch_calls").call_on_tensors
-        return claim
+        from fusejit.interop.pytorch.calls import call_on_tensors
 
-
-def is_tensor(item: object) -> bool:
-    """Other subclasses have rules of their own."""
-    if type(item).__module__ not in ("torch", "torch.nn.parameter"):
-        return False
-    torch = sys.modules["torch"]
-    return type(item) in (torch.Tensor, torch.nn.Parameter)
+        return call_on_tensors
 
 
 LIBRARIES += [
-    PyTorch("torch", "torch_calls"),
+    PyTorch("torch", "pytorch.calls"),
     OptionalLibrary("pandas", "pandas_objects"),
     OptionalLibrary("xarray", "xarray_objects"),
     OptionalLibrary("dask", "dask_arrays"),

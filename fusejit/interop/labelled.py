@@ -1,11 +1,12 @@
 """What pandas and xarray arguments share.
 
 The numbers are traced. The library itself works out each result's name, attributes and dtype, by
-repeating the operation on miniatures of the operands in every call.
+repeating the operation on small samples of the operands in every call.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -18,7 +19,7 @@ from fusejit.tracing.conversion import asarray, is_python_number
 from fusejit.tracing.guests import Guest
 from fusejit.tracing.inputs import admit as admit_input
 from fusejit.tracing.scalars import Number
-from fusejit.tracing.trace import Trace, operation, refuse
+from fusejit.tracing.trace import Trace, refuse
 from fusejit.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -42,16 +43,16 @@ AS_METHODS = {getattr(np, name): name for name in REDUCTIONS}
 class Labelled(Guest):
     """`original` is the slot of the real object, if it came from outside; otherwise `values` are given."""
 
-    _miniature: Slot
+    _sample: Slot
     _original: Slot | None
     _sources: tuple[Slot, ...]  # the arguments whose labels it has
 
     def __init__(
-        self, trace: Trace, miniature: Slot, sources: Sequence[Slot], values: Tracer | None = None
+        self, trace: Trace, sample: Slot, sources: Sequence[Slot], values: Tracer | None = None
     ) -> None:
-        super().__init__(trace, type(miniature.content))
+        super().__init__(trace, type(sample.content))
         original = sources[0] if values is None else None
-        vars(self).update(_miniature=miniature, _sources=tuple(sources), _original=original, _loaded=values)
+        vars(self).update(_sample=sample, _sources=tuple(sources), _original=original, _loaded=values)
 
     @property
     def _values(self) -> Tracer:
@@ -73,7 +74,7 @@ class Labelled(Guest):
 
     @staticmethod
     def _relabel(
-        values: NDArray[np.generic], miniature: LabelledArray, *sources: LabelledArray
+        values: NDArray[np.generic], sample: LabelledArray, *sources: LabelledArray
     ) -> LabelledArray:
         raise NotImplementedError
 
@@ -81,7 +82,7 @@ class Labelled(Guest):
         """Refuse an operation that the library does otherwise than NumPy."""
 
     def _arranged(self, result: LabelledArray) -> Tracer:
-        """The values, ready to broadcast by position into the miniature `result`."""
+        """The values, ready to broadcast by position into the sample `result`."""
         return self._values
 
     def _reduce(self, name: str, *args: object, **options: object) -> object:
@@ -102,46 +103,50 @@ class Labelled(Guest):
         if any(np.shape(arg) not in ((), self.shape) for arg in args if is_plain(arg)):
             raise self._refusal("broadcasting a plain array")
         self._check_meaning(function, args)
-        miniature = self._trace.recording.call(quietly, function, *map(self._in_miniature, args))
-        values = function(*[a._arranged(miniature.content) if isinstance(a, Labelled) else a for a in args])
-        return self._derived(miniature, labelled, values, name_of(function))
+        sample = self._trace.recording.call(quietly, function, *map(self._sample_of, args))
+        values = function(*[a._arranged(sample.content) if isinstance(a, Labelled) else a for a in args])
+        return self._derived(sample, labelled, values, name_of(function))
 
-    def _in_miniature(self, operand: Any) -> object:
+    def _sample_of(self, operand: Any) -> object:
         if isinstance(operand, Labelled):
-            return operand._miniature
+            return operand._sample
         if type(operand) is Number:
             return operand.slot
         if is_python_number(operand):
             return operand.__class__(1) if isinstance(operand, Tracer) else operand
         if operand.ndim == 0:
             return operand.dtype.type(1)
-        return self._trace.recording.call(ones_like, self._miniature, operand.dtype)
+        return self._trace.recording.call(ones_like, self._sample, operand.dtype)
 
-    def _derived(self, miniature: Slot, operands: Sequence[Labelled], values: Tracer, what: str) -> Labelled:
-        if type(miniature.content) is not self._kind or np.asarray(miniature.content).dtype != values.dtype:
+    def _derived(self, sample: Slot, operands: Sequence[Labelled], values: Tracer, what: str) -> Labelled:
+        if type(sample.content) is not self._kind or np.asarray(sample.content).dtype != values.dtype:
             raise self._refusal(f"the dtype of {what}")
         sources = dict.fromkeys(source for operand in operands for source in operand._sources)
-        return type(self)(self._trace, miniature, list(sources), values)
+        return type(self)(self._trace, sample, list(sources), values)
 
     def _parts(self) -> Sequence[Tracer]:
         return [] if self._original else [self._values]
 
     def _rebuild(self, parts: Sequence[Slot]) -> Slot:
         call = self._trace.recording.call
-        return self._original or call(self._relabel, *parts, self._miniature, *self._sources)
+        return self._original or call(self._relabel, *parts, self._sample, *self._sources)
 
-    def __getattr__(self, name: str) -> Any:
+    def _attribute(self, name: str) -> object:
         if name in REDUCTIONS:
-            return operation(lambda *args, **options: self._reduce(name, *args, **options))
+            return self._method(name, functools.partial(self._reduce, name))
         if name in ("shape", "ndim", "size"):
             if self._loaded is None:
                 return self._trace.recording.guard(getattr, self._original, name)
             return getattr(self._values, name)
-        return (lambda: self.values) if name == "to_numpy" else super().__getattr__(name)
+        return self._method(name, self._to_numpy) if name == "to_numpy" else super()._attribute(name)
 
-    def __len__(self) -> int:  # type: ignore[override]
-        length: int = self.shape[0]
-        return length
+    def _to_numpy(self, *args: object, **options: object) -> object:
+        if args or options:
+            raise self._refusal("this .to_numpy")
+        return self.values
+
+    def _special(self, function: Callable[..., object], *args: object) -> object:
+        return self.shape[0] if function is len else super()._special(function, *args)
 
 
 def require_agreement(
@@ -167,5 +172,5 @@ def quietly(function: Callable[..., object], *operands: object) -> object:
         return function(*operands)
 
 
-def ones_like(miniature: LabelledArray, dtype: np.dtype[np.generic]) -> NDArray[np.generic]:
-    return np.ones(miniature.shape, dtype)
+def ones_like(sample: LabelledArray, dtype: np.dtype[np.generic]) -> NDArray[np.generic]:
+    return np.ones(sample.shape, dtype)

@@ -70,10 +70,10 @@ class PandasObject(Labelled):
 
     @staticmethod
     def _relabel(
-        values: NDArray[np.generic], miniature: SeriesOrFrame, *sources: SeriesOrFrame
+        values: NDArray[np.generic], sample: SeriesOrFrame, *sources: SeriesOrFrame
     ) -> SeriesOrFrame:
-        columns = {"columns": miniature.columns} if miniature.ndim == 2 else {"name": miniature.name}
-        return type(miniature)(values, index=sources[0].index, copy=False, **columns).__finalize__(miniature)
+        columns = {"columns": sample.columns} if sample.ndim == 2 else {"name": sample.name}
+        return type(sample)(values, index=sources[0].index, copy=False, **columns).__finalize__(sample)
 
     def _check_meaning(self, function: Callable[..., object], operands: Sequence[Any]) -> None:
         typed = [x._values if isinstance(x, PandasObject) else x for x in operands if not is_python_number(x)]
@@ -87,7 +87,7 @@ class PandasObject(Labelled):
         may_widen = function in OPERATORS and len(typed) < len(operands) and typed[0].dtype.itemsize == 4
         if may_widen and self.size > NUMEXPR_FROM and self._trace.recording.guard(uses_numexpr):
             raise self._refusal(f"{name_of(function)} through numexpr (the option compute.use_numexpr)")
-        frames = [x._miniature for x in operands if isinstance(x, PandasObject) and x._kind is pd.DataFrame]
+        frames = [x._sample for x in operands if isinstance(x, PandasObject) and x._kind is pd.DataFrame]
         if not all(self._trace.recording.guard(same_columns, frames[0], other) for other in frames[1:]):
             raise self._refusal("aligning columns")
 
@@ -111,7 +111,10 @@ class PandasObject(Labelled):
             and self._trace.recording.guard(has_column, self._original, key)
         )
 
-    def __getitem__(self, key: object) -> PandasObject:  # type: ignore[override]
+    def _special(self, function: Callable[..., object], *args: object) -> object:
+        return self._column(*args) if function is operator.getitem else super()._special(function, *args)
+
+    def _column(self, key: object) -> PandasObject:
         if not self._has_column(key):
             raise self._refusal("this indexing")
         recording = self._trace.recording
@@ -120,12 +123,12 @@ class PandasObject(Labelled):
             raise self._refusal("this indexing")
         return PandasObject(self._trace, recording.call(without_rows, column), [column])
 
-    def __getattr__(self, name: str) -> Any:
+    def _attribute(self, name: str) -> object:
         if name == "values":
             # pandas hands out its data read-only.
             return np.broadcast_to(self._values, self._values.shape)
         if name == "dtype" and self._kind is pd.Series:
             return self._values.dtype
         if not name.startswith("_") and not hasattr(self._kind, name) and self._has_column(name):
-            return self[name]
-        return super().__getattr__(name)
+            return self._column(name)
+        return super()._attribute(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -39,8 +38,8 @@ def first_element(original: xr.DataArray) -> xr.DataArray:
     return corner.copy(deep=False, data=np.ones(corner.shape, corner.dtype))
 
 
-def reduced(miniature: xr.DataArray, name: str, dims: tuple[Hashable, ...]) -> xr.DataArray:
-    return getattr(miniature, name)(list(dims))
+def reduced(sample: xr.DataArray, name: str, dims: tuple[Hashable, ...]) -> xr.DataArray:
+    return getattr(sample, name)(list(dims))
 
 
 class Named(Labelled):
@@ -51,19 +50,17 @@ class Named(Labelled):
         return original.data if type(original.data) is np.ndarray and original.dtype.kind in "biufc" else None
 
     @staticmethod
-    def _relabel(
-        values: NDArray[np.generic], miniature: xr.DataArray, *sources: xr.DataArray
-    ) -> xr.DataArray:
+    def _relabel(values: NDArray[np.generic], sample: xr.DataArray, *sources: xr.DataArray) -> xr.DataArray:
         variables, indexes = {}, {}
-        for name, like in miniature.coords.items():
+        for name, like in sample.coords.items():
             source = next(source for source in sources if name in source.coords)
             variables[name] = source.coords.variables[name].copy(deep=False)
             variables[name].attrs = like.attrs
             if name in source.xindexes:
                 indexes[name] = source.xindexes[name]
         coordinates = xr.Coordinates(variables, indexes)
-        result = xr.DataArray(values, coordinates, miniature.dims, miniature.name, miniature.attrs)
-        result.encoding = miniature.encoding
+        result = xr.DataArray(values, coordinates, sample.dims, sample.name, sample.attrs)
+        result.encoding = sample.encoding
         return result
 
     def _arranged(self, result: xr.DataArray) -> Tracer:
@@ -86,12 +83,12 @@ class Named(Labelled):
             raise self._refusal(f"this .{name}")
         axes = tuple(map(self.dims.index, dims))
         values = REDUCTIONS[name](self._values, axis=axes, **options)
-        miniature = self._trace.recording.call(reduced, self._miniature, name, dims)
-        return self._derived(miniature, [self], values, name)
+        sample = self._trace.recording.call(reduced, self._sample, name, dims)
+        return self._derived(sample, [self], values, name)
 
-    def __getattr__(self, name: str) -> Any:
+    def _attribute(self, name: str) -> object:
         if name in ("values", "data"):
             return asarray(self._values)
         if name == "dims":
-            return self._miniature.content.dims
-        return self._values.dtype if name == "dtype" else super().__getattr__(name)
+            return self._sample.content.dims
+        return self._values.dtype if name == "dtype" else super()._attribute(name)

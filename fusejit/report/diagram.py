@@ -13,7 +13,17 @@ from dataclasses import dataclass, field
 from fusejit.compiler.info import op_name
 from fusejit.ir import Graph, Node, Source, Value
 from fusejit.report import wording
-from fusejit.report.model import Findings, GraphReport, StepReport, folded, is_backward, likeness, work_in
+from fusejit.report.model import (
+    Findings,
+    GraphReport,
+    InputOrigin,
+    PythonCall,
+    StepReport,
+    folded,
+    is_backward,
+    likeness,
+    work_in,
+)
 
 MOST_OPS = 45  # drawn one by one, in the whole picture
 MOST_LINES = 8  # in one kernel
@@ -57,22 +67,36 @@ class Diagram:
         self.ends: Counter[str] = Counter()
         self.members: dict[Box, list[Node]] = {}
         self.home = report.definition and report.definition.file
-        results: list[list[Origins]] = []
+        self.results: list[list[Origins]] = []
+        self.calls: dict[Hashable, Box] = {}
+        for family in folded(report.calls)[:MOST_FAMILIES]:
+            lines = [wording.python_call(family[0], len(family))[0], self.place(family[0].source)]
+            key = likeness(family[0])
+            self.calls[key] = self.root.boxes[key] = Box("library", False, lines)
         for part in report.parts:
-            inputs = [
-                (self.end("inputs", origin, value, origin == "cotangent"),)
-                if isinstance(origin, str)
-                else results[origin[0]][origin[1]]
-                for origin, value in zip(part.inputs, part.traced.inputs, strict=True)
-            ]
-            results.append(self.add_plan(part.plan, inputs, self.root))
+            inputs = [self.origins(*pair) for pair in zip(part.inputs, part.traced.inputs, strict=True)]
+            self.results.append(self.add_plan(part.plan, inputs, self.root))
         for box, nodes in self.members.items():
             box.lines = self.label(nodes)
-        for origins, value in zip(results[-1], report.parts[-1].traced.outputs, strict=True):
+        for call in report.calls:
+            for target in self.origins(call):
+                self.join(merged([self.origins(origin) for origin in call.inputs]), target)
+        taken = {origin for call in report.calls for origin in call.inputs}
+        last = len(report.parts) - 1
+        for k, (origins, value) in enumerate(
+            zip(self.results[-1], report.parts[-1].traced.outputs, strict=True)
+        ):
             is_gradient = any(box.is_backward for box in origins)
-            self.join(
-                origins, self.end("results", "gradient" if is_gradient else "result", value, is_gradient)
-            )
+            if (last, k) not in taken:
+                name = "gradient" if is_gradient else "result"
+                self.join(origins, self.end("results", name, value, is_gradient))
+
+    def origins(self, origin: InputOrigin, value: Value | None = None) -> Origins:
+        if isinstance(origin, PythonCall):
+            return (box,) if (box := self.calls.get(likeness(origin))) else ()
+        if isinstance(origin, str):
+            return () if value is None else (self.end("inputs", origin, value, origin == "cotangent"),)
+        return self.results[origin[0]][origin[1]]
 
     def end(self, side: str, name: str, value: Value, backward: bool) -> Box:
         """Inputs or results of one name and type share a box."""

@@ -7,21 +7,22 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from fusejit import ops, tree
+from fusejit import ops
 from fusejit.autodiff import journal
 from fusejit.capture.calls import Arguments
 from fusejit.compiler.info import KernelInfo, op_name
 from fusejit.compiler.program import Program, prepare
-from fusejit.interop.known import is_tensor
 from fusejit.ir import Node, Source
-from fusejit.plans.steps import Call, Fetch, Run, Segment
+from fusejit.plans.steps import Call, Fetch, HostCall, Run, Segment
 from fusejit.regions.fused import Fused
 from fusejit.regions.while_loop import WhileGradient
 from fusejit.report import text
 from fusejit.report.model import (
     Findings,
     GraphReport,
+    InputOrigin,
     KernelReport,
+    PythonCall,
     Saved,
     SegmentReport,
     StepReport,
@@ -55,10 +56,6 @@ def explain(
 
     `f` is a plain function, a jitted one, a gradient or a pullback.
     """
-    if any(map(is_tensor, tree.leaves_of((args, kwargs)))):
-        from fusejit.interop.torch_arrays import as_array
-
-        args, kwargs = tree.map_leaves(lambda x: as_array(x) if is_tensor(x) else x, (args, kwargs))
     with journal.keeping() as derivation:
         inspection = inspect_call(f, args, kwargs, backend)
     report = Report(inspection.name, inspection.backend, definition_of(f))
@@ -66,7 +63,7 @@ def explain(
     if inspection.fallback is not None:
         return report
 
-    origins = input_origins(inspection, argument_names(f, args, kwargs))
+    origins, report.calls = data_flow(inspection, argument_names(f, args, kwargs))
     for segment, program, inputs in zip(
         inspection.segments, programs(inspection.segments), origins, strict=True
     ):
@@ -158,17 +155,28 @@ def argument_names(f: Any, args: tuple[object, ...], kwargs: dict[str, object]) 
     return [path for root, child in children for path in child.paths(root)]
 
 
-def input_origins(inspection: Inspection, arguments: Sequence[str]) -> Iterator[list[str | tuple[int, int]]]:
-    """For each segment, where each input of its graph comes from. See `SegmentReport.inputs`."""
-    known: dict[int, str | tuple[int, int]] = dict(enumerate(arguments))
-    segment = 0
+def data_flow(
+    inspection: Inspection, arguments: Sequence[str]
+) -> tuple[list[list[InputOrigin]], list[PythonCall]]:
+    """Where each input of each segment comes from, and the calls between the segments."""
+    known: dict[int, list[InputOrigin]] = {slot: [name] for slot, name in enumerate(arguments)}
+    segments: list[list[InputOrigin]] = []
+    calls: list[PythonCall] = []
+
+    def origin(slot: int) -> InputOrigin:
+        found = known.get(slot, [])
+        return found[0] if len(found) == 1 else "number"
+
     for step in inspection.steps:
         if isinstance(step, Fetch):
-            known[step.result] = "captured"
+            known[step.result] = ["captured"]
         elif isinstance(step, Call):
-            origins = [known[slot] for slot in step.arguments if isinstance(slot, int) and slot in known]
-            known[step.result] = origins[0] if len(origins) == 1 else "number"
+            given = [each for slot in step.arguments if isinstance(slot, int) for each in known.get(slot, ())]
+            known[step.result] = list(dict.fromkeys(given))
+            if isinstance(step, HostCall) and step.name:  # one without a name only reads a setting
+                calls.append(PythonCall(step.name, step.source, len(segments), known[step.result]))
+                known[step.result] = [calls[-1]]
         elif isinstance(step, Run):
-            yield [known.get(x, "number") if isinstance(x, int) else "constant" for x in step.arguments]
-            known |= {slot: (segment, output) for output, slot in enumerate(step.results)}
-            segment += 1
+            known |= {slot: [(len(segments), output)] for output, slot in enumerate(step.results)}
+            segments.append([origin(x) if isinstance(x, int) else "constant" for x in step.arguments])
+    return segments, calls

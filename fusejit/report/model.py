@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from fusejit import ops
 from fusejit.compiler.info import KernelInfo
@@ -12,6 +12,7 @@ from fusejit.forks import cached_property
 from fusejit.fusion.accesses import FREE, Copy
 from fusejit.ir import DType, GradientSource, Graph, Node, Shape, Source, Value
 from fusejit.passes.simplify import simplify
+from fusejit.plans.effects import HostEffect
 from fusejit.report.stages import Stage
 from fusejit.report.traffic import unfused_bytes
 
@@ -73,14 +74,27 @@ class GraphReport:
                 yield from plan.walk()
 
 
+@dataclass(eq=False)
+class PythonCall:
+    """A real function that every call runs on real values, after the first `position` parts."""
+
+    name: str
+    source: Source | None
+    position: int
+    inputs: list[InputOrigin]
+
+
+# A name, a call's result, or else the positions of an earlier part and of its output.
+InputOrigin: TypeAlias = str | PythonCall | tuple[int, int]
+
+
 @dataclass
 class SegmentReport:
     """The stretch of a call up to the next point at which Python needs a value."""
 
     traced: Graph
     plan: GraphReport
-    # For each input a name, or else the positions of the earlier part and of its output that it is.
-    inputs: list[str | tuple[int, int]]
+    inputs: list[InputOrigin]
 
 
 class Saved(NamedTuple):
@@ -99,6 +113,7 @@ class Findings:
     definition: Source | None = None
     parts: list[SegmentReport] = field(default_factory=list)
     kernels: list[KernelReport] = field(default_factory=list)
+    calls: list[PythonCall] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     fallback: str | None = None
@@ -110,7 +125,27 @@ class Findings:
 
     @property
     def library_calls(self) -> list[str]:
-        return [step.node.op.name for step in self.steps if not step.kernels and not step.node.op.graphs]
+        others = [step.node.op for step in self.steps if not step.kernels and not step.node.op.graphs]
+        return [op.name for op in others if not isinstance(op, HostEffect)]
+
+    @property
+    def python_calls(self) -> list[str]:
+        """The names of the functions that run uncompiled, in order."""
+        return [
+            each.name if isinstance(each, PythonCall) else each.node.op.name
+            for each in self.in_order(with_inner=True)
+            if isinstance(each, PythonCall) or isinstance(each.node.op, HostEffect)
+        ]
+
+    def in_order(self, *, with_inner: bool) -> Iterator[StepReport | PythonCall]:
+        """`with_inner` includes the steps inside loops and branches."""
+        done = 0
+        for call in [*self.calls, None]:
+            end = len(self.parts) if call is None else call.position
+            for part in self.parts[done:end]:
+                yield from part.plan.walk() if with_inner else part.plan.steps
+            done = end
+            yield from () if call is None else (call,)
 
     @property
     def bytes_moved(self) -> int:
@@ -129,16 +164,21 @@ class Findings:
         return any(is_backward(step.node) for step in self.steps)
 
 
-def likeness(step: StepReport) -> Hashable:
+S = TypeVar("S", bound=StepReport | PythonCall)
+
+
+def likeness(step: StepReport | PythonCall) -> Hashable:
     """Equal for the steps that the turns of a Python loop make, which are shown as one."""
+    if isinstance(step, PythonCall):
+        return step.name, step.source
     node = step.node
     inner = [(each.op.name, each.source) for graph in node.op.graphs for each in work_in(graph)]
     shapes = tuple(value.shape for value in node.outputs)
     return node.op.name, is_backward(node), frozenset(inner or [(node.op.name, node.source)]), shapes
 
 
-def folded(steps: Iterable[StepReport]) -> list[list[StepReport]]:
-    families: dict[Hashable, list[StepReport]] = {}
+def folded(steps: Iterable[S]) -> list[list[S]]:
+    families: dict[Hashable, list[S]] = {}
     for step in steps:
         families.setdefault(likeness(step), []).append(step)
     return list(families.values())

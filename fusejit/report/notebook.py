@@ -9,7 +9,7 @@ from fusejit.report import wording
 from fusejit.report.diagram import Diagram, tints
 from fusejit.report.drawing import TINTS, NoDrawing, draw
 from fusejit.report.markup import Html, bars, listing, page, section, table, tag
-from fusejit.report.model import Findings, KernelReport, StepReport, folded, likeness
+from fusejit.report.model import Findings, KernelReport, PythonCall, StepReport, folded, likeness
 from fusejit.report.source_view import source_view
 
 MOST_STEPS = 24
@@ -34,10 +34,11 @@ LEGEND = "Forward runs down and backward, in pink, runs up. Dashed arrows are th
 def render(report: Findings) -> str:
     top = [tag("p.title", tag("b", wording.subject(report)), f": {wording.headline(report)}")]
     top += [tag("div.notice", tag("b", f"{title}: "), cause) for title, cause in wording.notices(report)]
+    families = folded(report.in_order(with_inner=True))
     if not report.parts:
-        return page(*top)
+        return page(*top, *steps(report, families))
     moved = {"fusejit": report.bytes_moved, "NumPy, op by op": report.numpy_bytes_moved}
-    source, families = list(source_view(report)), folded(report.steps)
+    source = list(source_view(report))
     return page(
         *top,
         bars(moved, lambda count: f"{wording.size(count)} moved{wording.while_note(report)}"),
@@ -59,9 +60,14 @@ def picture(report: Findings) -> Iterator[Html]:
             yield tag("p.quiet", LEGEND)
 
 
-def steps(report: Findings, families: Sequence[Sequence[StepReport]]) -> Iterator[Html]:
+def steps(report: Findings, families: Sequence[Sequence[StepReport | PythonCall]]) -> Iterator[Html]:
     colours = tints(report)
-    for family in families[:MOST_STEPS]:
+    for alike in families[:MOST_STEPS]:
+        if isinstance(alike[0], PythonCall):
+            name, facts = wording.python_call(alike[0], len(alike))
+            yield tag("div.step", tag("b", name), tag("span.quiet", f" {facts}"))
+            continue
+        family = [each for each in alike if isinstance(each, StepReport)]
         step, moved = family[0], wording.size(sum(each.bytes_moved for each in family))
         facts = "; ".join(
             filter(None, [wording.places(family), wording.nature(family, report.is_gradient), moved])

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fusejit.report import wording
-from fusejit.report.model import Findings, StepReport, folded
+from fusejit.report.model import Findings, PythonCall, StepReport, folded
 
 WIDTH = 100
 MOST_STEPS = 40
@@ -19,7 +19,7 @@ def render(report: Findings) -> str:
     if report.parts:
         lines.append(wording.traffic(report))
     lines += [f"{title}: {cause}" for title, cause in wording.notices(report)]
-    lines += describe([step for part in report.parts for step in part.plan.steps], report.is_gradient, "")
+    lines += describe(list(report.in_order(with_inner=False)), report.is_gradient, "")
     if report.is_gradient:
         lines += ["", wording.saved_summary(report)]
         for saved, count in Counter(report.saved).most_common(MOST_SAVED):
@@ -30,9 +30,13 @@ def render(report: Findings) -> str:
     return "\n".join(lines)
 
 
-def describe(steps: Sequence[StepReport], is_gradient: bool, indent: str) -> Iterator[str]:
+def describe(steps: Sequence[StepReport | PythonCall], is_gradient: bool, indent: str) -> Iterator[str]:
     families = folded(steps)
-    for family in families[:MOST_STEPS]:
+    for alike in families[:MOST_STEPS]:
+        if isinstance(alike[0], PythonCall):
+            yield from ["", *wrapped(": ".join(wording.python_call(alike[0], len(alike))), indent)]
+            continue
+        family = [each for each in alike if isinstance(each, StepReport)]
         step, moved = family[0], wording.size(sum(each.bytes_moved for each in family))
         facts = filter(None, [wording.places(family), wording.nature(family, is_gradient), moved])
         details = [wording.operations(family)] if step.kernels else []

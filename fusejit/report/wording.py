@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fusejit.ir import Source
+from fusejit.plans.effects import HostEffect
 from fusejit.regions.cond import Cond
 from fusejit.regions.scan import Scan
 from fusejit.regions.while_loop import While, WhileGradient
-from fusejit.report.model import Findings, StepReport, is_backward
+from fusejit.report.model import Findings, PythonCall, StepReport, is_backward
 
 MOST_OPS_LISTED = 24
 MOST_REASONS = 4
+IN_PYTHON = "not compiled: Python calls it on the real values"
 
 # The file in which IPython keeps a cell's text, whose name says nothing to a reader.
 _CELL = re.compile(r"[^\s(]*ipykernel_\d+.\d+\.py|<ipython-input-[\w-]+>")
@@ -55,7 +57,8 @@ def headline(report: Findings) -> str:
     work = [counted(len(report.kernels), "kernel")]
     if calls := report.library_calls:
         work.append(counted(len(calls), "library call"))
-    return f"{' and '.join(work)} on {report.backend}"
+    in_python = f", and {counted(len(calls), 'call')} in Python" if (calls := report.python_calls) else ""
+    return f"{' and '.join(work)} on {report.backend}{in_python}"
 
 
 def subject(report: Findings) -> str:
@@ -81,13 +84,20 @@ def notices(report: Findings) -> list[tuple[str, str]]:
         found.append(("Runs as the plain function", _CELL.sub("cell", report.fallback)))
     if report.retrace_reason is not None:
         found.append(("Traced again on every call", _CELL.sub("cell", report.retrace_reason)))
-    makers = [part.traced.outputs[0].node for part in report.parts[:-1]]
+    listed = {call.position for call in report.calls}
+    makers = [part.traced.outputs[0].node for k, part in enumerate(report.parts[:-1], 1) if k not in listed]
     pauses = Counter(place(node.source if node else None) for node in makers)
     for where, count in pauses.most_common(MOST_REASONS):
         value = f"the value computed at {where}" if where else "a value"
         times = f" ({count:,} times)" if count > 1 else ""
         found.append(("Split", f"Python needs {value} for a branch, a size or a check{times}."))
     return found
+
+
+def python_call(call: PythonCall, count: int) -> tuple[str, str]:
+    """A title, and the facts."""
+    name = call.name if count == 1 else f"{call.name}, {count:,} times"
+    return name, "; ".join(filter(None, [place(call.source), IN_PYTHON]))
 
 
 def title(family: Sequence[StepReport]) -> str:
@@ -113,6 +123,8 @@ def nature(family: Sequence[StepReport], is_gradient: bool) -> str:
         notes += ["then its partial sums are added"] * (len(step.kernels) > 1)
     elif isinstance(op, WhileGradient):
         notes.append("planned when the number of steps is known")
+    elif isinstance(op, HostEffect):
+        notes.append(IN_PYTHON)
     elif isinstance(op, Cond):
         notes.append("runs one branch")
     else:

@@ -27,11 +27,15 @@ SPELLED = NUMPY_SCALARS | {
 SIMPLE = EXACT | SPELLED
 # Guarded by identity alone.
 TOKENS = (object, re.Pattern, types.CodeType, types.GenericAlias, types.UnionType, np.finfo, np.iinfo)
+# Of libraries that may never be imported.
+FOREIGN_TOKENS = frozenset({("torch", "Size"), ("torch", "device")})
 
 
 def is_atom(value: Any) -> bool:
     kind = type(value)
     if kind in SIMPLE or kind in TOKENS or issubclass(kind, np.dtype):
+        return True
+    if type(kind) is type and (kind.__module__, kind.__name__) in FOREIGN_TOKENS:
         return True
     if kind is slice:
         return are_atoms((value.start, value.stop, value.step))

@@ -13,6 +13,7 @@ from fusejit.ir import Array, DType, Shape, Value
 from fusejit.plans.signature import is_foreign_array
 from fusejit.tracing import overlap
 from fusejit.tracing.atoms import are_atoms, is_atom
+from fusejit.tracing.guests import Guest, as_array
 from fusejit.tracing.layout import Order, elementwise_order, is_supported
 from fusejit.tracing.lenses import Reshaped, Strided
 from fusejit.tracing.operand import Operand
@@ -110,6 +111,7 @@ def example_of(item: Any) -> Any:
     """`item` with zeros of the same types for all that is traced, for NumPy to check or to measure."""
 
     def example(part: Any) -> Any:
+        part = as_array(part)
         return part.known if type(part) is Number else part.example() if isinstance(part, Tracer) else part
 
     return _replaced(item, example)
@@ -142,6 +144,7 @@ def _descends(array: Any) -> bool:
 
 def value_of(item: Any, dtype: Any = None) -> Value:
     """Anything array-like as a graph value, converted as by `np.asarray(item, dtype)`."""
+    item = as_array(item)
     kind = type(item)
     dtype = None if dtype is None else checked_dtype(dtype)
     if isinstance(item, Tracer | Value):
@@ -186,6 +189,7 @@ def checked_dtype(dtype: Any) -> DType:
 
 def asarray(item: Any, dtype: Any = None) -> Tracer:
     """As `np.asarray`: the tracer itself if it will do."""
+    item = as_array(item)
     if (
         isinstance(item, Tracer)
         and item.kind is Kind.ARRAY
@@ -210,6 +214,7 @@ def _borrowed(array: Array) -> Tracer:
 @operation
 def python_float(item: Any) -> Any:
     """`float(item)`, still traced."""
+    item = item._as_number() if isinstance(item, Guest) else item
     if type(item) is Number:
         return on_host(float, item)
     if not isinstance(item, Tracer) or item.concrete is not None:

@@ -20,7 +20,7 @@ from fusejit.plans.steps import Admit, Constant, constant
 from fusejit.tracing import traps
 from fusejit.tracing.atoms import are_atoms, is_atom
 from fusejit.tracing.conversion import value_of
-from fusejit.tracing.guests import Guest
+from fusejit.tracing.guests import Guest, as_array
 from fusejit.tracing.layout import copy_order, is_supported
 from fusejit.tracing.locations import user_line
 from fusejit.tracing.operand import Operand
@@ -336,6 +336,7 @@ def host_effect(trace: Trace, request: Request) -> None:
     values: list[Value] = []
 
     def place(leaf: object) -> Constant | Identical | Kind:
+        leaf = as_array(leaf)
         leaf = pinned(leaf) if type(leaf) is Number and leaf.is_pinned else leaf
         if isinstance(leaf, Tracer | Number):
             values.append(value_of(leaf))

@@ -8,7 +8,7 @@ from typing import Protocol
 from fusejit.plans.recording import Slot
 from fusejit.tracing.trace import Trace
 
-# Makes a whole call, given the compiled function, its arguments and its keywords.
+# Makes a whole call, given the compiled function, its arguments, its keywords and perhaps its journal.
 Claim = Callable[..., object]
 
 
@@ -22,6 +22,10 @@ class ArrayLibrary(Protocol):
 
     def admit(self, trace: Trace, slot: Slot, name: str) -> object | None:
         """The stand-in for the array in `slot`, or None if that array cannot be compiled."""
+
+    def stand_in(self, trace: Trace, real: object) -> object | None:
+        """What traced code gets for one of the library's functions or constants, if that is known."""
+        return None
 
     def claim(self) -> Claim | None:
         """What makes the calls that are given its arrays, if `jit` itself does not."""

@@ -12,7 +12,7 @@ from fusejit.ir import Array
 from fusejit.ops.views import inverse
 from fusejit.plans.recording import Slot, content_of
 from fusejit.plans.steps import Constant, as_scalar
-from fusejit.tracing.guests import Guest
+from fusejit.tracing.guests import Guest, is_guest_array
 from fusejit.tracing.inputs import transposed
 from fusejit.tracing.layout import Order, copy_order, is_identity
 from fusejit.tracing.lenses import Picked, view_of
@@ -86,7 +86,7 @@ def _tracers_in(operand: Operand) -> Sequence[Tracer]:
 
 def to_keep(trace: Trace, operands: Sequence[Operand]) -> list[object]:
     """The real objects, for code that may keep them and write to them. A stand-in has one for good."""
-    if not trace.is_eager and any(isinstance(operand, Guest) for operand in operands):
+    if not trace.is_eager and any(map(is_guest_array, operands)):
         raise TraceError("another library's array is handed to code that cannot be compiled.")
     new = [tracer for operand in operands for tracer in _tracers_in(operand) if tracer.origin is None]
     storages = [tracer.storage for tracer in new]
@@ -116,7 +116,8 @@ def _own_object(trace: Trace, tracer: Tracer) -> Slot:
 def _origin(operand: Operand) -> Slot | None:
     if isinstance(operand, Guest):
         if operand._origin is None:
-            vars(operand)["_origin"] = operand._rebuild([part.origin for part in operand._parts()])
+            parts = [slot for part in operand._parts() if (slot := part.origin) is not None]
+            vars(operand)["_origin"] = operand._rebuild(parts)
         return operand._origin
     assert isinstance(operand, Number | Tracer)
     return operand.slot if isinstance(operand, Number) else operand.origin
@@ -124,11 +125,15 @@ def _origin(operand: Operand) -> Slot | None:
 
 def can_go_eager(trace: Trace) -> bool:
     """Before it has committed itself, a trace is better dropped."""
-    return trace.may_go_eager and trace.is_committed and not trace.scopes.open
+    is_outermost = all(trace.session and stretch is trace.session.stretch for stretch in trace.scopes.open)
+    return trace.may_go_eager and trace.is_committed and is_outermost
 
 
 def go_eager(trace: Trace, cause: str | None = None) -> None:
     """Compute all that the function holds. From here on its operations run on real arrays."""
+    if trace.session is not None and trace.session.stretch in trace.scopes.open:
+        trace.failure = None
+        trace.session.release(cause)
     memory = trace.memory
     storages = [storage for storage in memory.live.values() if not storage.is_local]
     own = [storage for storage in storages if storage.input is None]

@@ -141,10 +141,11 @@ class Scopes:
         """Whether a gradient that is being taken flows through `value`."""
         return any(stretch.differentiated and stretch.reaches(value) for stretch in self.open)
 
-    def leak(self, values: Sequence[Value], fate: str) -> None:
+    def leak(self, values: Sequence[Value], fate: str, exempt: Stretch | None = None) -> None:
         """No gradient follows these values from here on. One that would need to is refused."""
         for stretch in self.open:
-            if stretch.differentiated and stretch.leak is None and any(map(stretch.reaches, values)):
+            is_watched = stretch.differentiated and stretch is not exempt
+            if is_watched and stretch.leak is None and any(map(stretch.reaches, values)):
                 message = describe_problem(
                     user_line(),
                     f"a value that is being differentiated {fate}.",

@@ -45,6 +45,7 @@ class Surface(Protocol):
     ) -> T: ...
     def operate(self, trace: Trace, ufunc: np.ufunc, function: Function, *operands: object) -> object: ...
     def special_method(self, trace: Trace, plain: Function, *operands: object) -> object: ...
+    def text(self, trace: Trace, function: Function, *operands: object) -> str: ...
     def call_ufunc(
         self,
         trace: Trace,
@@ -90,6 +91,23 @@ class Surroundings(Protocol):
         """Refuse draws and outside writes in code that runs as often as its graph does."""
 
 
+class LibrarySession(Protocol):
+    """The part in a trace of a library that differentiates the whole call, as PyTorch does."""
+
+    stretch: Stretch
+
+    def before_commit(self) -> None:
+        """The writes so far are about to be made."""
+
+    def release(self, cause: str | None) -> None:
+        """Give each of its stand-ins a real object, for the trace is going eager."""
+
+    def lift(
+        self, evaluate: Function, function: Function, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """`evaluate(function, *args, **kwargs)`, a transformation that knows only NumPy's arrays."""
+
+
 class Trace:
     environment: Surroundings
 
@@ -101,6 +119,7 @@ class Trace:
         self.evaluator = Evaluator(self.memory, backend, fastmath)
         self.texts = Texts()
         self.identities = Identities()
+        self.session: LibrarySession | None = None
         self.operations = 0
         self.depth = 0  # of the user's operation in fusejit's own
         self.is_open = True
@@ -159,6 +178,8 @@ class Trace:
     def commit(self, reason: str) -> None:
         """Code is about to run that cannot be undone, and whose behaviour cannot be guarded."""
         self.before_effect()
+        if self.session is not None and not self.is_eager:
+            self.session.before_commit()
         self.retrace_always(reason)
         self.is_committed, self.early_errors = True, (Exception,)
         if not self.is_rehearsal:
@@ -260,6 +281,16 @@ def active_trace() -> Trace:
     if trace is None:
         raise escaped(None)
     return trace
+
+
+def lifted(evaluate: Function, function: Function, /, *args: object, **kwargs: object) -> object:
+    """A transformation of `function`, through which a session's arrays keep their own meaning."""
+    session = active_trace().session
+    return (
+        evaluate(function, *args, **kwargs)
+        if session is None
+        else session.lift(evaluate, function, args, kwargs)
+    )
 
 
 def escaped(owner: Trace | None) -> TraceError:

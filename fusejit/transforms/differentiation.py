@@ -19,7 +19,7 @@ from fusejit.tracing.guests import Guest
 from fusejit.tracing.layout import Order, copy_order
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.scopes import Stretch
-from fusejit.tracing.trace import Trace, active_trace, refuse
+from fusejit.tracing.trace import Trace, active_trace, lifted, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 from fusejit.transforms.dispatch import Compiled
 from fusejit.transforms.nans import trap_nans
@@ -235,7 +235,7 @@ class Derivative(Compiled):
         self.has_aux = has_aux
 
     def transform(self, function: Function) -> Function:
-        return named_like(function, functools.partial(self.evaluate, function))
+        return named_like(function, functools.partial(lifted, self.evaluate, function))
 
     def evaluate(self, function: Function, /, *args: object, **kwargs: object) -> object:
         raise NotImplementedError

@@ -47,6 +47,10 @@ class Reroute(TraceError):
         self.claim = claim
 
 
+def _call(function: Function, /, *args: object, **kwargs: object) -> object:
+    return function(*args, **kwargs)
+
+
 def _no_plan(leaves: Sequence[object]) -> Any:
     return MISS
 
@@ -61,6 +65,7 @@ class Compiled:
     )
 
     has_plain_form = True
+    is_variant = False  # another library has claimed its calls already
 
     def __init__(
         self, function: Any, backend: str | None = None, strict: bool = False, fastmath: bool = False
@@ -83,6 +88,9 @@ class Compiled:
         self._constant_bytes: list[tuple[History, int]] = []
         self._warned: set[Hashable] = set()
         self.variants: RecentlyUsed[Compiled] = RecentlyUsed(MAX_SIGNATURES)  # for other libraries' arrays
+
+    def begin(self, trace: Trace) -> None:
+        """Before the arguments are admitted."""
 
     def transform(self, function: Function) -> Function:
         """What a call means inside a trace, given the stand-in for `self.function`."""
@@ -139,6 +147,10 @@ class Compiled:
 
     def _dispatch(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         if (trace := current.get()) is not None:
+            if (
+                trace.is_eager and trace.session is not None
+            ):  # only a call of its own joins real tensors' tape
+                return trace.environment.call_unknown(_call, (self, *args), kwargs, self.label)
             function = self.transform(trace.substitute(self.function))
             if not self.has_plain_form:
                 function = compiled_again(trace, function)
@@ -158,7 +170,7 @@ class Compiled:
                 if not leaf._trace.is_eager:
                     raise escaped(leaf._trace)
                 return self._dispatch(*real_tree((args, kwargs)))
-        if claim := claim_on(filter(is_foreign_array, arguments.leaves)):
+        if not self.is_variant and (claim := claim_on(filter(is_foreign_array, arguments.leaves))):
             return claim(self, args, kwargs)
         history = self.history(arguments)
         # These have just missed, and may have made host calls on the way.
@@ -194,11 +206,13 @@ class Compiled:
         )
         trace = call.trace
         trace.early_errors, trace.may_go_eager = history.early_errors, self.has_plain_form and not self.strict
+        self.begin(trace)
         try:
             with call.current():
                 answer = call.deliver(call.call(self.function, self.transform, arguments), self.conclude)
         except Exception as error:
-            is_final = isinstance(error, MemoryError | MisplacedArray) or is_interrupt(error)
+            is_misplaced = isinstance(error, MisplacedArray) and not self.is_variant
+            is_final = is_misplaced or isinstance(error, MemoryError) or is_interrupt(error)
             if is_final or trace.recording.has_written:
                 raise
             failure = self._on_failure(error, call, history)
@@ -211,8 +225,8 @@ class Compiled:
         finally:
             call.close()
         journal.position = 0
-        if history.claim is not None and not journal.outcomes:
-            return history.claim(self, arguments.args, arguments.kwargs)
+        if history.claim is not None:
+            return history.claim(self, arguments.args, arguments.kwargs, journal)
         if failure is None:
             return self._trace(arguments, history, journal)
         return self.recover(failure, arguments, history, journal)
@@ -266,6 +280,7 @@ class Compiled:
         call = TracedCall(self.backend, self.fastmath, journal, self.definition)
         call.environment.commit("it runs as plain NumPy")
         call.trace.is_eager = call.trace.may_go_eager = True
+        self.begin(call.trace)
         try:
             with call.current():
                 return call.deliver(call.call(self.function, self.transform, arguments), Ending)()

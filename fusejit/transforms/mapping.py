@@ -17,7 +17,7 @@ from fusejit.passes.batch import FEWEST_LANES, Batch, Batched, move_axis
 from fusejit.passes.simplify import simplify
 from fusejit.tracing.conversion import shape_of, value_of
 from fusejit.tracing.scopes import Stretch
-from fusejit.tracing.trace import active_trace, current_trace, refuse
+from fusejit.tracing.trace import active_trace, current_trace, lifted, refuse
 from fusejit.tracing.tracer import Tracer, wrap
 from fusejit.transforms.differentiation import Floats, Function, argument_name, is_numeric, named_like
 from fusejit.transforms.dispatch import Compiled
@@ -149,7 +149,7 @@ class Mapped(Compiled):
         return self.in_axes, self.out_axes, self.backend
 
     def transform(self, function: Function) -> Function:
-        return named_like(function, functools.partial(self._evaluate, function))
+        return named_like(function, functools.partial(lifted, self._evaluate, function))
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         trace = current_trace()

@@ -10,7 +10,7 @@ from typing import Any
 
 from fusejit.lru import RecentlyUsed
 from fusejit.tracing.reals import compiled_again
-from fusejit.tracing.trace import current_trace
+from fusejit.tracing.trace import current_trace, lifted
 from fusejit.transforms.differentiation import Function
 from fusejit.transforms.dispatch import Compiled
 
@@ -36,7 +36,7 @@ class Applying(Compiled):
 
     def _joined(self, owners: tuple[Function, ...], /, *args: object) -> object:
         """`owners` is a function, or the two halves of a bound method."""
-        return self.evaluate(types.MethodType(*owners) if len(owners) == 2 else owners[0], *args)
+        return lifted(self.evaluate, types.MethodType(*owners) if len(owners) == 2 else owners[0], *args)
 
 
 def _apply(function: Function, /, *args: object) -> object:
@@ -55,7 +55,8 @@ class PerFunction:
             raise TypeError(f"expected a function, not {type(function).__name__}")
         name = getattr(function, "__qualname__", type(function).__name__)
         if (trace := current_trace()) is not None:
-            return compiled_again(trace, self.make(backend, name).evaluate)(trace.substitute(function), *args)
+            evaluate = functools.partial(lifted, self.make(backend, name).evaluate)
+            return compiled_again(trace, evaluate)(trace.substitute(function), *args)
         # A bound method is a new object at every look-up.
         owners = (function.__func__, function.__self__) if type(function) is types.MethodType else (function,)
         key = (*map(id, owners), backend)

@@ -14,6 +14,8 @@ from fusejit.ir import Graph, Value, apply_many
 from fusejit.regions.region import values_read
 from fusejit.regions.rules import CustomVjp
 from fusejit.tracing.conversion import asarray, value_of
+from fusejit.tracing.guests import Guest, as_array
+from fusejit.tracing.reals import real_tree
 from fusejit.tracing.scopes import Renamed, all_of
 from fusejit.tracing.trace import Trace, current_trace, operation, refuse
 from fusejit.tracing.tracer import Tracer, wrap
@@ -57,12 +59,15 @@ class custom_vjp(Wrapper):
     @operation
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace = current_trace()
-        if trace is None and any(map(is_on_tape, tree.leaves_of((args, kwargs)))):
+        is_real = trace is None or trace.is_eager
+        if is_real and any(
+            map(is_on_tape, tree.leaves_of(real_tree((args, kwargs)) if trace else (args, kwargs)))
+        ):
             return self._compiled(*args, **kwargs)  # PyTorch would differentiate the code, not the rule
         if trace is None or not (trace.scopes.order or is_in_rule(trace)):
             return self.function(*args, **kwargs)
         args = replaced(self._positional(args, kwargs), has_gradient, each(Renamed()))
-        arguments = [leaf.value for leaf in tree.leaves_of(args) if has_gradient(leaf)]
+        arguments = [value_of(leaf) for leaf in tree.leaves_of(args) if has_gradient(leaf)]
         if trace.scopes.order and self.fwd is None:
             raise refuse(
                 f"{self.name} has no gradient rule yet.", f"Call {self.name}.defvjp(fwd, bwd) first."
@@ -78,7 +83,7 @@ class custom_vjp(Wrapper):
         op = CustomVjp(self.name, len(results), len(arguments), len(closed_over), backward, reached)
         values = apply_many(op, *results, *arguments, *closed_over, *kept)
         return outputs.structure.unflatten(
-            like(leaf, value) if isinstance(leaf, Tracer) else wrap(value, kind)
+            like(leaf, value) if isinstance(leaf, Tracer | Guest) else wrap(value, kind)
             for leaf, value, (_, _, kind) in zip(outputs.leaves, values, outputs.types, strict=True)
         )
 
@@ -184,7 +189,7 @@ def gradients_of_arguments(rule: str, returned: Any, args: tuple[Any, ...]) -> I
                 cause = f"{rule} returns shape {value.shape} for {path}, which has shape {leaf.shape}."
                 raise problem(ValueError, cause)
             if has_gradient(leaf):
-                yield None if value is None else ops.cast(value, leaf.dtype)
+                yield None if value is None else ops.cast(value, as_array(leaf).dtype)
 
 
 def paired(rule: str, path: str, argument: Any, gradient: Any) -> Iterator[tuple[str, Any, Any]]:

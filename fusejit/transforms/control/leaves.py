@@ -9,6 +9,7 @@ import numpy as np
 
 from fusejit import tree
 from fusejit.ir import DType, Shape
+from fusejit.tracing.guests import as_array
 from fusejit.tracing.locations import describe_problem, user_line
 from fusejit.tracing.tracer import PYTHON_TYPES, Kind
 
@@ -47,6 +48,7 @@ def problem(kind: type[Exception], cause: str, advice: str = "") -> Exception:
 
 
 def type_of(leaf: Any) -> LeafType | None:
+    leaf = as_array(leaf)
     if isinstance(leaf, np.generic):
         return LeafType((), leaf.dtype, Kind.SCALAR)
     for python_type in (bool, int, float, complex):

@@ -12,6 +12,7 @@ from fusejit import ops, tree
 from fusejit.ir import Op, Value, apply_many
 from fusejit.plans.signature import is_foreign_array
 from fusejit.regions.rules import Barrier, Checkpoint, StopGradient
+from fusejit.tracing.guests import Guest, as_array
 from fusejit.tracing.layout import copy_order
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.scopes import Renamed
@@ -22,11 +23,11 @@ T = TypeVar("T")
 
 
 def is_computed(leaf: Any) -> bool:
-    return isinstance(leaf, Tracer) and leaf.concrete is None
+    return isinstance(array := as_array(leaf), Tracer) and array.concrete is None
 
 
 def has_gradient(leaf: Any) -> bool:
-    return is_computed(leaf) and ops.is_differentiable(leaf.dtype)
+    return is_computed(leaf) and ops.is_differentiable(as_array(leaf).dtype)
 
 
 def is_on_tape(leaf: Any) -> bool:
@@ -34,8 +35,10 @@ def is_on_tape(leaf: Any) -> bool:
     return is_foreign_array(leaf) and not isinstance(leaf, Operand) and getattr(leaf, "requires_grad", False)
 
 
-def like(tracer: Tracer, value: Value) -> Tracer:
-    return wrap(value, tracer.kind, copy_order(tracer.shape, tracer.strides))
+def like(leaf: object, value: Value) -> object:
+    tracer = as_array(leaf)
+    new = wrap(value, tracer.kind, copy_order(tracer.shape, tracer.strides))
+    return leaf._around(new) if isinstance(leaf, Guest) else new
 
 
 def replaced(nest: T, chosen: Callable[[Any], bool], change: Callable[[list[Value]], Sequence[Value]]) -> T:
@@ -43,7 +46,7 @@ def replaced(nest: T, chosen: Callable[[Any], bool], change: Callable[[list[Valu
     leaves, structure = tree.flatten(nest)
     places = [k for k, leaf in enumerate(leaves) if chosen(leaf)]
     if places:
-        for k, value in zip(places, change([leaves[k].value for k in places]), strict=True):
+        for k, value in zip(places, change([as_array(leaves[k]).value for k in places]), strict=True):
             leaves[k] = like(leaves[k], value)
     result: T = structure.unflatten(leaves)
     return result
@@ -62,7 +65,7 @@ def through(op: Op, nest: T) -> T:
 
 
 def is_plain_array(leaf: Any) -> bool:
-    return hasattr(leaf, "flags") and not is_computed(leaf)
+    return not isinstance(leaf, Guest) and hasattr(leaf, "flags") and not is_computed(leaf)
 
 
 @operation

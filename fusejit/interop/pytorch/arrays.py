@@ -1,33 +1,36 @@
-"""Tensors as NumPy or CuPy arrays over the same memory, and back. Imported only once the caller has torch."""
+"""Tensors as NumPy or CuPy arrays over the same memory, and back."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
 from fusejit.errors import TraceError
-from fusejit.ir import Array
+from fusejit.ir import Array, DType
+from fusejit.plans.interrupts import is_interrupt
 
 
 class Unshareable(TraceError):
     """This tensor is no plain block of memory. The next one of its shape may be."""
 
 
-def as_array(tensor: Any) -> Array:
+def as_array(tensor: torch.Tensor) -> Array:
     try:
         return _shared(tensor)
     except (BufferError, RuntimeError, TypeError) as error:
+        if is_interrupt(error):
+            raise
         raise Unshareable(f"a tensor cannot be read as an array: {error}") from error
 
 
-def _shared(tensor: Any) -> Array:
+def _shared(tensor: torch.Tensor) -> Array:
     array: Array
-    if forward_ad.unpack_dual(tensor).tangent is not None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise Unshareable("forward-mode differentiation cannot pass through a compiled function.")
     if tensor.dtype is torch.bfloat16:
         import ml_dtypes
@@ -45,13 +48,27 @@ def _shared(tensor: Any) -> Array:
     return array
 
 
-def as_tensor(array: Array) -> Any:
+def as_tensor(array: Array) -> torch.Tensor:
     if array.dtype.kind not in "biufc":
         return as_tensor(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
 
 
-def on_stream_of(tensors: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def numpy_dtype(dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if dtype is torch.bfloat16:
+        importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+    elif not hasattr(np, name):
+        raise TraceError(f"a tensor of dtype {dtype} cannot be compiled.")
+    return np.dtype(name)
+
+
+def on_stream_of(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
     """CuPy works on PyTorch's current stream inside, so that neither library waits for the other."""
     for tensor in tensors:
         if tensor.is_cuda:

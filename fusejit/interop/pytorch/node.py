@@ -6,13 +6,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusejit import ops
 from fusejit.autodiff.reverse import active_values
 from fusejit.autodiff.saving import values_to_save
 from fusejit.compiler.differentiate import differentiate
 from fusejit.compiler.program import Options
-from fusejit.interop.torch_arrays import as_array, as_tensor, on_stream_of
+from fusejit.interop.pytorch.arrays import as_array, as_tensor, on_stream_of
 from fusejit.ir import Cotangent, Graph, Value, inline, rewrite
 from fusejit.lru import RecentlyUsed
 from fusejit.ops.pointwise import BOOL
@@ -21,8 +22,6 @@ from fusejit.passes.simplify import simplify
 from fusejit.plans.steps import Segment
 from fusejit.regions.region import values_read
 from fusejit.regions.rules import StopGradient
-
-Tensor = Any
 
 
 class Launcher:
@@ -91,7 +90,7 @@ class TorchTape:
 
     def attach(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
         """The outputs among the results of `forward`, with this node behind them."""
-        outputs: Sequence[Tensor] = FusedFunction.apply((self, results), *inputs)
+        outputs: Sequence[Tensor] = FusedFunction.apply((self, results), *inputs)  # type: ignore[no-untyped-call]
         return outputs
 
     def gradients(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Sequence[Tensor]:
@@ -154,7 +153,7 @@ def with_seeds(backward: Graph, present: Sequence[bool]) -> Graph:
     return Graph([value for value in arguments if value.node is None], inline(backward, arguments))
 
 
-class FusedFunction(torch.autograd.Function):  # type: ignore[misc]
+class FusedFunction(torch.autograd.Function):
     """The results are computed before the node is made, by the plan of the call."""
 
     @staticmethod
