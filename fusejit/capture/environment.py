@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
-from fusejit.capture.foreign import Subject, Trust, is_foreign, proxy, real_of
+from fusejit.capture.foreign import Proxied, Trust, is_foreign, proxy, real_of
 from fusejit.capture.generators import Generators
 from fusejit.capture.guards import NOWHERE, Guards, Link, Place
 from fusejit.capture.history import NumberHistory
@@ -71,11 +71,11 @@ class Environment(abc.ABC):
     ) -> object: ...
 
     @abc.abstractmethod
-    def attribute(self, subject: Subject, name: str, frame: types.FrameType) -> object: ...
+    def attribute(self, subject: Proxied, name: str, frame: types.FrameType) -> object: ...
 
     @abc.abstractmethod
     def special_method(
-        self, subject: Subject, name: str, args: Sequence[object], kwargs: Mapping[str, object]
+        self, subject: Proxied, name: str, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object: ...
 
     def registry(self, kind: type[T]) -> dict[int, T]:
@@ -110,7 +110,7 @@ class Environment(abc.ABC):
             )
 
     def proxy(self, real: object, trust: Trust, label: str, slot: Slot | None = None) -> Any:
-        return proxy(Subject(self, real, trust, label, slot))
+        return proxy(Proxied(self, real, trust, label, slot))
 
     def hosted(self, slot: Slot, label: str, is_effect: bool) -> object:
         return self.proxy(slot.content, Trust.RANDOM if is_effect else Trust.HOSTED, label, slot)

@@ -32,14 +32,14 @@ class Trust(enum.Enum):
 
 
 class Handler(Protocol):
-    def attribute(self, subject: Subject, name: str, frame: FrameType) -> object: ...
+    def attribute(self, subject: Proxied, name: str, frame: FrameType) -> object: ...
 
     def special_method(
-        self, subject: Subject, name: str, args: Sequence[object], kwargs: Mapping[str, object]
+        self, subject: Proxied, name: str, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object: ...
 
 
-class Subject(NamedTuple):
+class Proxied(NamedTuple):
     """What a proxy stands for."""
 
     handler: Handler
@@ -95,7 +95,7 @@ def _proxy_class(kind: type) -> type:
     return type(kind.__name__, (Foreign,), {**methods, **always, "__slots__": ()})
 
 
-def proxy(subject: Subject) -> Any:
+def proxy(subject: Proxied) -> Any:
     kind: type = type(subject.real)
     made: Foreign = object.__new__(_proxy_class(kind))
     object.__setattr__(made, "subject", subject)
@@ -106,8 +106,8 @@ def is_foreign(thing: object) -> bool:
     return issubclass(type(thing), Foreign)
 
 
-def subject_of(thing: object) -> Subject:
-    subject: Subject = object.__getattribute__(thing, "subject")
+def subject_of(thing: object) -> Proxied:
+    subject: Proxied = object.__getattribute__(thing, "subject")
     return subject
 
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from fusejit.capture import handover, messages, pure_calls
 from fusejit.capture.environment import Environment
-from fusejit.capture.foreign import Subject, Trust, real_of
+from fusejit.capture.foreign import Proxied, Trust, real_of
 from fusejit.capture.hosting import on_host
 from fusejit.tracing.conversion import is_traced
 from fusejit.tracing.locations import user_line
@@ -23,7 +23,7 @@ GENERATOR_MAKERS = ("default_rng", "RandomState", "Generator", "SeedSequence", "
 FOLDED = (Trust.PURE, Trust.CALLING, Trust.SEEDED)  # what these give is a constant of the plan
 
 
-def attribute(environment: Environment, subject: Subject, name: str, frame: types.FrameType) -> object:
+def attribute(environment: Environment, subject: Proxied, name: str, frame: types.FrameType) -> object:
     trace, real, label = environment.trace, subject.real, f"{subject.label}.{name}"
     if trace is not current.get():
         return getattr(real, name)
@@ -57,14 +57,14 @@ def attribute(environment: Environment, subject: Subject, name: str, frame: type
     return handover.call_unknown(environment, partial(getattr, real, name), (), {}, label)
 
 
-def _refuse_conversion(subject: Subject) -> object:
+def _refuse_conversion(subject: Proxied) -> object:
     raise refuse(
         f"{subject.label} is a {type(subject.real).__name__}, whose own rules cannot be compiled.",
         "Use a plain NumPy array of numbers.",
     )
 
 
-def _itself(environment: Environment, subject: Subject) -> object:
+def _itself(environment: Environment, subject: Proxied) -> object:
     return environment.proxy(subject.real, subject.trust, subject.label, subject.slot)
 
 
@@ -77,7 +77,7 @@ def _observe(environment: Environment, label: str) -> None:
 
 def special_method(
     environment: Environment,
-    subject: Subject,
+    subject: Proxied,
     name: str,
     args: Sequence[object],
     kwargs: Mapping[str, object],
@@ -114,7 +114,7 @@ def _is_seeded(function: Function, args: Sequence[object], kwargs: Mapping[str, 
 
 def _call_on(
     environment: Environment,
-    subject: Subject,
+    subject: Proxied,
     function: Function,
     args: Sequence[object],
     kwargs: Mapping[str, object],

@@ -15,7 +15,7 @@ from fusejit import tree
 from fusejit.capture import handover
 from fusejit.capture.bytecode import call_span
 from fusejit.capture.environment import Environment, Globals
-from fusejit.capture.foreign import Subject, is_foreign, subject_of
+from fusejit.capture.foreign import Proxied, is_foreign, subject_of
 from fusejit.plans.recording import Slot
 from fusejit.plans.signature import is_device_array
 from fusejit.plans.steps import Constant, constant
@@ -89,7 +89,7 @@ def _emit_nothing(*arguments: object) -> None:
 class Message:
     """Stands for `print`, `warnings.warn`, or one of the functions that log."""
 
-    def __init__(self, environment: Environment, real: Function, logger: Subject | None = None) -> None:
+    def __init__(self, environment: Environment, real: Function, logger: Proxied | None = None) -> None:
         self.environment, self.real, self.logger = environment, real, logger
         self.__name__ = real.__name__
 
@@ -174,7 +174,7 @@ def _slot_of(environment: Environment, file: object) -> Slot | None:
     return subject.slot or environment.trace.recording.slot(subject.real)
 
 
-def query(environment: Environment, logger: Subject, method: str, *args: object) -> object:
+def query(environment: Environment, logger: Proxied, method: str, *args: object) -> object:
     """A logger's settings, as they are in each call."""
     if environment.trace.is_eager:
         return _ask(logger.real, method, *map(pinned, args))
@@ -185,7 +185,7 @@ def _ask(logger: object, method: str, *args: object) -> object:
     return getattr(logger, method)(*args)
 
 
-def logger_attribute(environment: Environment, logger: Subject, name: str) -> Callable[..., object] | None:
+def logger_attribute(environment: Environment, logger: Proxied, name: str) -> Callable[..., object] | None:
     if name in QUERIES:
         return functools.partial(query, environment, logger, name)
     if name in (*LEVELS, "log", "exception"):

@@ -15,7 +15,7 @@ import numpy as np
 
 from fusejit.capture import handover
 from fusejit.capture.environment import Environment
-from fusejit.capture.foreign import Subject, Trust, is_foreign, real_of, subject_of
+from fusejit.capture.foreign import Proxied, Trust, is_foreign, real_of, subject_of
 from fusejit.capture.hosting import on_host
 from fusejit.capture.origins import Origin, draws_random_numbers, is_impure_call, origin_of
 from fusejit.ir.graph import nodes_behind
@@ -43,7 +43,7 @@ def trusts_in(things: object) -> set[Trust]:
 
 def call(
     environment: Environment,
-    subject: Subject,
+    subject: Proxied,
     function: Function,
     args: Sequence[Any],
     kwargs: Mapping[str, object],
@@ -65,7 +65,7 @@ def call(
 
 def _without_rule(
     environment: Environment,
-    subject: Subject,
+    subject: Proxied,
     function: Function,
     args: Sequence[object],
     kwargs: Mapping[str, object],

@@ -25,7 +25,7 @@ from fusejit.capture import (
 from fusejit.capture.bytecode import cannot_be_followed, catches_errors, compares_identities, mentions
 from fusejit.capture.contents import instance_dict
 from fusejit.capture.environment import Environment
-from fusejit.capture.foreign import Subject, Trust
+from fusejit.capture.foreign import Proxied, Trust
 from fusejit.capture.guards import Place
 from fusejit.capture.history import history_of
 from fusejit.capture.namespaces import Module, ModuleGlobals, namespace_for
@@ -213,11 +213,11 @@ class Capture(Environment):
             return function(*map(self.original, args), **kwargs)
         return handover.call_unknown(self, function, args, kwargs, label)
 
-    def attribute(self, subject: Subject, name: str, frame: types.FrameType) -> object:
+    def attribute(self, subject: Proxied, name: str, frame: types.FrameType) -> object:
         return library.attribute(self, subject, name, frame)
 
     def special_method(
-        self, subject: Subject, name: str, args: Sequence[object], kwargs: Mapping[str, object]
+        self, subject: Proxied, name: str, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         return library.special_method(self, subject, name, args, kwargs)
 

@@ -14,7 +14,7 @@ from fusejit.regions.fused import Fused, WriteKind
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """An array in a script. Its shape may be a reshape of the value's, which only a library call minds."""
 
     name: str
@@ -27,12 +27,12 @@ class Place:
         return row_major_strides(value.shape) if self.strides is None else self.strides
 
 
-def input_place(name: str, value: Value, strides: tuple[int, ...] | None) -> Place:
+def input_place(name: str, value: Value, strides: tuple[int, ...] | None) -> Location:
     if strides is None:
-        return Place(name, value.shape, on_host=True)
+        return Location(name, value.shape, on_host=True)
     packed = row_major_strides(value.shape)
     is_packed = all(n == 1 or a == b for n, a, b in zip(value.shape, strides, packed, strict=True))
-    return Place(name, value.shape, None if is_packed else tuple(strides))
+    return Location(name, value.shape, None if is_packed else tuple(strides))
 
 
 def base_of(node: Node, output: int) -> int | None:

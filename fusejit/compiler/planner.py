@@ -11,7 +11,7 @@ from fusejit import ops
 from fusejit.backends.device import Device, Scheduled
 from fusejit.compiler.info import KernelInfo, describe
 from fusejit.compiler.library import Binder, library_call
-from fusejit.compiler.memory import Lifetimes, Place, base_of, input_place
+from fusejit.compiler.memory import Lifetimes, Location, base_of, input_place
 from fusejit.compiler.script import Line, Role, Script
 from fusejit.fusion.fuse import fuse
 from fusejit.ir import Array, DType, Graph, Node, Shape, Value
@@ -35,7 +35,7 @@ class Planner:
     def __init__(self, device: Device, host: Binder, fastmath: bool) -> None:
         self.device, self.host, self.fastmath = device, host, fastmath
         self.script = Script()
-        self.places: dict[Value, Place] = {}
+        self.places: dict[Value, Location] = {}
         self.kernels: list[KernelInfo] = []
 
     def plan(
@@ -77,15 +77,15 @@ class Planner:
             return name
         return self.script.call(reshaped, name, self.script.constant(value.shape), role=Role.RESHAPE)
 
-    def allocate(self, shape: Shape, dtype: DType) -> Place:
+    def allocate(self, shape: Shape, dtype: DType) -> Location:
         name, script = self.script.variable(), self.script
         allocator = functools.partial(self.device.allocator, Value(shape, dtype).nbytes)
         script.lines.append(
             Line([name], allocator, [script.constant(shape), script.constant(dtype)], Role.ALLOCATE)
         )
-        return Place(name, shape, owned=True)
+        return Location(name, shape, owned=True)
 
-    def copied(self, value: Value) -> Place:
+    def copied(self, value: Value) -> Location:
         place = self.allocate(value.shape, value.dtype)
         self.script.call(self.device.copy, place.name, self.array(value), role=Role.COPY)
         return place
@@ -96,7 +96,7 @@ class Planner:
             self.places[node.output] = source
         else:
             name = self.script.call(node.op.bind(self.host), self.array(node.inputs[0]))
-            self.places[node.output] = Place(name, node.output.shape, strides=())
+            self.places[node.output] = Location(name, node.output.shape, strides=())
 
     def add_table(self, node: Node) -> None:
         host = self.host
@@ -105,7 +105,7 @@ class Planner:
             array = host.xp.asarray(node.op.bind(host)(), order="C")
             return lambda: array
 
-        self.places[node.output] = place = Place(self.script.variable(), node.output.shape)
+        self.places[node.output] = place = Location(self.script.variable(), node.output.shape)
         self.script.lines.append(Line([place.name], make, [], Role.TABLE))
 
     def add_library_call(self, node: Node) -> None:
@@ -113,12 +113,12 @@ class Planner:
         call = library_call(node, self.host)
         self.script.lines.append(Line(names, lambda: call, [self.array(value) for value in node.inputs]))
         for name, value in zip(names, node.outputs, strict=True):
-            self.places[value] = Place(name, value.shape, owned=True)
+            self.places[value] = Location(name, value.shape, owned=True)
 
-    def operand(self, value: Value) -> Place:
+    def operand(self, value: Value) -> Location:
         place = self.places[value]
         if place.on_host and value.dtype.kind == "c":  # only a real number is passed by value
-            return Place(self.array(value), value.shape)
+            return Location(self.array(value), value.shape)
         # A view made by the library has strides that only the library knows.
         return self.copied(value) if place.strides == () and value.ndim else place
 
@@ -134,7 +134,7 @@ class Planner:
         loops = Loops(list(domain.parallel), list(domain.swept))
         draft = draft_fused(graph, domain, loops)
 
-        def is_safe(output: int, place: Place) -> bool:
+        def is_safe(output: int, place: Location) -> bool:
             sharing = [k for k, other in enumerate(inputs) if other.name == place.name]
             value = node.outputs[output]
             return all(
@@ -142,7 +142,7 @@ class Planner:
                 for k in sharing
             )
 
-        outputs: list[Place | None] = []
+        outputs: list[Location | None] = []
         for number, (value, root) in enumerate(zip(node.outputs, domain.roots, strict=True)):
             if root.write is WriteKind.ACROSS:
                 outputs.append(None)
@@ -162,7 +162,7 @@ class Planner:
         if across := [value for value, place in zip(node.outputs, outputs, strict=True) if place is None]:
             self.finish_sums(across, scheduled.row_blocks)
 
-    def reusable(self, node: Node, output: int, lifetimes: Lifetimes) -> list[Place]:
+    def reusable(self, node: Node, output: int, lifetimes: Lifetimes) -> list[Location]:
         """Memory that is free once this kernel has read it, best first."""
         value, base = node.outputs[output], base_of(node, output)
         target = lifetimes.destination.get(value)
@@ -185,9 +185,9 @@ class Planner:
         node: Node,
         graph: Graph,
         addresses: Addresses,
-        inputs: Sequence[Place],
-        outputs: Sequence[Place | None],
-    ) -> tuple[Scheduled, list[Place]]:
+        inputs: Sequence[Location],
+        outputs: Sequence[Location | None],
+    ) -> tuple[Scheduled, list[Location]]:
         """An output without a place is a sum across rows: its size depends on the schedule."""
         values = (*node.inputs, *node.outputs)
         keys = [k if place is None else place.name for k, place in enumerate((*inputs, *outputs))]

@@ -5,7 +5,7 @@ import numpy as np
 from .decoding import Decoder, Function, Reader, Rules, Step, parts
 from .floats import flush
 from .grid import Array
-from .memory import Request, word_type
+from .memory import MemoryRequest, word_type
 from .races import AccessKind
 from .selection import interleave
 from .syntax import TYPES, UNSIGNED, Address, Operand, PtxParameter, Register
@@ -47,14 +47,14 @@ def _address(decoder: Decoder, operand: Operand) -> Reader:
     return lambda threads: threads.spread(read(threads) + offset if offset else read(threads))
 
 
-def _transfer(decoder: Decoder, elements: int, access: AccessKind) -> Request:
+def _transfer(decoder: Decoder, elements: int, access: AccessKind) -> MemoryRequest:
     """Consume the modifiers of a load or store."""
     while decoder.take(*_CACHE_HINTS, *_SCOPES):
         pass
     # These forms are how a kernel says that it means to share a word with other threads.
     strong = decoder.take("volatile", "relaxed", "acquire")
     reads = access is AccessKind.LOAD
-    return Request(
+    return MemoryRequest(
         _space(decoder),
         elements * decoder.dtype.itemsize,
         AccessKind.ATOMIC if strong else access,
@@ -163,7 +163,7 @@ def _atomic(decoder: Decoder) -> Step:
     decoder.take("noftz")
     decoder.take(*_SCOPES)
     releases = decoder.take("relaxed", "acquire", "release", "acq_rel") in ("release", "acq_rel")
-    request = Request(_space(decoder), dtype.itemsize, AccessKind.ATOMIC, reads=True, writes=True)
+    request = MemoryRequest(_space(decoder), dtype.itemsize, AccessKind.ATOMIC, reads=True, writes=True)
     target, place, *sources = decoder.operands if decoder.opcode == "atom" else [None, *decoder.operands]
     write, address = decoder.writer(target), _address(decoder, place)
     readers = [decoder.reader(source, dtype) for source in sources]

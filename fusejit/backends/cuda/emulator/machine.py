@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from .allocations import Allocations, address_of
 from .grid import WARP, Array, Extents, Fault, Grid, round_up
-from .memory import ALIGNMENT, WIDEST_ACCESS, AddressWindow, Memory, MemoryRegion, argument_origin
+from .memory import ALIGNMENT, WIDEST_ACCESS, AddressWindow, DeviceMemory, MemoryRegion, argument_origin
 from .program import PtxProgram
 from .races import Clock, RaceDetector
 from .scheduler import Scheduler
@@ -84,7 +84,7 @@ class Machine:
         _check_limits(kernel, shape)
         _check_arguments(kernel, args)
         clock = Clock(shape)
-        memory = Memory(shape, clock)
+        memory = DeviceMemory(shape, clock)
         windows, pointers = self._map_arguments(args, clock)
         parameters = _parameter_registers(
             kernel, [pointers.get(index, arg) for index, arg in enumerate(args)]

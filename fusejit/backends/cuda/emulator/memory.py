@@ -81,7 +81,7 @@ class AddressWindow:
 
 
 @dataclass(frozen=True)
-class Request:
+class MemoryRequest:
     """What an instruction asks of memory, whatever the addresses."""
 
     space: str | None  # None for a generic address
@@ -92,7 +92,7 @@ class Request:
     non_coherent: bool = False
 
 
-class Memory:
+class DeviceMemory:
     def __init__(self, grid: Grid, clock: Clock) -> None:
         self.grid, self.clock = grid, clock
         self._traffic = Traffic()
@@ -108,7 +108,7 @@ class Memory:
         self._first_thread = first_thread
 
     def resolve(
-        self, request: Request, addresses: Array, threads: Array
+        self, request: MemoryRequest, addresses: Array, threads: Array
     ) -> list[tuple[Array, Array, Array | slice]]:
         """Check and record an access. For each region reached, give its bytes, the indices of the
         words accessed, and which of the threads access them."""
@@ -138,7 +138,9 @@ class Memory:
             total += Traffic(0, 0, 0, 0, loaded[0], stored[0], loaded[1], stored[1])
         return total
 
-    def _access(self, request: Request, window: AddressWindow, addresses: Array, threads: Array) -> Array:
+    def _access(
+        self, request: MemoryRequest, window: AddressWindow, addresses: Array, threads: Array
+    ) -> Array:
         region, size = window.region, request.size
 
         def refuse(cause: str, guilty: ArrayLike = True) -> Fault:
@@ -175,7 +177,9 @@ class Memory:
             self._count(request, region, words, count_requests(offsets, size, threads))
         return words
 
-    def _count(self, request: Request, region: MemoryRegion, words: Array, counts: tuple[int, int]) -> None:
+    def _count(
+        self, request: MemoryRequest, region: MemoryRegion, words: Array, counts: tuple[int, int]
+    ) -> None:
         if request.reads:
             region.mark("loaded", words, request.size)
             self._traffic.bytes_loaded += counts[0]

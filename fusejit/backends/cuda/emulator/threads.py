@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from fusejit.forks import cached_property
 
 from .grid import WARP, Array, Fault, Grid, coordinates
-from .memory import Memory
+from .memory import DeviceMemory
 from .syntax import UNSIGNED, Register
 
 
@@ -41,7 +41,7 @@ SPECIAL_REGISTERS = {name: Register(name, UNSIGNED[4], special=True) for name in
 class Threads(dict[Register, Array]):
     """Threads that run an instruction together, as a mapping from register to value."""
 
-    def __init__(self, ids: Array, memory: Memory) -> None:
+    def __init__(self, ids: Array, memory: DeviceMemory) -> None:
         self.ids = ids  # ascending; see Grid for the numbering
         self.memory = memory
 
