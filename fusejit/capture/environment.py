@@ -51,6 +51,7 @@ class Environment(abc.ABC):
         self.lent_iterators: weakref.WeakSet[Iterator[object]] = weakref.WeakSet()
         self.history: NumberHistory | None = None
         self.reads_numbers = self.compares_identities = self.lists_attributes = self.catches_errors = False
+        self.is_outlived = False  # outside code holds stand-ins, in a generator for one
         self.arrivals = 0  # of objects that unknown code has put in places
         self.argument_kinds: set[type] = set()
         self.varying_numbers: list[Hashable] = []  # their addresses
@@ -217,7 +218,7 @@ class Environment(abc.ABC):
 
     def close(self) -> None:
         """Let go of the user's objects now: stand-ins hold cycles, which only the collector would free."""
-        if self.trace.is_eager:  # stand-ins may live on, in a generator for one
+        if self.trace.is_eager and self.is_outlived:
             return
         for tracked in self.tracked.values():
             tracked.close()

@@ -23,7 +23,7 @@ from fusejit.capture.writes import Tracked
 from fusejit.errors import TraceError
 from fusejit.plans.recording import content_of
 from fusejit.plans.signature import is_device_array, is_foreign_array
-from fusejit.tracing.atoms import is_atom
+from fusejit.tracing.atoms import identical_items, is_atom
 from fusejit.tracing.guests import is_guest_array
 from fusejit.tracing.layout import is_supported
 from fusejit.tracing.libraries import library_of
@@ -41,7 +41,10 @@ class Handover(Exporter):
 
     def without_recipe(self, thing: object, use: str) -> Recipe:
         environment = self.environment
-        if environment.trace.is_eager or not holds_stand_ins(environment, thing):
+        if not holds_stand_ins(environment, thing):
+            return lambda leaves, built: thing
+        if environment.trace.is_eager:
+            environment.is_outlived = True
             return lambda leaves, built: thing
         if isinstance(thing, BaseException):  # on its way to an `__exit__`
             return lambda leaves, built: thing
@@ -51,6 +54,7 @@ class Handover(Exporter):
         if isinstance(thing, Iterator):
             lent = _lent(environment, thing)
             environment.lent_iterators.add(lent)
+            environment.is_outlived = True
             return lambda leaves, built: lent
         return super().without_recipe(thing, use)
 
@@ -209,7 +213,7 @@ def adopt(environment: Environment, result: Any, label: str) -> object:
         return result
     if (kind is tuple or tree.is_named_tuple(kind)) and origin_of(kind) is not Origin.USER:
         items = [adopt(environment, item, label) for item in result]
-        return result if is_atom(result) else tuple.__new__(kind, items)
+        return result if is_atom(result) and identical_items(items, result) else tuple.__new__(kind, items)
     if kind in (list, dict) and id(result) not in environment.seen and len(result) <= LONGEST_COPIED:
         return _adopt_container(environment, result, label)
     is_array = (kind is np.ndarray and is_supported(result.dtype)) or is_device_array(result)

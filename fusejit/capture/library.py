@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import random
 import time
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from fusejit.capture import handover, messages, pure_calls
 from fusejit.capture.environment import Environment
@@ -85,6 +87,9 @@ def special_method(
     trace, function = environment.trace, subject.bound(name)
     if trace is not current.get():  # a method of a class that the trace defined
         return function(*map(real_of, args), **kwargs)
+    if subject.trust is Trust.HOSTED and name == "__next__":
+        items: Any = _call_on(environment, subject, _next_if_any, (_itself(environment, subject),), {})
+        return next(iter(items))
     if subject.trust in (Trust.RANDOM, Trust.HOSTED) and name != "__call__":
         subject = subject._replace(slot=subject.slot and trace.recording.call(getattr, subject.slot, name))
     elif subject.trust is Trust.RANDOM and _is_seeded(function, args, kwargs):
@@ -103,6 +108,11 @@ def special_method(
             trace.evaluator.evaluate([], with_held=not trace.scopes.open)
         return function(*args, **kwargs)
     return handover.call_unknown(environment, function, args, kwargs, subject.label)
+
+
+def _next_if_any(iterator: Iterator[object]) -> tuple[object, ...]:
+    """A plan can guard the length of this, and cannot guard a `StopIteration`."""
+    return tuple(itertools.islice(iterator, 1))
 
 
 def _is_seeded(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
@@ -125,7 +135,7 @@ def _call_on(
     is_effect, name = subject.trust is Trust.RANDOM, getattr(function, "__name__", "")
     # These move the very items of a list about.
     is_standard = isinstance(getattr(function, "__self__", None), random.Random)
-    sequences = [part for part in args if isinstance(part, list | tuple)]
+    sequences: list[Any] = [part for part in args if issubclass(type(part), list | tuple)]
     has_containers = any(type(item) in (list, dict) for part in sequences for item in part)
     if (name == "shuffle" and type(args[0] if args else None) is list) or (is_standard and has_containers):
         environment.generators.note(function)

@@ -220,7 +220,7 @@ def host_call(trace: Trace, request: Request, *, is_effect: bool = False, is_sha
     outlined = recording.call(_outlined, outcome, invocation.written)
     structure, forms = recording.guard(operator.getitem, outlined, 0)
     found = {form for form, _ in forms}
-    if (Form.VIEW, None) in forms:
+    if (Form.VIEW, None) in forms or (Form.VIEW in found and trace.is_committed):
         raise TraceError(f"{request.name} gives a view of a traced array, which cannot be compiled.")
     tracers = [part for leaf in leaves if isinstance(leaf, Operand) for part in _traced_parts(leaf)]
     if any(_could_have_gradient(*pair) for pair in zip(forms, outlined.content[1:], strict=True)):

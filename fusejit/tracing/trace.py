@@ -177,6 +177,8 @@ class Trace:
 
     def commit(self, reason: str) -> None:
         """Code is about to run that cannot be undone, and whose behaviour cannot be guarded."""
+        for storage in self.memory.live.values():
+            storage.check_is_original()  # it could change what a host call's view is of
         self.before_effect()
         if self.session is not None and not self.is_eager:
             self.session.before_commit()

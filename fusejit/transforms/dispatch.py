@@ -8,6 +8,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from fusejit import config
@@ -37,6 +38,8 @@ from fusejit.transforms.history import History, within_budget
 MAX_SIGNATURES = 128
 
 _current_trace = current.get
+# Functions whose trace has just failed. If they recurse, a trace at every level would fail the same way.
+_recovering: ContextVar[tuple[Compiled, ...]] = ContextVar("recovering", default=())
 
 
 class Reroute(TraceError):
@@ -159,7 +162,7 @@ class Compiled:
         flatten, run = self._latest_nested
         if (result := run(flatten((args, kwargs)))) is not MISS:
             return result
-        if self.has_plain_form and config.disabled():
+        if self.has_plain_form and (config.disabled() or self in _recovering.get()):
             return self._run_plain(args, kwargs)
         try:
             arguments = Arguments(args, kwargs)
@@ -266,7 +269,11 @@ class Compiled:
         history = History() if failure.is_passing else history
         if failure.is_refusal and failure.cause is not None:
             self.fall_back(failure.cause, history)
-        result = self.run_after(journal, arguments)
+        token = _recovering.set((*_recovering.get(), self))
+        try:
+            result = self.run_after(journal, arguments)
+        finally:
+            _recovering.reset(token)
         if not failure.is_refusal and failure.cause is not None:
             if self.strict:
                 raise TraceError(failure.cause)
