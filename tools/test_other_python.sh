@@ -21,9 +21,10 @@ if [ ! -x "$venv/bin/python" ]; then
     "$python" -m venv "$venv"
 fi
 "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-    -e ".[emulator]" "numpy==2.5.*" cloudpickle hypothesis ml_dtypes mpmath pytest pytest-xdist scipy
+    -e ".[emulator]" "numpy==2.5.*" cloudpickle hypothesis ml_dtypes mpmath pytest pytest-xdist scipy tqdm
 "$venv/bin/python" -m pytest -n auto -m "not slow" \
-    tests/test_{cuda_code,emulator,schedules,edge_cases,jit,guards,effects,substitution,cpu_runtime}.py
+    tests/test_{cuda_code,emulator,schedules,edge_cases,jit,guards,effects,substitution,cpu_runtime}.py \
+    tests/test_{host_calls,unknown_code,identity,float_traps,whole_gradients}.py
 
 free=${1:-.venv}-3.14t
 if [ ! -x "$free/bin/python" ]; then

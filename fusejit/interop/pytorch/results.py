@@ -33,7 +33,7 @@ class Handed(NamedTuple):
     is_detached: bool = False
 
 
-class Geometry(NamedTuple):
+class ViewGeometry(NamedTuple):
     """Where a view lies in its base, in elements."""
 
     shape: Shape
@@ -49,7 +49,7 @@ class Geometry(NamedTuple):
 
 class Placement(NamedTuple):
     position: int  # among the tensors from outside, followed by the computed ones
-    geometry: Geometry | None = None
+    geometry: ViewGeometry | None = None
     is_detached: bool = False
 
 
@@ -148,7 +148,7 @@ class TensorResults:
         return inline(tape.forward.graph, arguments), tape, positions
 
 
-def geometry_of(tracer: Tracer, memory: Array | None) -> Geometry | None:
+def geometry_of(tracer: Tracer, memory: Array | None) -> ViewGeometry | None:
     """In `memory`, or else in a row-major storage. None for a view that only NumPy has."""
     whole = tracer.storage.value
     strides = dense_strides(whole.shape, whole.dtype.itemsize) if memory is None else memory.strides
@@ -161,4 +161,4 @@ def geometry_of(tracer: Tracer, memory: Array | None) -> Geometry | None:
     offset, *steps = (
         k // view.itemsize for k in (overlap.address(view) - overlap.address(base), *view.strides)
     )
-    return Geometry(view.shape, tuple(steps), offset, torch_dtype(view.dtype))
+    return ViewGeometry(view.shape, tuple(steps), offset, torch_dtype(view.dtype))
