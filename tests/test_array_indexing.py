@@ -192,9 +192,9 @@ def test_the_last_of_many_repeated_writes_wins_in_any_layout(shape, turned, back
         return slots, rows
 
     index, values = rng.integers(-13, 13, shape), rng.standard_normal(shape)
-    want = f(index, values)
     if turned:
         index, values = np.asfortranarray(index), np.asfortranarray(values)
+    want = f(index, values)
 
     for got, expected in zip(fusejit.jit(f, backend=backend, strict=True)(index, values), want, strict=True):
         np.testing.assert_array_equal(got, expected)
@@ -224,3 +224,29 @@ def test_many_values_are_searched_for_in_a_kernel(length, dtype, backend, rng):
         fusejit.jit(f, backend=backend, strict=True)(table, values), f(table, values)
     )
     assert fusejit.explain(f, table, values).library_calls == []
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_repeated_write_that_stays_is_numpys_for_index_arrays_in_any_layout(seed):
+    rng = np.random.default_rng(seed)
+    shape = [(7,), (4, 5), (3, 4, 3), (4, 1, 3)][seed % 4]
+
+    def laid_out(array):
+        order = rng.permutation(array.ndim)
+        key = tuple(slice(None, None, step) for step in rng.choice([1, -1], array.ndim))
+        return array.transpose(order).copy().transpose(np.argsort(order))[key]
+
+    def write(i, j, v, wide):
+        flat, square, rows, columns = np.zeros(6), np.zeros((6, 6)), np.zeros((6, 2)), np.zeros((1, 6))
+        flat[i], square[i, j // 3], rows[j], columns[:, j] = v, v, wide, v
+        square[j, i[:1]] = v[..., :1]
+        return flat, square, rows, columns
+
+    given = [
+        laid_out(x) for x in (*rng.integers(6, size=(2, *shape)), rng.random(shape), rng.random((*shape, 2)))
+    ]
+
+    for got, want in zip(
+        fusejit.jit(write, strict=True, backend="numpy")(*given), write(*given), strict=True
+    ):
+        np.testing.assert_array_equal(got, want)

@@ -154,3 +154,113 @@ def test_the_gradient_of_expm_is_linear_in_a_large_or_small_cotangent(scale):
     slope = fusejit.grad(lambda a: scale * np.sum(scipy.linalg.expm(a) * SQUARE), backend="numpy")(SQUARE)
 
     np.testing.assert_allclose(slope / scale, scipy.linalg.expm_frechet(SQUARE.T, SQUARE)[1], rtol=1e-12)
+
+
+LENGTHS = {
+    "norm": np.linalg.norm,
+    "norm of rows": lambda x: np.linalg.norm(x.reshape(3, 4), axis=1).sum(),
+    "norm of order three": lambda x: np.linalg.norm(x, 3),
+    "complex norm": lambda x: np.linalg.norm(x[:6] + 1j * x[6:]),
+    "norm of a selection": lambda x: np.linalg.norm(x[x > 0]),
+    "std": np.std,
+    "nanstd of columns": lambda x: np.nanstd(x.reshape(3, 4), axis=0, keepdims=True).sum(),
+    "std of a selection": lambda x: x[x > 0].std(),
+    "pdist": lambda x: distance.pdist(x.reshape(4, 3)).sum(),
+}
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+def test_the_gradient_of_a_length_is_right_at_any_scale_or_not_finite(name):
+    gradient = fusejit.grad(LENGTHS[name])
+    want = gradient(NOISE)  # a length's slope does not depend on the scale
+
+    for scale in (1e-200, 1e-161, 1e-107, 1e200):
+        got = gradient(scale * NOISE)
+        np.testing.assert_allclose(got[np.isfinite(got)], want[np.isfinite(got)], rtol=1e-7)
+    for scale in (1e-90, 1e90):
+        np.testing.assert_allclose(gradient(scale * NOISE), want, rtol=1e-12)
+    np.testing.assert_array_equal(gradient(0 * NOISE), 0)
+
+
+def test_a_length_that_is_lost_spoils_only_its_own_row():
+    rows = np.float32([[3, 4], [3e-30, 4e-30], [0, 0], [3e30, 4e30]])
+    want = [[0.6, 0.8], [np.nan] * 2, [0, 0], [np.nan] * 2]
+
+    np.testing.assert_allclose(fusejit.grad(lambda x: np.linalg.norm(x, axis=1).sum())(rows), want, 1e-6)
+    np.testing.assert_allclose(fusejit.vmap(fusejit.grad(np.linalg.norm))(rows), want, 1e-6)
+    slopes = fusejit.jvp(lambda x: np.linalg.norm(x, axis=1), (rows,), (np.ones_like(rows),))[1]
+    np.testing.assert_allclose(slopes, np.sum(want, axis=1), 1e-6)
+
+
+@pytest.mark.parametrize("size", [3, 2_000_000])
+def test_the_gradient_of_a_float32_lookup_adds_many_repeats_accurately(size):
+    index, weights = np.ones(200_000, int), np.full(200_000, 0.1, np.float32)
+    gradient = fusejit.grad(lambda x: (x[index] * weights).sum() + x[1])
+
+    np.testing.assert_allclose(gradient(np.ones(size, np.float32))[:3], [0, 20_001, 0], rtol=1e-7)
+
+
+def test_repeats_in_a_large_float32_table_have_second_derivatives():
+    index, x = np.arange(300) % 2, np.ones(5000, np.float32)
+    slope = fusejit.grad(lambda x: (x[index] ** 3).sum())
+
+    np.testing.assert_array_equal(fusejit.grad(lambda x: slope(x).sum())(x)[:3], [900, 900, 0])
+
+
+@pytest.mark.parametrize("size", [3, 40])
+@pytest.mark.parametrize("scales", [(1e-200, 1e200, 1e200), (1e200, 1e-200, 1e-200), (1, 2, 3)])
+@pytest.mark.parametrize("subscripts", ["ij,jk,k->i", "ij,kl,j", "ij,jk,k,k"])
+def test_einsum_of_many_operands_stays_in_range_where_numpys_does(subscripts, scales, size):
+    shapes = [(size,) * len(labels) for labels in subscripts.partition("->")[0].split(",")]
+    arrays = [scale * (1 + RANDOM.random(shape)) for scale, shape in zip((*scales, 1), shapes, strict=False)]
+
+    got = fusejit.jit(lambda *arrays: np.einsum(subscripts, *arrays), strict=True)(*arrays)
+
+    np.testing.assert_allclose(got, np.einsum(subscripts, *arrays), rtol=1e-12)
+
+
+def test_a_reordered_einsum_has_gradients_and_follows_a_given_path():
+    a, b, v = RANDOM.random((30, 30)), RANDOM.random((30, 30)), RANDOM.random(30)
+    slope = fusejit.grad(lambda a, b, v: np.einsum("ij,jk,k", a, b, v).sum(), 2)
+    path = ["einsum_path", (1, 2), (0, 1)]
+    from_the_right = fusejit.jit(lambda *arrays: np.einsum("ij,jk,k", *arrays, optimize=path), strict=True)
+
+    for scale in (1, 1e200):
+        np.testing.assert_allclose(slope(a / scale, b * scale, v * scale), (a @ b).sum(0), rtol=1e-12)
+    np.testing.assert_allclose(from_the_right(a * 1e200, b * 1e200, v / 1e200), a @ b @ v * 1e200, rtol=1e-12)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ndimage.uniform_filter1d(x, 3),
+        lambda x: ndimage.uniform_filter1d(x, 1),
+        lambda x: ndimage.uniform_filter1d(x, 4, mode="wrap"),
+        lambda x: ndimage.uniform_filter(x.reshape(3, 4), (1, 2)),
+        lambda x: ndimage.uniform_filter(x.reshape(4, 3), 2, mode="constant"),
+        lambda x: np.histogram(GRID, [4, 10, 11, 20, 30], weights=x)[0],
+        lambda x: np.histogram(GRID, 4, weights=x)[0],
+    ],
+)
+def test_running_sums_spread_what_is_not_finite_as_the_libraries_do(function, bad):
+    compiled = fusejit.jit(lambda x: function(x), strict=True)
+    for place in range(12):
+        x = np.where(np.arange(12) == place, bad, NOISE)
+        with warnings.catch_warnings(action="ignore"):
+            want = function(x)
+
+        np.testing.assert_allclose(compiled(x), want, atol=1e-14)
+
+
+def test_polyfit_warns_in_each_call_that_is_short_of_rank():
+    def fit(x):
+        return np.polyfit(x, NOISE, 2)
+
+    def warned(function):
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            counts = [(function(x), len(seen))[1] for x in [GRID, GRID % 2] * 3]
+        return counts, [(each.category, each.filename, each.lineno) for each in seen]
+
+    assert warned(fusejit.jit(fit, strict=True)) == warned(fit)
+    assert warned(fit)[0] == [0, 1, 1, 2, 2, 3]

@@ -9,6 +9,7 @@ import numpy as np
 from fusejit import ops
 from fusejit.ir import Cotangent, Shape, SparseCotangent, Term, Value
 from fusejit.ops import boxes
+from fusejit.ops.indexing import scatter_sum
 
 
 class Total:
@@ -77,7 +78,7 @@ def added_in_place(total: Cotangent, term: SparseCotangent) -> Cotangent:
     piece, box, indices = term
     gradient, read, mask = ops.dense(piece), ops.mask_of(piece), total.selected
     if box is None:
-        value = ops.scatter_add(ops.dense(total), indices, gradient)
+        value = scatter_sum(ops.dense(total), indices, gradient)
         true = ops.full_like(read, True)
         return Cotangent(value, None if mask is None else ops.scatter("set", mask, indices, true, read))
 

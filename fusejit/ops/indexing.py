@@ -32,7 +32,9 @@ from fusejit.ops.pointwise import cast, partwise
 from fusejit.ops.promotion import where
 from fusejit.ops.reductions import accumulator
 from fusejit.ops.sources import INDEX, Const, Iota, const, masked, unset
-from fusejit.ops.views import broadcast, reshape
+from fusejit.ops.views import Broadcast, Reshape, Transpose, broadcast, reshape
+
+MOST_NARROW_ADDITIONS = 256  # their rounding errors stay under 1e-5 in single precision
 
 
 def _require_indices(array: Value, indices: Sequence[Value]) -> None:
@@ -136,6 +138,29 @@ def scatter_add(base: Value, indices: Sequence[Value], values: Value, active: Va
     if wide.itemsize < 4:
         wide = np.dtype(np.int32)
     return cast(scatter("add", cast(base, wide), indices, cast(values, wide), active), base.dtype)
+
+
+def scatter_sum(base: Value, indices: Sequence[Value], values: Value) -> Value:
+    """As `scatter_add`, in double precision where many values may meet: they are added one by one."""
+    wide = np.dtype(np.complex128 if base.dtype.kind == "c" else np.float64)
+    if base.dtype == wide or _most_repeats(indices) <= MOST_NARROW_ADDITIONS:
+        return scatter_add(base, indices, values)
+    if base.size <= 8 * values.size:
+        return cast(scatter_add(cast(base, wide), indices, values), base.dtype)
+    # Only the positions written to are touched, so that a loop pays for its pieces and not for the array.
+    cleared = scatter("set", unset(base.shape, wide), indices, const(0, wide, values.shape))
+    sums = gather(scatter_add(cleared, indices, values), indices)
+    return assign(base, indices, cast(cast(gather(base, indices), wide) + sums, base.dtype))
+
+
+def _most_repeats(indices: Sequence[Value]) -> float:
+    """Elements at different positions along a sliced axis never meet."""
+    count = float(indices[0].size)
+    for index in indices:
+        while isinstance(index.op, Broadcast | Reshape | Transpose):
+            (index,) = index.operands
+        count /= max(index.size, 1) if isinstance(index.op, Iota) else 1
+    return count
 
 
 def assign(base: Value, indices: Sequence[Value], values: Value, active: Value | None = None) -> Value:

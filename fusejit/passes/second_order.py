@@ -28,7 +28,7 @@ from fusejit.passes.value_numbers import ValueNumbers
 from fusejit.regions.cond import Cond
 from fusejit.regions.loop import Loop
 from fusejit.regions.region import values_read
-from fusejit.regions.rules import Checkpoint
+from fusejit.regions.rules import Checkpoint, Magnitude
 
 MAGNITUDES = ("absolute", "fabs", "hypot", "copysign")
 DEEPEST_SCALING = 6  # ops between a magnitude and its square
@@ -85,6 +85,8 @@ def _cone(y: Value) -> Value | None:
 def _smooth_square(x: Value, depth: int = DEEPEST_SCALING) -> Value | None:
     """`x * x` without the kink, if `x` is a magnitude, scaled or rearranged."""
     name, operands = _name(x), x.operands
+    if isinstance(x.op, Magnitude):
+        return _smooth_square(operands[0], depth)
     if name in ("absolute", "fabs"):
         return operands[0] * operands[0]
     if name == "hypot":

@@ -51,6 +51,17 @@ class StopGradient(Identity):
 
 
 @dataclass(frozen=True)
+class Magnitude(Identity):
+    """`(size, alarm)`: a norm. Its gradient also goes to `alarm`, which makes NaN where the norm is lost."""
+
+    def expanded(self, *inputs: Value) -> Sequence[Value]:
+        return inputs
+
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
+        return [cotangents[0], cotangents[0]]
+
+
+@dataclass(frozen=True)
 class Barrier(Identity):
     """Runs between kernels, so nothing fuses across it and nothing is merged across it."""
 

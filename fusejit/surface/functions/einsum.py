@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -12,9 +14,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fusejit import ops
-from fusejit.ir import Value
+from fusejit.ir import Graph, Value, apply_many
 from fusejit.ops.matmul import fuses, matmul
 from fusejit.ops.reductions import accumulator
+from fusejit.regions.cond import Cond
 from fusejit.surface import shaping
 from fusejit.surface.functions.support import (
     deliver,
@@ -27,9 +30,13 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Casting
 from fusejit.surface.registry import implements
+from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Tracer, wrap
 
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
+CHEAP = 4096  # multiplications that are not worth reordering
+
+Path = Sequence[Sequence[int]]
 
 
 class Term(NamedTuple):
@@ -105,24 +112,70 @@ def _contract(a: Term, b: Term, needed: str) -> Term:
     return Term(ops.reshape(matmul(left, right), shape), stack + rows + columns)
 
 
-def _contract_all(terms: list[Term], output: str) -> Term:
-    """In the order of NumPy's greedy search, with no limit on the size of an intermediate."""
-    steps: list[Iterable[int]] = [range(len(terms))]
-    if len(terms) > 2:
-        present = "".join(label for label in output if any(label in term.labels for term in terms))
-        subscripts = ",".join(term.labels for term in terms) + "->" + present
-        search: Any = ("greedy", 2**62)
-        steps = np.einsum_path(subscripts, *[dummy_like(term.value) for term in terms], optimize=search)[0][
-            1:
-        ]
-    for step in steps:
-        group = [terms.pop(k) for k in sorted(step, reverse=True)]
-        result = group.pop()
-        while group:
-            other = group.pop()
-            result = _contract(result, other, output + "".join(term.labels for term in terms + group))
-        terms.append(result)
-    return terms[0].summed_to(output)
+def _labels_of(terms: Sequence[Term]) -> str:
+    return "".join(dict.fromkeys("".join(term.labels for term in terms)))
+
+
+def _search(terms: Sequence[Term], needed: str, optimize: Any) -> Path:
+    present = "".join(label for label in _labels_of(terms) if label in needed)
+    subscripts = ",".join(term.labels for term in terms) + "->" + present
+    return np.einsum_path(subscripts, *[dummy_like(term.value) for term in terms], optimize=optimize)[0][1:]
+
+
+def _along(path: Path, terms: Sequence[Term], needed: str, join: Callable[[list[Term], str], Term]) -> Term:
+    remaining = list(terms)
+    for step in path:
+        group = [remaining.pop(k) for k in sorted(step, reverse=True)][::-1]
+        remaining.append(join(group, needed + _labels_of(remaining)))
+    return remaining[0].summed_to(needed)
+
+
+def _from_the_left(terms: Sequence[Term], needed: str) -> Term:
+    result = terms[0]
+    for k in range(1, len(terms)):
+        result = _contract(result, terms[k], needed + _labels_of(terms[k + 1 :]))
+    return result.summed_to(needed)
+
+
+def _term_by_term(terms: Sequence[Term], needed: str) -> Term:
+    """NumPy's own loop, which stores nothing."""
+    labels = _labels_of(terms)
+    product = functools.reduce(operator.mul, [term.arranged(labels) for term in terms])
+    return Term(product, labels).summed_to(needed)
+
+
+def _cost(path: Path, terms: Sequence[Term], needed: str) -> int:
+    """How many multiplications a path takes."""
+    extents = {label: term.extent(label) for term in terms for label in term.labels}
+    remaining, count = [set(term.labels) for term in terms], 0
+    for step in path:
+        labels = set[str]().union(*[remaining.pop(k) for k in sorted(step, reverse=True)])
+        count += math.prod(extents[label] for label in labels) * (len(step) - 1)
+        remaining.append(labels & set(needed).union(*remaining))
+    return count
+
+
+def _joined(terms: Sequence[Term], needed: str) -> Term:
+    """NumPy multiplies from the left. A cheaper order is taken where it cannot leave the range of floats."""
+    count = len(terms)
+    if count < 3:
+        return _from_the_left(terms, needed)
+    cheapest = _search(terms, needed, ("greedy", 2**62))
+    in_order = [(0, 1), *[(0, count - k) for k in range(2, count)]]
+    if _cost(in_order, terms, needed) <= max(2 * _cost(cheapest, terms, needed), CHEAP):
+        return _from_the_left(terms, needed)
+    dtype = terms[0].value.dtype
+    if not ops.is_differentiable(dtype) or active_trace().on_device:
+        return _along(cheapest, terms, needed, _from_the_left)
+    limits = np.finfo(dtype)
+    bound = min(1 / float(limits.eps), float(limits.max) ** (1 / (count + 1)))
+    extremes = [ops.reduce(np.bitwise_or, abs(term.value) > bound) for term in terms]
+    inner = [Term(term.value.placeholder(), term.labels) for term in terms]
+    careful, quick = _term_by_term(inner, needed), _along(cheapest, inner, needed, _from_the_left)
+    inputs = [term.value for term in inner]
+    choice = Cond(Graph(inputs, [careful.arranged(quick.labels)]), Graph(inputs, [quick.value]))
+    (result,) = apply_many(choice, functools.reduce(operator.or_, extremes), *[term.value for term in terms])
+    return Term(result, quick.labels)
 
 
 @implements(np.einsum)
@@ -149,5 +202,7 @@ def einsum(
             reject(np.einsum, subscripts, *arrays)
         value = ops.cast(ops.cast(x.value, sample.dtype), accumulator(sample.dtype))
         terms.append(Term(ops.reshape(value, list(long.values())), "".join(long)))
-    result = ops.cast(_contract_all(terms, output).arranged(output), sample.dtype)
+    is_searched = len(terms) > 2 and static(optimize)
+    path = _search(terms, output, static(optimize)) if is_searched else [range(len(terms))]
+    result = ops.cast(_along(path, terms, output, _joined).arranged(output), sample.dtype)
     return deliver(wrap(result, order=order_of(sample)), out, casting)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusejit.ops import is_float
+from fusejit.ops import is_float, positions
 from fusejit.surface.functions.support import (
     along,
     converted,
@@ -175,24 +175,32 @@ def sobel(
     return x
 
 
-def _separable(
-    x: Tracer, sizes: ArrayLike, weights_for: Callable[[Any], ArrayLike], mode: str, cval: float
-) -> Tracer:
+def _for_each_axis(x: Tracer, sizes: ArrayLike) -> Iterator[tuple[int, Any]]:
     sizes = static(sizes)
     if np.ndim(sizes) and np.size(sizes) != x.ndim:
         raise RuntimeError("sequence argument must have length equal to input rank")
-    for axis, size in enumerate(np.broadcast_to(sizes, x.ndim).tolist()):
-        x = _filtered_along(x, weights_for(size), axis, mode, cval)
-    return x
+    return enumerate(np.broadcast_to(sizes, x.ndim).tolist())
+
+
+def _running_mean(x: Tracer, size: int, axis: int, mode: str, cval: float) -> Tracer:
+    """SciPy keeps a running sum, which is NaN for good once a NaN or an infinity has left the window."""
+    axis = one_axis(axis, x.ndim)
+    padded = _surrounded(x, [size if k == axis else 1 for k in range(x.ndim)], mode, cval, flip=False)
+    places = new_array(positions(padded.shape, axis))
+    first = tnp.where(tnp.isfinite(padded), padded.shape[axis], places).min(axis, keepdims=True)
+    factor = tnp.where(new_array(positions(x.shape, axis)) > first, np.nan, 1).astype(x.dtype)
+    means = _filtered_along(x, np.full(size, 1 / size), axis, mode, cval)
+    return new_array(means.value * factor.value)
 
 
 @implements("scipy.ndimage.uniform_filter")
 def uniform_filter(
     input: ArrayLike, size: Ints = 3, output: Tracer | None = None, mode: str = "reflect", cval: float = 0.0
 ) -> Tracer:
-    return _separable(
-        _image(input, mode, output), size, lambda n: np.full(max(n, 1), 1 / max(n, 1)), mode, cval
-    )
+    x = _image(input, mode, output).copy()
+    for axis, width in _for_each_axis(x, size):
+        x = _running_mean(x, width, axis, mode, cval) if width > 1 else x
+    return x
 
 
 @implements("scipy.ndimage.gaussian_filter")
@@ -206,7 +214,10 @@ def gaussian_filter(
     truncate: float = 4.0,
 ) -> Tracer:
     only_defaults("gaussian_filter", order=bool(np.any(static(order))))
-    return _separable(_image(input, mode, output), sigma, lambda width: _bell(width, truncate), mode, cval)
+    x = _image(input, mode, output)
+    for axis, width in _for_each_axis(x, sigma):
+        x = _filtered_along(x, _bell(width, truncate), axis, mode, cval)
+    return x
 
 
 @implements("scipy.ndimage.gaussian_filter1d")
@@ -241,7 +252,7 @@ def uniform_filter1d(
 ) -> Tracer:
     if (size := static(size)) < 1:
         raise RuntimeError("incorrect filter size")
-    return _filtered_along(_image(input, mode, output), np.full(size, 1 / size), axis, mode, cval)
+    return _running_mean(_image(input, mode, output), size, axis, mode, cval)
 
 
 @implements("scipy.signal.convolve2d")

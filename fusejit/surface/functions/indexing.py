@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -267,6 +268,27 @@ def _positions_for(x: Tracer, key: object, value: ArrayLike) -> tuple[Subscript,
     return subscript, Positions(subscript), value
 
 
+def _in_writing_order(positions: Positions, place: int, value: object) -> Callable[[Value], Value]:
+    """NumPy walks the index arrays as they lie in memory, which decides the write that stays."""
+    arrays, shape = list(positions.arrays.values()), positions.shape
+    count = max(array.ndim for array in arrays)
+    axes = range(place, place + count)
+    # For one vector, and where an index stands for a whole slice, it goes in row-major order.
+    if len(arrays) == count == 1 or math.prod(shape[k] for k in axes) < math.prod(shape):
+        return lambda x: x
+    if isinstance(value, Tracer | np.ndarray):
+        spread = tnp.broadcast_to(traced(value)[(*[0] * (value.ndim - len(shape)), ...)], shape)
+        arrays.append(spread[tuple(EVERYTHING if k in axes else 0 for k in range(len(shape)))])
+    samples = [np.flip(small_like(x), tuple(np.flatnonzero(np.less(x.strides, 0)))) for x in arrays]
+    walk = np.nditer(samples, ["multi_index"])
+    visited = np.array([walk.multi_index for _ in walk])
+    order = place + np.argsort(-(visited != visited[0]).argmax(axis=0), kind="stable")
+    steps = [-1 if k in axes and visited[0, k - place] else 1 for k in range(len(shape))]
+    key = tuple(slice(None, None, step) for step in steps)
+    turned = [*range(place), *order.tolist(), *range(axes.stop, len(shape))]
+    return lambda x: new_array(x)[key].transpose(turned).value
+
+
 @hook("set_item")
 def set_item(x: Tracer, key: object, value: ArrayLike) -> None:
     written(x).check_writeable()
@@ -284,7 +306,9 @@ def set_item(x: Tracer, key: object, value: ArrayLike) -> None:
         if new.size and positions.are_distinct(view):
             view.write(ops.scatter("set", view.value, positions.indices, new, positions.active))
         elif new.size:
-            view.write(ops.assign(view.value, positions.indices, new, positions.active))
+            in_turn = _in_writing_order(positions, subscript.place, value)
+            active = None if positions.active is None else in_turn(positions.active)
+            view.write(ops.assign(view.value, list(map(in_turn, positions.indices)), in_turn(new), active))
 
 
 def _extreme_at(ufunc: np.ufunc, base: Value, positions: Positions, values: Value) -> Value:

@@ -19,7 +19,7 @@ from fusejit.ops.least_squares import Lstsq, Pinv
 from fusejit.ops.matmul import adjoint, matmul
 from fusejit.ops.reductions import accumulator
 from fusejit.ops.spectra import Eig, Eigh, Svd
-from fusejit.surface.functions.statistics import root, squared_modulus
+from fusejit.surface.functions.statistics import range_checked, root, squared_modulus
 from fusejit.surface.functions.support import (
     converted,
     inexact,
@@ -259,15 +259,17 @@ def _vector_norm(x: Tracer, order: float | None, axes: tuple[int, ...]) -> Trace
     if order is None or order == 2:
         # NumPy takes a dot product, in which the squares of 16-bit floats do not underflow.
         total = squared_modulus(converted(x, accumulator(x.dtype))).sum(axes, keepdims=True)
-        return root(converted(total, x.real.dtype))
+        total = converted(total, x.real.dtype)
+        return range_checked(root(total), total, x, axes)
     if order in (np.inf, -np.inf):
         return abs(x).max(axes, keepdims=True, initial=0) if order > 0 else abs(x).min(axes, keepdims=True)
     if order == 0:
         return (x != 0).sum(axes, x.real.dtype, keepdims=True)
     total = (abs(x) ** order).sum(axes, keepdims=True)
-    return converted(
+    size = converted(
         tnp.where(total == 0, 0, total ** (1 / order)) if order > 0 else total ** (1 / order), total.dtype
     )
+    return range_checked(size, total, x, axes) if order > 1 else size
 
 
 def _matrix_norm(x: Tracer, order: NormOrder, rows: int, columns: int) -> Tracer:

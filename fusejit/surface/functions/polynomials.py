@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,6 +12,7 @@ from fusejit.surface.functions.linalg import lstsq
 from fusejit.surface.functions.support import inexact, reject, static, traced
 from fusejit.surface.registry import implements
 from fusejit.surface.traced_numpy import tnp
+from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Tracer
 
 
@@ -77,5 +80,9 @@ def polyfit(
     if w is not None:
         powers, y = powers * traced(w)[:, None], (y.T * traced(w)).T
     scale = tnp.sqrt((powers * powers).sum(axis=0))
-    scaled = lstsq(powers / scale, y, float(len(x) * np.finfo(x.dtype).eps) if rcond is None else rcond)[0]
+    cutoff = float(len(x) * np.finfo(x.dtype).eps) if rcond is None else rcond
+    scaled, _, rank, _ = lstsq(powers / scale, y, cutoff)
+    if len(x) <= deg or rank <= deg:
+        warn = active_trace().environment.substitute(warnings.warn)
+        warn("Polyfit may be poorly conditioned", np.exceptions.RankWarning)
     return (scaled.T / scale).T

@@ -18,7 +18,7 @@ from fusejit.ops.linalg import Expm, Solve, SolveTriangular
 from fusejit.ops.scipy_solvers import ProductDet, StructuredInv, StructuredSolve
 from fusejit.surface.functions import linalg
 from fusejit.surface.functions.axes import sliding_window_view
-from fusejit.surface.functions.statistics import root
+from fusejit.surface.functions.statistics import range_checked, root
 from fusejit.surface.functions.support import (
     converted,
     inexact,
@@ -178,7 +178,7 @@ def _distances(differences: Tracer, metric: str) -> Tracer:
     if metric == "chebyshev":
         return tnp.nanmax(abs(differences), -1, initial=0)
     squares = (differences * differences).sum(-1)
-    return root(squares) if metric == "euclidean" else squares
+    return range_checked(root(squares), squares, differences, -1) if metric == "euclidean" else squares
 
 
 def _points(x: ArrayLike) -> Tracer:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fusejit import ops
 from fusejit.ir import apply
+from fusejit.ops.cumulative import cumulative
 from fusejit.ops.sorting import Argsort, Partition, Sort, search_sorted
 from fusejit.surface.functions.support import (
     like,
@@ -24,6 +25,7 @@ from fusejit.surface.functions.support import (
 )
 from fusejit.surface.option_types import Ints, Side, SortKind
 from fusejit.surface.registry import implements
+from fusejit.surface.surrogates import detached
 from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Tracer, wrap
@@ -177,5 +179,10 @@ def histogram(
         np.result_type(amounts.dtype, np.float64) if ops.is_differentiable(amounts.dtype) else amounts.dtype
     )
     sums = ops.scatter_add(ops.const(0, wide, (count,)), [place], amounts.value, inside.value)
+    if np.ndim(bins) and count and ops.is_differentiable(wide):
+        # Here NumPy takes differences of a running sum, which keeps any NaN or infinity from further left.
+        below = amounts.sum(dtype=wide, where=x < edges[0], keepdims=True)
+        earlier = detached(tnp.concatenate([below, new_array(sums)[:-1]]).value)
+        sums = sums + cumulative(np.add, earlier - earlier, 0)
     totals = new_array(ops.cast(sums, amounts.dtype))
     return (totals / tnp.diff(edges).astype(float) / totals.sum() if static(density) else totals), edges

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fusejit import ops
-from fusejit.ir import apply
+from fusejit.ir import apply, apply_many
 from fusejit.ops.reductions import accumulator
 from fusejit.ops.sorting import Sort
+from fusejit.regions.rules import Magnitude
 from fusejit.surface.functions.reductions import reduce
 from fusejit.surface.functions.support import (
     converted,
@@ -28,6 +29,7 @@ from fusejit.surface.functions.support import (
 from fusejit.surface.option_types import Axes, PlainArray
 from fusejit.surface.registry import implements
 from fusejit.surface.traced_numpy import tnp
+from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Tracer, wrap
 
 COV_TURNS_A_SINGLE_ROW = np.lib.NumpyVersion(np.__version__) >= "2.2.0"
@@ -58,6 +60,22 @@ def squared_modulus(x: Tracer) -> Tracer:
 def root(x: Tracer) -> Tracer:
     """The square root of a sum of squares: a cone, whose gradient at the tip is zero."""
     return like(ops.where(ops.ufuncs.equal(x.value, 0), 0, ops.ufuncs.sqrt(x.value)), x)
+
+
+def range_checked(size: Tracer, total: Tracer, x: Tracer, axis: Axes, where: ArrayLike = True) -> Tracer:
+    """`size`, a root of the `total` of powers of `x`, with a gradient of NaN where that total left its range.
+
+    The plain call gives 0 or infinity there, and the chain rule would give a wrong slope of 0.
+    """
+    if not (active_trace().scopes.order and ops.is_float(total.dtype) and size.concrete is None):
+        return size
+    step = np.spacing(np.ones((), total.dtype))
+    half_of_the_digits = np.spacing(np.zeros((), total.dtype)) / np.sqrt(step)
+    factor = tnp.where((total < half_of_the_digits) | tnp.isinf(total), np.nan, 0).astype(size.dtype)
+    terms = x.real + x.imag if x.dtype.kind == "c" else x
+    reached = reduce(np.add, terms, axis, size.dtype, where=(x != 0) & where)
+    alarm = traced(factor * reached.reshape(size.shape))
+    return like(apply_many(Magnitude(), size.value, alarm.value)[0], size)
 
 
 @implements(np.mean, method="mean")
@@ -115,10 +133,14 @@ def _spread(take_root: bool, skip_nan: bool) -> Callable[..., Tracer]:
             mean = _divided(
                 reduce(np.add, x, axis, dtype, None, True, where=where), _count(x, axis, True, where)
             )
-        total = reduce(np.add, squared_modulus(x - mean), axis, dtype, None, keepdims, where=where)
+        deviations = x - mean
+        total = reduce(np.add, squared_modulus(deviations), axis, dtype, None, keepdims, where=where)
         freedom = tnp.maximum(traced(_count(x, axis, keepdims, where) - ddof), 0)
         variance = _divided(total, tnp.where(freedom > 0, freedom, np.nan) if skips else freedom)
-        return deliver(converted(root(variance), variance.dtype) if take_root else variance, out)
+        if not take_root:
+            return deliver(variance, out)
+        size = converted(root(variance), variance.dtype)
+        return deliver(range_checked(size, variance, deviations, axis, where), out)
 
     return spread
 
