@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, overload
 
+from fusejit.transforms import solvers  # noqa: F401  # registers its rules
 from fusejit.transforms.differentiation import Function, Gradient
 from fusejit.transforms.dispatch import Compiled, check_backend
 from fusejit.transforms.jacobians import Jacobian, TangentPass

@@ -22,7 +22,7 @@ from fusejit.ir.graph import nodes_behind
 from fusejit.surface.distributions import compiled_distribution
 from fusejit.surface.functions.polynomials import polyval
 from fusejit.surface.operations import perform
-from fusejit.surface.registry import call_function, find, name_of
+from fusejit.surface.registry import SOLVERS, call_function, find, find_by_name, name_of
 from fusejit.tracing.atoms import is_atom
 from fusejit.tracing.conversion import asarray, is_traced, objects_in, run_concrete, varies
 from fusejit.tracing.host import Request
@@ -48,6 +48,9 @@ def call(
     args: Sequence[Any],
     kwargs: Mapping[str, object],
 ) -> object:
+    solve = None if environment.trace.is_eager else find_by_name(function, SOLVERS)
+    if solve and (solution := solve(environment, function, args, kwargs)) is not NotImplemented:
+        return solution
     is_consumer = function is math.fsum or (function is np.fromiter and len(args) + len(kwargs) == 2)
     if is_consumer and args and isinstance(args[0], Iterator):
         args = (list(args[0]), *args[1:])  # to see whether it yields traced values

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusejit.ir import Cotangent, Node, Op, Terms, Value
+from fusejit.ir import Array, Cotangent, Namespace, Node, Op, Terms, Value
 from fusejit.ops import ufuncs
 from fusejit.ops.cotangents import dense
 from fusejit.ops.reductions import reduce
@@ -44,6 +44,18 @@ class Stacked(Op):
             Cotangent(gradient, _over_items(used, gradient, self.item_axes(node, gradient)), False)
             for gradient in gradients
         ]
+
+
+class OnHost(Op):
+    """A routine that only takes NumPy's arrays. CuPy's are copied there and back."""
+
+    def compute(self, *arrays: Array) -> Sequence[Array]:
+        raise NotImplementedError
+
+    def evaluate(self, xp: Namespace, *arrays: Array) -> tuple[Array, ...]:
+        if xp is np:
+            return tuple(self.compute(*arrays))
+        return tuple(map(xp.asarray, self.compute(*map(xp.asnumpy, arrays))))
 
 
 def _over_items(flags: Value, like: Value, item_axes: Sequence[int]) -> Value:

@@ -20,6 +20,8 @@ F = TypeVar("F", bound=Implementation)
 
 FUNCTIONS: dict[Callable[..., Any], Implementation] = {}
 NAMED: dict[str, Implementation] = {}  # by dotted name, for libraries that may never be imported
+# These call a function of the user's, whose closure may be traced though no argument is.
+SOLVERS: dict[str, Implementation] = {}
 METHODS: dict[str, Implementation] = {}
 HOOKS: dict[str, Implementation] = {}
 
@@ -53,7 +55,11 @@ def hook(name: str) -> Callable[[F], F]:
 def find(function: Callable[..., Any]) -> Implementation | None:
     if isinstance(function, Hashable) and function in FUNCTIONS:
         return FUNCTIONS[function]
-    for dotted, implementation in NAMED.items():
+    return find_by_name(function, NAMED)
+
+
+def find_by_name(function: Callable[..., Any], table: Mapping[str, Implementation]) -> Implementation | None:
+    for dotted, implementation in table.items():
         module, _, name = dotted.rpartition(".")
         if getattr(sys.modules.get(module), name, None) is function:
             return implementation
