@@ -133,4 +133,4 @@ def _backend_for(f: object, backend: str | None) -> str | None:
 
 
 def _is_gradient(f: object) -> bool:
-    return isinstance(f, Compiled) and not f.has_plain_form
+    return isinstance(f, Compiled) and not f.has_plain_form and not isinstance(f, Mapped)

@@ -387,3 +387,17 @@ def test_a_long_sum_on_the_way_does_not_make_the_pattern_dense(f, rng):
 def test_a_matrix_that_is_not_sparse_is_named():
     with pytest.raises(MemoryError, match=r"argument 0 \(x\) is not sparse"):
         jacobian(lambda x: x - x.mean(), sparse=True)(np.ones(30_000))
+
+
+def test_a_check_of_the_argument_leaves_one_pattern_for_both_branches():
+    def f(x):
+        if x[0] < 0:
+            raise ValueError(f"{x[0]} is negative")
+        return x**2 if x[1] > 0 else x[::-1]
+
+    jacobian = fusejit.jacobian(f, sparse=True)
+    for sign, want in [(1, [[6, 0], [0, 2]]), (-1, [[0, 1], [1, 0]])] * 2:
+        matrix = jacobian(np.array([3.0, sign]))
+        assert (matrix.nnz, matrix.toarray().tolist()) == (4, want)
+    with pytest.raises(ValueError, match=r"-3\.0 is negative"):
+        jacobian(np.array([-3.0, 1]))

@@ -1,5 +1,6 @@
 """`vmap` as its callers see it, against a Python loop."""
 
+import functools
 import pickle
 from dataclasses import dataclass
 
@@ -284,14 +285,61 @@ def test_bad_input_is_named(options, args, error, message):
         vmap(lambda x, y: x + y, **options)(*args)
 
 
-def test_what_would_happen_once_for_all_examples_is_refused(rng):
+@pytest.mark.parametrize("compiled", [lambda f: f, fusejit.jit])
+@pytest.mark.filterwarnings("ignore::fusejit.FallbackWarning")
+def test_draws_writes_and_prints_happen_for_each_example(compiled, capsys):
+    ours, theirs, total, log = np.random.default_rng(0), np.random.default_rng(0), np.zeros(2), []
+
     def accumulate(total, x):
         total += x
 
-    with pytest.raises(fusejit.TraceError, match="draws random numbers"):
-        vmap(lambda x: x + rng.normal())(np.ones(3))
-    with pytest.raises(fusejit.TraceError, match="writes to an array that was made outside"):
-        vmap(accumulate, (None, 0))(np.zeros(2), np.ones((3, 2)))
+    noisy = compiled(vmap(lambda x: x + ours.normal()))
+    adding, noting = compiled(vmap(accumulate, (None, 0))), compiled(vmap(lambda x: log.append(x + 1)))
+    printing = compiled(vmap(print))
+    for _ in range(3):
+        assert_allclose(noisy(np.ones(3)), 1 + theirs.normal(size=3))
+        adding(total, np.ones((3, 2)))
+        noting(np.arange(2))
+        printing(np.arange(2))
+
+    assert total.tolist() == [9, 9]
+    assert log == [1, 2] * 3
+    assert capsys.readouterr().out == "0\n1\n" * 3
+
+
+def test_a_call_with_no_rule_runs_for_each_example_under_a_gradient(rng):
+    def f(x):
+        return np.sum(x**2) * np.unique(np.round(fusejit.stop_gradient(x))).size
+
+    x = np.array([[1.0, 1.1], [1.0, 2.0]])
+    assert_allclose(vmap(f)(x), looped(f, x))
+    assert_allclose(fusejit.grad(lambda x: vmap(f)(x).sum())(x), 2 * x * [[1], [2]])
+
+
+def test_a_message_that_no_example_reaches_costs_nothing(rng, capsys):
+    def f(x):
+        if x[0] < 0:
+            raise ValueError(f"{x[0]} is negative")
+        if x[1] < 0:
+            print("odd", x[1])
+        return np.sqrt(x[0]) * x
+
+    check_without_new_traces(f, rng.random((4, 5, 2)))
+    with pytest.raises(ValueError, match=r"-2\.0 is negative"):
+        vmap(f)(np.array([[1.0, 1], [-2, 1]]))
+    vmap(f)(np.array([[1.0, 1], [2, -1]]))
+    assert capsys.readouterr().out == "odd -1.0\n"
+
+
+def test_a_transformation_made_inside_a_function_is_traced_once():
+    def f(x):
+        power = functools.partial(np.power, x)
+        return vmap(fusejit.grad(np.sin))(x), fusejit.jvp(power, (2.0,), (1.0,))[1]
+
+    compiled, x, traces = fusejit.jit(f, strict=True), np.array([1.0, 2.0]), fusejit.stats().traces
+    for _ in range(5):
+        assert_allclose(compiled(x), [np.cos(x), x**2 * np.log(x)])
+    assert fusejit.stats().traces == traces + 2
 
 
 def test_a_branch_that_no_example_takes_does_not_decide_the_type():

@@ -18,6 +18,7 @@ from fusejit.capture.origins import inherits_from_object, name_of
 from fusejit.capture.writes import Tracked, Write
 from fusejit.ir import Value
 from fusejit.plans.recording import Slot
+from fusejit.plans.signature import Identical
 from fusejit.plans.steps import Holds
 from fusejit.tracing.atoms import is_atom
 from fusejit.tracing.conversion import is_traced
@@ -188,6 +189,9 @@ class Environment(abc.ABC):
 
     def writes(self) -> list[Write]:
         return [write for tracked in self.tracked.values() for write in tracked.writes()]
+
+    def pending_writes(self) -> list[tuple[object, ...]]:
+        return [(write.label, *map(Identical, write.operands)) for write in self.writes()]
 
     def refresh(self) -> None:
         for tracked in list(self.tracked.values()):

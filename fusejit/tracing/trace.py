@@ -87,6 +87,9 @@ class Surroundings(Protocol):
     def undoing_on_refusal(self) -> contextlib.AbstractContextManager[None]:
         """If the block is refused, its writes are undone, and its effects are to be replayed."""
 
+    def pending_writes(self) -> object:
+        """Equal at two times only if nothing outside was written to in between."""
+
     def without_effects(self, what: str) -> contextlib.AbstractContextManager[None]:
         """Refuse draws and outside writes in code that runs as often as its graph does."""
 

@@ -7,6 +7,7 @@ import inspect
 import sys
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -64,7 +65,7 @@ class Compiled:
     # Slots keep these apart from __dict__, which holds the function's own attributes.
     __slots__ = (
         *("__dict__", "__weakref__", "_constant_bytes", "_histories", "_latest", "_latest_nested", "_warned"),
-        *("backend", "fastmath", "function", "strict", "variants"),
+        *("_made_in", "backend", "fastmath", "function", "strict", "variants"),
     )
 
     has_plain_form = True
@@ -78,6 +79,7 @@ class Compiled:
         check_backend(backend)
         functools.update_wrapper(self, function, updated=("__dict__",) * inspect.isfunction(function))
         self.function = function
+        self._made_in = None if (trace := current.get()) is None else weakref.ref(trace)
         self.backend = backend
         self.strict = strict
         self.fastmath = fastmath
@@ -94,6 +96,12 @@ class Compiled:
 
     def begin(self, trace: Trace) -> None:
         """Before the arguments are admitted."""
+
+    def stand_in(self, trace: Trace) -> Function:
+        """For `self.function`. What traced code has handed over is one already, and dies with the trace."""
+        is_inside = self._made_in is not None and self._made_in() is trace
+        function: Function = self.function if is_inside else trace.substitute(self.function)
+        return function
 
     def transform(self, function: Function) -> Function:
         """What a call means inside a trace, given the stand-in for `self.function`."""
@@ -154,7 +162,7 @@ class Compiled:
                 trace.is_eager and trace.session is not None
             ):  # only a call of its own joins real tensors' tape
                 return trace.environment.call_unknown(_call, (self, *args), kwargs, self.label)
-            function = self.transform(trace.substitute(self.function))
+            function = self.transform(self.stand_in(trace))
             if not self.has_plain_form:
                 function = compiled_again(trace, function)
             with own_frames_free():

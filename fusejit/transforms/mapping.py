@@ -10,6 +10,7 @@ import numpy as np
 
 from fusejit import ops, tree
 from fusejit.counters import count
+from fusejit.errors import TraceError
 from fusejit.ir import Value
 from fusejit.lru import RecentlyUsed
 from fusejit.passes import small
@@ -22,7 +23,7 @@ from fusejit.tracing.tracer import Tracer, wrap
 from fusejit.transforms.differentiation import Floats, Function, argument_name, is_numeric, named_like
 from fusejit.transforms.dispatch import Compiled
 from fusejit.transforms.jacobians import wrap_as_stored
-from fusejit.transforms.paths import Divergent, Paths, merged
+from fusejit.transforms.paths import Paths, merged, rewinding
 
 
 def _is_none(item: object) -> bool:
@@ -142,8 +143,8 @@ class Mapped(Compiled):
             if not all(map(_is_axis, tree.flatten(axes, _is_none)[0])):
                 raise TypeError(f"{name} must be an int, None or containers of those, not {axes!r}")
         self.in_axes, self.out_axes = (tree.map_leaves(int, axes) for axes in (in_axes, out_axes))
-        # The shapes of the calls whose examples went too many ways.
-        self._looped: RecentlyUsed[None] = RecentlyUsed(32)
+        # By the shapes of a call, why its examples had to run one by one.
+        self._looped: RecentlyUsed[str] = RecentlyUsed(32)
 
     def settings(self) -> tuple[object, ...]:
         return self.in_axes, self.out_axes, self.backend
@@ -152,19 +153,21 @@ class Mapped(Compiled):
         return named_like(function, functools.partial(lifted, self._evaluate, function))
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        trace = current_trace()
-        operations = trace.operations if trace else 0
-        if trace is not None or not self._looped.entries or _shapes(args) not in self._looped.entries:
+        if (trace := current_trace()) is not None:
+            with rewinding(trace):
+                return super().__call__(*args, **kwargs)
+            return self._one_by_one(self.stand_in(trace), args, kwargs)
+        if self._looped.entries and (known := self._looped.entries.get(_shapes(args))):
+            cause = known.value
+        else:
             try:
                 return super().__call__(*args, **kwargs)
-            except Divergent:
-                pass
-        if trace is not None:
-            trace.operations = operations
-            return self._one_by_one(trace.substitute(self.function), args, kwargs)
-        self._looped.get(_shapes(args), lambda: None)
-        count("fallback", f"{self.label}: its examples go too many ways, and run one by one")
-        return self._one_by_one(self.function, args, kwargs)
+            except TraceError as error:
+                cause = str(error).partition("\n")[0]
+        count("fallback", f"{self.label}: {cause}")
+        result = self._one_by_one(self.function, args, kwargs)
+        self._looped.get(_shapes(args), lambda: cause)
+        return result
 
     def _evaluate(self, function: Function, /, *args: object, **kwargs: object) -> object:
         trace, examples = active_trace(), Examples.of(function, self.in_axes, args, kwargs)
@@ -200,6 +203,8 @@ class Mapped(Compiled):
 
     def _one_by_one(self, function: Function, args: Sequence[object], kwargs: dict[str, object]) -> object:
         examples = Examples.of(function, self.in_axes, args, kwargs)
+        if not examples.size:
+            raise ValueError(f"{self.label} runs example by example, so an empty batch has no result shape")
         stacks = [np.moveaxis(examples.leaves[k], axis, 0) for k, axis in examples.axes.items()]
         results = [examples.call(function, example) for example in zip(*stacks, strict=True)]
         structure = tree.flatten(results[0])[1]

@@ -10,8 +10,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ from fusejit.passes.batch import is_harmless
 from fusejit.regions.region import values_read
 from fusejit.tracing.conversion import is_python_number, result_type, shape_of, value_of
 from fusejit.tracing.locations import describe_problem, user_line
-from fusejit.tracing.scopes import Check, Renamed, Stretch
+from fusejit.tracing.scopes import Check, Leak, Renamed, Stretch
 from fusejit.tracing.trace import Trace, active_trace
 from fusejit.tracing.tracer import Tracer, wrap
 from fusejit.transforms.differentiation import Floats, Function, named_like
@@ -44,6 +44,32 @@ class Divergent(TraceError):
 
 class Abandoned(BaseException):
     """Ends a run. No `except` of the user's is meant for it."""
+
+
+@contextmanager
+def rewinding(trace: Trace) -> Iterator[None]:
+    """A refusal inside is dropped, so that the caller can go on another way, unless it has had an effect."""
+    failure, operations, writes = trace.failure, trace.operations, trace.environment.pending_writes()
+    effects, was_committed = trace.recording.journal.position, trace.is_committed
+    leaks = [region.leak for region in trace.scopes.open]
+    try:
+        yield
+    except TraceError as error:
+        is_clean = (effects, was_committed) == (trace.recording.journal.position, trace.is_committed)
+        if (
+            not is_clean
+            or error is trace.evaluator.failed_check
+            or writes != trace.environment.pending_writes()
+        ):
+            raise
+        trace.failure, trace.operations = failure, operations
+        _restore_leaks(trace, leaks)
+
+
+def _restore_leaks(trace: Trace, leaks: Sequence[Leak | None]) -> None:
+    """No number comes back from a run that is dropped."""
+    for region, leak in zip(trace.scopes.open, leaks, strict=True):
+        region.leak = leak
 
 
 class Way(NamedTuple):
@@ -69,14 +95,16 @@ class Paths:
         self.stopped: list[Way] = []
         self.finished: list[Finished] = []
         self.checks: list[Check] = []
-        self.divergence: Divergent | None = None
         self.limit = FIRST_ROUND  # on the runs so far, and on the choices in one
         # Of the current run: the choices planned, those made, and when the first was made.
         self.planned: tuple[bool, ...] = ()
+        self.divergence: Divergent | None = None
         self.way, self.parted = self.open[0], math.inf
         region.decide = self._decide
 
-    def explore(self, are_taken: Callable[[list[Value]], Sequence[bool]]) -> list[Finished]:
+    def explore(
+        self, are_taken: Callable[[list[Value]], Sequence[bool]], most_runs: int = MOST_RUNS
+    ) -> list[Finished]:
         """`are_taken` says, for each of some conditions, whether the data meets it."""
         start, runs = self.trace.operations, 0
         while True:
@@ -86,17 +114,21 @@ class Paths:
                 if self.trace.operations - start > MOST_OPERATIONS:
                     raise Divergent("the function branches too often.")
             pending, self.stopped = [*self.open, *self.stopped], []
+            if most_runs == FIRST_ROUND and any(way.error is None for way in pending):
+                raise Divergent("the function branches too often.")
             flags = are_taken([way.taken for way in pending]) if pending else []
             self.open = deque(way for way, is_taken in zip(pending, flags, strict=True) if is_taken)
             for way in self.open:
                 if way.error is not None:
                     raise way.error
+            if not self.open and not self.finished:
+                raise Divergent("no way through the function can be traced.")
             if not self.open:
                 self.region.checks[:] = self.checks
                 return self._alike(are_taken)
             # Branches inside a loop multiply the ways at every step.
             is_looping = any(len(way.choices) >= self.limit for way in pending)
-            if self.limit >= MOST_RUNS or len(self.open) > (MOST_OPEN_IN_A_LOOP if is_looping else MOST_OPEN):
+            if self.limit >= most_runs or len(self.open) > (MOST_OPEN_IN_A_LOOP if is_looping else MOST_OPEN):
                 raise Divergent("the function branches too often.")
             self.limit *= 2
 
@@ -112,31 +144,41 @@ class Paths:
         return list(itertools.compress(ways, are_taken([way.taken for way in ways]))) or ways[:1]
 
     def _follow(self, way: Way) -> None:
-        trace, outcomes = self.trace, []
+        """What goes wrong past a branch counts only if the data takes that way."""
+        trace, region = self.trace, self.region
         self.planned, self.way, self.parted = way.choices, Way((), ops.const(True, bool)), math.inf
-        failure, first_check = trace.failure, len(self.region.checks)
-        with trace.environment.without_effects(self.region.name):
+        failure, first_check, leaks = trace.failure, len(region.checks), [r.leak for r in trace.scopes.open]
+        self.divergence, region.has_effects = None, False
+        outcome, error = None, None
+        with trace.environment.without_effects(region.name):
             try:
-                outcomes.append(self.run())
+                outcome = self.run()
             except Abandoned:
-                self.stopped.append(self.way)
-            except Exception as error:
-                if not self.way.choices or error in (trace.evaluator.failed_check, trace.evaluator.run_error):
+                pass
+            except Exception as raised:
+                if not self.way.choices or raised in (
+                    trace.evaluator.failed_check,
+                    trace.evaluator.run_error,
+                ):
                     raise
-                self.stopped.append(self.way._replace(error=error))
-                trace.failure = failure
-        if self.divergence is not None:
-            raise self.divergence
+                error = raised
         taken, parted = self.way.taken, self.parted
         # Every example goes every way, and must come to no harm on those that it does not take.
-        results = [value for outcome in outcomes for value in map(value_of, outcome.floats)]
-        nodes = nodes_behind([taken, *results], lambda value: value.serial < parted)
-        if self.region.has_effects or not all(
-            isinstance(node.op, Renamed) or is_harmless(node) for node in nodes
-        ):
-            raise Divergent("a branch of the function holds a loop that may not end, or an effect.")
-        self.finished += [Finished(taken, outcome) for outcome in outcomes]
-        self.checks += [check._replace(ok=check.ok | ~taken) for check in self.region.checks[first_check:]]
+        if not _are_harmless([taken], parted):
+            raise Divergent("a branch of the function depends on a loop that may not end.")
+        results = [] if outcome is None else list(map(value_of, outcome.floats))
+        if region.has_effects or not _are_harmless(results, parted):
+            error = Divergent("the function has an effect, or a branch with a loop that may not end.")
+        error = self.divergence or error
+        if outcome is None or error is not None:
+            self.stopped.append(self.way._replace(error=error))
+            trace.failure, region.has_effects = failure, False
+            _restore_leaks(trace, leaks)
+        else:
+            self.finished.append(Finished(taken, outcome))
+        checks = [check for check in region.checks[first_check:] if check.make_error is not None]
+        if not isinstance(error, Divergent):
+            self.checks += [check._replace(ok=check.ok | ~taken) for check in checks]
 
     def _depends(self, value: Value) -> bool:
         for node in nodes_behind([value], lambda v: v in self.varies or v.serial < self.region.since):
@@ -161,6 +203,11 @@ class Paths:
             self.open.append(Way((*choices, False), taken & ~truth))
         self.way = Way((*choices, choice), taken & (truth if choice else ~truth))
         return np.full(value.shape, choice)
+
+
+def _are_harmless(values: Sequence[Value], since: float) -> bool:
+    nodes = nodes_behind(values, lambda value: value.serial < since)
+    return all(isinstance(node.op, Renamed) or is_harmless(node) for node in nodes)
 
 
 def _can_merge(ways: Sequence[Finished]) -> bool:
@@ -205,15 +252,19 @@ def through_all_branches(function: Function, positions: Sequence[int]) -> Functi
             if value.dtype == bool and value.size == 1 and not set(sources).isdisjoint(values_read([value])):
                 raise Abandoned
 
+        def are_taken(conditions: list[Value]) -> list[bool]:
+            region.decide = None
+            return [bool(trace.force(condition, fate=None)) for condition in conditions]
+
         outer.decide = stop_at_a_branch
         try:
             with suppress(Abandoned):
                 return function(*args, **kwargs)
         finally:
             outer.decide = None
-        with suppress(Divergent):
+        with rewinding(trace):
             with trace.region("a function with a sparse derivative", conditional=True) as region:
-                ways = Paths(trace, region, sources, run).explore(_give_up)
+                ways = Paths(trace, region, sources, run).explore(are_taken, FIRST_ROUND)
             values = merged(ways)
             trace.pass_on([region], [check.ok for check in region.checks], ())
             return ways[0].outcome.rebuilt(map(wrap, values))
@@ -224,7 +275,3 @@ def through_all_branches(function: Function, positions: Sequence[int]) -> Functi
 
 def _copy(leaf: object, value: Value) -> object:
     return wrap(value, leaf.kind) if isinstance(leaf, Tracer) else leaf
-
-
-def _give_up(conditions: list[Value]) -> Sequence[bool]:
-    raise Divergent("the function branches too often.")

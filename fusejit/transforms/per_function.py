@@ -56,7 +56,7 @@ class PerFunction:
         name = getattr(function, "__qualname__", type(function).__name__)
         if (trace := current_trace()) is not None:
             evaluate = functools.partial(lifted, self.make(backend, name).evaluate)
-            return compiled_again(trace, evaluate)(trace.substitute(function), *args)
+            return compiled_again(trace, evaluate)(function, *args)
         # A bound method is a new object at every look-up.
         owners = (function.__func__, function.__self__) if type(function) is types.MethodType else (function,)
         key = (*map(id, owners), backend)
