@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fusejit.capture import handover, messages, pure_calls
+from fusejit.capture import draws, handover, messages, pure_calls
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust, real_of
 from fusejit.capture.hosting import on_host
@@ -87,6 +87,13 @@ def special_method(
     trace, function = environment.trace, subject.bound(name)
     if trace is not current.get():  # a method of a class that the trace defined
         return function(*map(real_of, args), **kwargs)
+    is_draw = name == "__call__" and subject.trust in (Trust.RANDOM, Trust.SEEDED)
+    if (
+        is_draw
+        and not _moves_items(function, args)
+        and (generator := draws.generator_behind(environment, subject))
+    ):
+        return draws.call(environment, generator, function.__name__, args, kwargs)
     if subject.trust is Trust.HOSTED and name == "__next__":
         items: Any = _call_on(environment, subject, _next_if_any, (_itself(environment, subject),), {})
         return next(iter(items))
@@ -122,6 +129,15 @@ def _is_seeded(function: Function, args: Sequence[object], kwargs: Mapping[str, 
     return seed is not None and Trust.RANDOM not in pure_calls.trusts_in([args, kwargs])
 
 
+def _moves_items(function: Function, args: Sequence[object]) -> bool:
+    """Whether the call moves the very items of a list about."""
+    if getattr(function, "__name__", "") == "shuffle" and type(args[0] if args else None) is list:
+        return True
+    sequences: list[Any] = [part for part in args if issubclass(type(part), list | tuple)]
+    has_containers = any(type(item) in (list, dict) for part in sequences for item in part)
+    return has_containers and isinstance(getattr(function, "__self__", None), random.Random)
+
+
 def _call_on(
     environment: Environment,
     subject: Proxied,
@@ -132,12 +148,8 @@ def _call_on(
     subject_is_function: bool = False,
 ) -> object:
     """A draw, or a use of an object that a host call has made."""
-    is_effect, name = subject.trust is Trust.RANDOM, getattr(function, "__name__", "")
-    # These move the very items of a list about.
-    is_standard = isinstance(getattr(function, "__self__", None), random.Random)
-    sequences: list[Any] = [part for part in args if issubclass(type(part), list | tuple)]
-    has_containers = any(type(item) in (list, dict) for part in sequences for item in part)
-    if (name == "shuffle" and type(args[0] if args else None) is list) or (is_standard and has_containers):
+    is_effect = subject.trust is Trust.RANDOM
+    if _moves_items(function, args):
         environment.generators.note(function)
         return handover.call_unknown(environment, function, args, kwargs, subject.label, loses_gradient=False)
     slot = subject.slot if subject_is_function else None

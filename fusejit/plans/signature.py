@@ -38,6 +38,10 @@ class OfType(NamedTuple):
     kind: type
 
 
+class AnyInstance(OfType):
+    """An object that a plan uses afresh in every call, so that another of its type will do."""
+
+
 class Exactly(NamedTuple):
     kind: type
     value: object
@@ -91,6 +95,8 @@ def describe(item: Any) -> Hashable:
         return Exactly(kind, _bounds(item))
     if is_device_array(item):
         return ArrayType(kind, item.dtype, item.shape, item.strides, True, item.device.id)
+    if kind is np.random.Generator or kind is np.random.RandomState:
+        return AnyInstance(kind)
     return OfType(kind) if is_foreign_array(item) else Identical(item)
 
 

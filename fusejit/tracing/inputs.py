@@ -6,7 +6,7 @@ import numpy as np
 
 from fusejit.ir import Array
 from fusejit.plans.recording import Slot
-from fusejit.plans.signature import NUMBERS, ArrayType, OfType, describe, is_foreign_array
+from fusejit.plans.signature import NUMBERS, AnyInstance, ArrayType, OfType, describe, is_foreign_array
 from fusejit.plans.steps import Admit
 from fusejit.tracing.layout import Order, copy_order, is_identity, is_supported
 from fusejit.tracing.libraries import library_of
@@ -36,7 +36,7 @@ def admit(trace: Trace, slot: Slot, name: str) -> object:
         )
     if type(item) in NUMBERS:
         return Number(trace, slot)
-    if not isinstance(described, ArrayType | OfType):
+    if isinstance(described, AnyInstance) or not isinstance(described, ArrayType | OfType):
         return item
     if not is_supported(item.dtype):
         raise refuse(f"{name} has dtype {item.dtype}, which cannot be compiled.")
