@@ -54,6 +54,7 @@ class Environment(abc.ABC):
         self.reads_numbers = self.compares_identities = self.lists_attributes = self.catches_errors = False
         self.is_outlived = False  # outside code holds stand-ins, in a generator for one
         self.arrivals = 0  # of objects that unknown code has put in places
+        self.delivered = 0  # writes that were made for unknown code to see
         self.argument_kinds: set[type] = set()
         self.varying_numbers: list[Hashable] = []  # their addresses
         self.repeated: list[str] = []

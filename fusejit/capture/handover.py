@@ -136,7 +136,12 @@ def _hand_over(environment: Environment, things: object, label: str, loses_gradi
     environment.check_runs_once(reason)
     exporter.recipe(things, f"hands {label}")
     given = [leaf.value for leaf in exporter.leaves if isinstance(leaf, Tracer)] if trace.scopes.open else []
-    deliver = exporter.delivery(things, [] if trace.is_rehearsal else environment.writes(), "")
+    writes = [] if trace.is_rehearsal else environment.writes()
+    deliver, environment.delivered = (
+        exporter.delivery(things, writes, ""),
+        environment.delivered + len(writes),
+    )
+    del writes
     if not trace.is_eager and any(map(is_guest_array, exporter.leaves)):
         raise refuse(f"another library's array is handed to {label}, or stored where that can see it.")
     for leaf in () if trace.is_eager else exporter.leaves:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -96,14 +97,14 @@ class Stretch:
             raise TraceError(self.leak.message)
         return enclose(parameters, outputs, self.since)
 
-    def reaches(self, value: Value) -> bool:
-        """Whether `value` varies smoothly with a parameter."""
+    def reaches(self, value: Value, shielded: Container[Value] = ()) -> bool:
+        """Whether `value` varies smoothly with a parameter, other than through a `shielded` value."""
         pending, seen = [value], {value}
         while pending:
             value = pending.pop()
             if value in self.parameters:
                 return True
-            stopped = value.op is None or value.op.name == "stop_gradient"
+            stopped = value.op is None or value.op.name == "stop_gradient" or value in shielded
             if not stopped and value.serial > self.since and ops.is_differentiable(value.dtype):
                 pending.extend(operand for operand in value.operands if operand not in seen)
                 seen.update(value.operands)
@@ -116,6 +117,9 @@ class Scopes:
     def __init__(self) -> None:
         self.open: list[Stretch] = []
         self.order = 0  # how many differentiations enclose the code being traced
+        # The arguments of custom rules. Untraced code may have these, since the rule gives their gradient.
+        self.shielded: weakref.WeakSet[Value] = weakref.WeakSet()
+        self.shielded_leaks = 0
 
     @contextlib.contextmanager
     def enter(self, stretch: Stretch) -> Iterator[Stretch]:
@@ -139,13 +143,17 @@ class Scopes:
 
     def is_differentiated(self, value: Value) -> bool:
         """Whether a gradient that is being taken flows through `value`."""
-        return any(stretch.differentiated and stretch.reaches(value) for stretch in self.open)
+        shielded = () if self.order else self.shielded
+        return any(stretch.differentiated and stretch.reaches(value, shielded) for stretch in self.open)
 
     def leak(self, values: Sequence[Value], fate: str, exempt: Stretch | None = None) -> None:
         """No gradient follows these values from here on. One that would need to is refused."""
         for stretch in self.open:
             is_watched = stretch.differentiated and stretch is not exempt
             if is_watched and stretch.leak is None and any(map(stretch.reaches, values)):
+                if self.shielded and not any(stretch.reaches(value, self.shielded) for value in values):
+                    self.shielded_leaks += 1
+                    continue
                 message = describe_problem(
                     user_line(),
                     f"a value that is being differentiated {fate}.",
