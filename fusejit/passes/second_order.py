@@ -31,6 +31,7 @@ from fusejit.regions.region import values_read
 from fusejit.regions.rules import Checkpoint, Magnitude
 
 MAGNITUDES = ("absolute", "fabs", "hypot", "copysign")
+STEPS = ("sign", "heaviside")  # at zero they take neither side
 DEEPEST_SCALING = 6  # ops between a magnitude and its square
 
 
@@ -130,7 +131,7 @@ def _marker(gap: Value, can_open: Value) -> Value:
 def _has_kink(y: Value) -> bool:
     if isinstance(y.op, ops.Reduce | Cumulative):
         return y.op.kind in EXTREMA
-    return _name(y) in (*MAGNITUDES, *EXTREMA) or _cone(y) is not None
+    return _name(y) in (*MAGNITUDES, *EXTREMA, *STEPS) or _cone(y) is not None
 
 
 def _kink(y: Value, numbers: ValueNumbers) -> Value:
@@ -146,6 +147,8 @@ def _kink(y: Value, numbers: ValueNumbers) -> Value:
         return apply(Cumulative("add", op.axis), _marker(gaps, ops.const(True, bool)))
     if _name(y) in EXTREMA:
         return _marker(x - y.operands[1], numbers.can_part(*y.operands))
+    if _name(y) in STEPS:
+        return _marker(x, numbers.moves(x))
     if _name(y) in MAGNITUDES:
         return _marker(y, numbers.moves(y))
     total = y.operands[2].operands[0]
@@ -164,6 +167,8 @@ def _only_shifts_exponents(node: Node, readers: dict[Value, list[Node]]) -> bool
                 pending.append(reader.output)
             elif reader.op.name == "subtract" and reader.inputs[1] is value:
                 shifts.append(reader)
+            elif reader.op.name != "add" and any(ops.is_float(y.dtype) for y in reader.outputs):
+                return False
     shifted_inputs = {
         shift.inputs[0]
         for shift in shifts
