@@ -1,6 +1,7 @@
 """A pytest plugin that plays CuPy on the emulator, so that the code for device arrays runs without a GPU.
 
-Like CuPy's, its arrays are not NumPy's and never convert to them silently. It has no streams.
+Like CuPy's, its arrays are not NumPy's and never convert to them silently. It has no streams,
+and a second GPU only as a label: as in CuPy, `asarray` copies an array that is not on the current one.
 Its linear algebra fails silently unless `errstate` says otherwise, its partition misplaces NaN, and
 its cumprod is not in order.
 """
@@ -34,7 +35,7 @@ def to_device(item):
     if not isinstance(item, np.ndarray | np.generic):
         return item
     array = object.__new__(ndarray)
-    array.held = np.asarray(item)
+    array.held, array.device = np.asarray(item), Device()
     return array
 
 
@@ -49,8 +50,27 @@ def on_device(function, module="cupy"):
     return call
 
 
-class Device(contextlib.nullcontext):
-    id, compute_capability = 0, "90"
+current_devices = [0]
+exported = {}  # arrays, by the address that their interface gave
+
+
+class Device:
+    compute_capability = "90"
+
+    def __init__(self, number=None):
+        self.id = current_devices[-1] if number is None else number
+
+    def __enter__(self):
+        current_devices.append(self.id)
+
+    def __exit__(self, *error):
+        current_devices.pop()
+
+    def __eq__(self, other):
+        return self.id == other.id
+
+    def __hash__(self):
+        return self.id
 
     def synchronize(self):
         pass
@@ -59,15 +79,25 @@ class Device(contextlib.nullcontext):
 class ndarray:
     __module__ = "cupy"
     __array_priority__ = 100
-    device = Device()
 
     def __init__(self, shape, dtype):
-        self.held = machine.empty(shape, dtype)
+        self.held, self.device = machine.empty(shape, dtype), Device()
         machine.mark_initialised(self.held)
 
     @property
     def data(self):
         return types.SimpleNamespace(ptr=self.held.ctypes.data)
+
+    @property
+    def __cuda_array_interface__(self):
+        exported[self.data.ptr] = self
+        return self.held.__array_interface__
+
+    def __dlpack__(self, stream=None):
+        return self
+
+    def __dlpack_device__(self):
+        return 2, self.device.id
 
     def get(self):
         return self.held.copy()
@@ -121,6 +151,10 @@ class Module:
 
 
 def asarray(source, dtype=None, order="K", copy=None):
+    if not isinstance(source, ndarray) and hasattr(source, "__cuda_array_interface__"):
+        source = exported[source.__cuda_array_interface__["data"][0]]
+    if isinstance(source, ndarray) and source.device != Device():
+        copy = True
     return to_device(
         np.array(
             getattr(source, "held", source),
@@ -210,7 +244,12 @@ def cumprod(a, axis=None, dtype=None):
 for _function in (asarray, array, get_array_module):
     _function.__module__ = "cupy"
 
-runtime = types.SimpleNamespace(getDevice=lambda: 0, getDeviceCount=lambda: 1, CUDARuntimeError=OSError)
+runtime = types.SimpleNamespace(
+    getDevice=lambda: Device().id,
+    getDeviceCount=lambda: 2,
+    pointerGetAttributes=lambda address: types.SimpleNamespace(device=exported[address].device.id),
+    CUDARuntimeError=OSError,
+)
 cupy = mirror(
     "cupy",
     np,
@@ -219,8 +258,14 @@ cupy = mirror(
     array=array,
     asnumpy=ndarray.get,
     get_array_module=get_array_module,
-    cuda=types.SimpleNamespace(
-        Device=Device, Module=Module, runtime=runtime, driver=types.SimpleNamespace(CUDADriverError=OSError)
+    from_dlpack=lambda source: source.__dlpack__(stream=1),
+    cuda=mirror(
+        "cupy.cuda",
+        None,
+        Device=Device,
+        Module=Module,
+        runtime=runtime,
+        driver=types.SimpleNamespace(CUDADriverError=OSError),
     ),
     cumprod=on_device(cumprod),
     partition=on_device(partition),
@@ -234,6 +279,7 @@ cupy = mirror(
     random=types.SimpleNamespace(default_rng=generator),
     testing=types.SimpleNamespace(assert_allclose=on_device(np.testing.assert_allclose)),
 )
-special, linalg = mirror("cupyx.scipy.special", scipy.special), mirror("cupyx.scipy.linalg", scipy.linalg)
+special = mirror("cupyx.scipy.special", scipy.special, round=cupy.round, sinc=cupy.sinc)
+linalg = mirror("cupyx.scipy.linalg", scipy.linalg)
 mirror("cupyx", None, errstate=errstate, scipy=mirror("cupyx.scipy", None, special=special, linalg=linalg))
 compiler.cubin = lambda source, capability, cause: compiler.ptx(source, capability, cause).encode()

@@ -99,6 +99,7 @@ def test_the_code_for_device_arrays_runs_against_a_stand_in_for_cupy():
         "-k",
         f"not ({hardware_only} or misaligned)",
         folder / "test_gpu.py",
+        folder / "test_device_arrays.py",
         folder / "test_edge_cases.py",
     ]
 

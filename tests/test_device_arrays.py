@@ -54,6 +54,37 @@ def test_a_read_only_array_is_never_written():
     assert not array.any()
 
 
+@pytest.mark.gpu
+def test_a_producer_with_both_protocols_finishes_its_work_first():
+    import cupy
+
+    class Lazy(WithInterface, WithDlpack):
+        def __dlpack__(self, **options):
+            self.array.fill(4)
+            return super().__dlpack__(**options)
+
+    for read_only in (False, True, False):
+        array = cupy.zeros(3)
+        assert bump(Lazy(array, read_only)).get().tolist() == [10] * 3
+        assert array.get().tolist() == [4 if read_only else 5] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wrap", [WithInterface, WithDlpack])
+def test_an_array_on_another_gpu_stays_there(wrap):
+    import cupy
+
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    with cupy.cuda.Device(1):
+        array = cupy.zeros(3)
+
+    results = [bump(wrap(array)), bump(wrap(array)), bump(WithInterface(array, read_only=True))]
+
+    assert [(result.device.id, result.get()[0]) for result in results] == [(1, 2), (1, 4), (1, 6)]
+    assert array.get().tolist() == [2] * 3
+
+
 def test_dlpack_on_the_host_is_not_taken_for_a_gpu_array():
     with pytest.raises(fusejit.TraceError, match="WithDlpack, whose own rules cannot be compiled"):
         bump(WithDlpack(np.zeros(3)))

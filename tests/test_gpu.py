@@ -48,6 +48,18 @@ def test_functions_may_be_written_with_cupy_itself(cp):
     cp.testing.assert_allclose(fusejit.jit(f, strict=True)(x, 0.5), f(x, 0.5), rtol=1e-12)
 
 
+def test_a_function_that_two_of_cupys_modules_share_keeps_numpys_meaning(cp):
+    import cupyx.scipy.special
+
+    def f(x):
+        return cp.round(x, 1) + cupyx.scipy.special.round(x) + cp.sinc(x)
+
+    x = cp.linspace(0.01, 3, 10)
+
+    cp.testing.assert_allclose(fusejit.jit(f, strict=True)(x), f(x), rtol=1e-12)
+    cp.testing.assert_allclose(fusejit.grad(lambda x: (x * cp.round(x)).sum())(x), cp.round(x))
+
+
 def test_gradients_and_library_calls_stay_on_the_device(cp, rng):
     def loss(w, x):
         return np.sum(softmax(np.tanh(x @ w)) ** 2) + np.cumsum(w, axis=0).mean()

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -357,6 +358,45 @@ def test_cuda_tensors_run_on_the_current_stream(dtype):
 
             assert y.is_cuda and y.dtype == dtype
             assert (y == 2048 * fill).all() and (gradient == 8 * fill).all()
+
+
+def test_a_device_array_in_pytorchs_memory_becomes_a_tensor_with_that_storage(monkeypatch):
+    from fusejit.interop.pytorch.arrays import as_tensor
+    from fusejit.interop.pytorch.memory import allocate
+
+    cuda = SimpleNamespace(
+        UnownedMemory=lambda ptr, size, owner, device: SimpleNamespace(ptr=ptr, owner=owner),
+        MemoryPointer=lambda mem, offset: SimpleNamespace(mem=mem, ptr=mem.ptr + offset),
+    )
+    monkeypatch.setitem(sys.modules, "cupy.cuda", cuda)
+    block = allocate(torch.device("cpu"), 48).mem
+    block.owner.view(torch.float32).copy_(torch.arange(12))
+    array = SimpleNamespace(
+        data=cuda.MemoryPointer(block, 4), shape=(2, 3), strides=(4, 16), itemsize=4, dtype=np.dtype("f4")
+    )
+
+    result = as_tensor(array)
+
+    assert result.tolist() == [[1, 5, 9], [2, 6, 10]]
+    assert result.untyped_storage() is block.owner.untyped_storage() and result._base is None
+
+
+@pytest.mark.gpu
+def test_cuda_results_live_in_pytorchs_allocator_and_its_graphs():
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch built for CUDA")
+    compiled, x = strict(lambda x: x * 2 + x.sum()), torch.zeros(2**20, device="cuda")
+    compiled(x)
+    before, graph = torch.cuda.memory_allocated(), torch.cuda.CUDAGraph()
+
+    with torch.cuda.graph(graph):
+        y = compiled(x)
+    others = [compiled(x) for _ in range(3)]
+    x[0] = 3
+    graph.replay()
+
+    assert torch.cuda.memory_allocated() >= before + 4 * x.nbytes
+    assert y[:2].tolist() == [9, 3] and not any(other.any() for other in others)
 
 
 def test_empty_tensors_stay_in_the_tape():

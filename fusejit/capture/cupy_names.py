@@ -62,7 +62,7 @@ def _once_on_device(environment: Environment, counterpart: Any) -> Callable[...,
 @lru_cache(maxsize=1)
 def _counterparts(modules: tuple[object, ...]) -> dict[int, object]:
     """NumPy's or SciPy's function for the id of each of CuPy's."""
-    table = {}
+    table: dict[int, object] = {}
     for module, other in zip(modules, COUNTERPARTS.values(), strict=True):
         if module is None or (other.startswith("scipy") and importlib.util.find_spec("scipy") is None):
             continue
@@ -71,5 +71,6 @@ def _counterparts(modules: tuple[object, ...]) -> dict[int, object]:
             counterpart = theirs.get(name, member)
             is_function = callable(counterpart) and not isinstance(counterpart, type)
             if counterpart is not member and is_function and origin_of(counterpart) is Origin.NUMERIC:
-                table[id(member)] = counterpart
+                # cupyx.scipy.special.round is cupy.round, and has NumPy's signature.
+                table.setdefault(id(member), counterpart)
     return table

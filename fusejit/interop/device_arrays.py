@@ -38,8 +38,21 @@ def as_cupy(array: object) -> object:
     import cupy
 
     interface = getattr(array, "__cuda_array_interface__", None)
-    if interface is None:
-        return cupy.from_dlpack(array)
+    # DLPack waits for the producer's stream. JAX's interface names none.
+    if interface is None or hasattr(array, "__dlpack_device__"):
+        shared = cupy.from_dlpack(array)
+    else:
+        # On any other GPU than the array's, this would be a copy.
+        with cupy.cuda.Device(_device_at(interface["data"][0])):
+            shared = cupy.asarray(array)
     # CuPy has no read-only arrays, so only a copy keeps the function's writes out of one.
-    _, is_read_only = interface["data"]
-    return cupy.array(array, copy=True) if is_read_only else cupy.asarray(array)
+    if interface is not None and interface["data"][1]:
+        with shared.device:
+            return shared.copy(order="K")
+    return shared
+
+
+def _device_at(address: int) -> int:
+    from cupy.cuda import runtime
+
+    return int(runtime.pointerGetAttributes(address).device if address else runtime.getDevice())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fusejit.errors import TraceError
+from fusejit.interop.pytorch.memory import allocate, over_own_block
 from fusejit.ir import Array, DType
 from fusejit.plans.interrupts import is_interrupt
 
@@ -51,7 +53,10 @@ def _shared(tensor: torch.Tensor) -> Array:
 def as_tensor(array: Array) -> torch.Tensor:
     if array.dtype.kind not in "biufc":
         return as_tensor(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(array)
+    tensor = over_own_block(array, torch_dtype(array.dtype))
+    return torch.from_dlpack(array) if tensor is None else tensor
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -69,7 +74,7 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
 
 
 def on_stream_of(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
-    """CuPy works on PyTorch's current stream inside, so that neither library waits for the other."""
+    """Inside, CuPy uses PyTorch's allocator and current stream, so that neither waits for the other."""
     for tensor in tensors:
         if tensor.is_cuda:
             return _on_current_stream(tensor.device.index)
@@ -87,5 +92,6 @@ def _on_current_stream(device: int) -> Iterator[None]:
         cupy.cuda.Stream.from_external(stream)
         if has_protocol
         else cupy.cuda.ExternalStream(stream.cuda_stream),
+        cupy.cuda.using_allocator(functools.partial(allocate, torch.device("cuda", device))),
     ):
         yield
