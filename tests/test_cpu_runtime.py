@@ -16,6 +16,7 @@ from fusejit import config
 from fusejit.backends.cpu import device, native
 from fusejit.backends.cpu.device import generate
 from fusejit.backends.cpu.target import NAMED_TARGETS, compile_object, load_object
+from fusejit.cgroups import cpu_quota
 from fusejit.lru import RecentlyUsed
 from fusejit.transforms.inspection import inspect_call
 
@@ -39,11 +40,51 @@ def test_results_do_not_depend_on_the_thread_count(tmp_path):
 def test_the_thread_count_follows_the_affinity_and_rejects_nonsense(monkeypatch):
     monkeypatch.delenv("FUSEJIT_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 3, 9}, raising=False)
-    assert config.thread_count() == 3
+    for quota, threads in ((None, 3), (2, 2), (8, 3)):
+        monkeypatch.setattr(config, "cpu_quota", lambda quota=quota: quota)
+        assert config.thread_count() == threads
 
     monkeypatch.setenv("FUSEJIT_NUM_THREADS", "many")
     with pytest.raises(ValueError, match="FUSEJIT_NUM_THREADS"):
         config.thread_count()
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/pod/app", {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "800000 100000"}, 3),
+        ("0::/pod/app", {"other/cpu.max": "100000 100000"}, None),
+        ("2:cpu,cpuacct:/docker/1f", {"cpu/cpu.cfs_quota_us": "5000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ("", {}, None),
+    ],
+)
+def test_a_containers_cpu_quota_is_read_from_its_control_groups(groups, files, cores, tmp_path):
+    for name, text in (
+        {f"sys/fs/cgroup/{n}": t for n, t in files.items()} | {"proc/self/cgroup": groups}
+    ).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text and text + "\n")
+
+    assert cpu_quota(tmp_path) == cores
+
+
+def test_workers_stop_for_a_fork_and_start_again(tmp_path):
+    script = """
+        import os, time
+        total, x = fusejit.jit(lambda x: np.sqrt(x * x).sum(), strict=True), np.ones(2**20)
+        for pause in (0, 0.01) * 10:  # so that they are caught awake, and asleep
+            assert total(x) == 2**20
+            workers = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+            time.sleep(pause)
+            if not os.fork():
+                os._exit(int(total(x) != 2**20))
+            print((os.wait()[1], len(workers), len(os.listdir("/proc/self/task"))) == (0, 3, 1))
+    """
+
+    assert run_script(script, tmp_path, FUSEJIT_NUM_THREADS="4", OPENBLAS_NUM_THREADS="1") == ["True"] * 20
 
 
 def test_eight_threads_share_the_pool_from_the_first_call_on(rng):

@@ -12,7 +12,7 @@ import fusejit
 PACKAGE = Path(fusejit.__file__).parent
 # Each may import only itself and those before it.
 LAYERS = [
-    *("errors", "config", "forks", "compile_thread", "counters", "lru", "tree"),
+    *("errors", "introspection", "cgroups", "config", "forks", "compile_thread", "counters", "lru", "tree"),
     *("ir", "ops", "autodiff", "regions", "passes", "fusion", "lanes", "lowering", "backends", "compiler"),
     *("plans", "tracing", "surface", "capture", "transforms", "interop", "report"),
     *("api", "gradient_check", "__main__", "__init__"),

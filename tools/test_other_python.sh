@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the CUDA and front-end tests under Python 3.12 with NumPy 2.5, which is what GPU machines have,
-# and the tests of threads under a free-threaded Python.
+# and the tests of threads and annotations under free-threaded Python 3.14.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${1:-.venv}-3.12
@@ -38,4 +38,4 @@ if [ ! -x "$free/bin/python" ]; then
     fi
 fi
 "$free/bin/python" -m pip install --quiet --disable-pip-version-check -e . pytest
-"$free/bin/python" -X gil=0 -m pytest tests/test_threads.py -k "not emulator"
+"$free/bin/python" -X gil=0 -m pytest tests/test_{threads,annotations}.py -k "not emulator"

@@ -17,6 +17,7 @@ from fusejit.capture.memos import memoised
 from fusejit.capture.namespaces import namespace_for
 from fusejit.capture.objects import substitute_attribute_dict
 from fusejit.capture.origins import Origin, origin_of
+from fusejit.introspection import annotations_field
 
 Maker = Callable[[Environment, Any, Place], object]
 
@@ -31,7 +32,7 @@ def copy_function(environment: Environment, real: types.FunctionType, place: Pla
     cells = tuple(variable.stand_in for variable in variables)
     copy = types.FunctionType(real.__code__, namespace_for(environment, real.__globals__), name, None, cells)
     copy.__qualname__, copy.__module__, copy.__doc__ = real.__qualname__, real.__module__, real.__doc__
-    copy.__annotations__ = real.__annotations__
+    setattr(copy, annotations_field(real), getattr(real, annotations_field(real)))
     # Before the cells are filled: a recursive function is in its own.
     environment.remember(real, copy, place)
     for variable, label in zip(variables, real.__code__.co_freevars, strict=True):

@@ -16,6 +16,7 @@ from fusejit.capture.environment import Environment, Globals, converted
 from fusejit.capture.foreign import is_foreign, subject_of
 from fusejit.capture.origins import Origin, is_followed, name_of, origin_of
 from fusejit.capture.writes import Write
+from fusejit.introspection import annotations_field
 from fusejit.plans.steps import Deliver
 from fusejit.tracing.atoms import are_atoms, is_atom
 from fusejit.tracing.conversion import is_traced
@@ -127,7 +128,7 @@ class Exporter:
             "__qualname__",
             "__defaults__",
             "__kwdefaults__",
-            "__annotations__",
+            annotations_field(function),
             "__dict__",
             "__doc__",
         )

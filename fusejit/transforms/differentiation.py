@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from fusejit import ops
 from fusejit.compiler.differentiate import differentiate
+from fusejit.introspection import signature_of
 from fusejit.ir import Cotangent, Graph, Value
 from fusejit.ops.views import inverse
 from fusejit.passes.second_order import for_second_order, with_curvatures
@@ -201,7 +201,7 @@ class Linearisation:
 
 def argument_name(function: Function, position: int) -> str:
     try:
-        parameter = list(inspect.signature(function).parameters.values())[position]
+        parameter = list(signature_of(function).parameters.values())[position]
     except (IndexError, TypeError, ValueError):
         return f"argument {position}"
     is_named = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)

@@ -95,7 +95,10 @@ class Runtime:
             self.variable("huge_size").value = HUGE_BYTES
         self.install_allocator()
         self.allocate = self.builtin("allocate", np.empty)
-        os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self.code.address("after_fork")))
+        before, after = (
+            ctypes.PYFUNCTYPE(None)(self.code.address(name)) for name in ("before_fork", "after_fork")
+        )
+        os.register_at_fork(before=before, after_in_child=after)
         # Workers and pooled arrays may outlive the interpreter's last collection, so this is never freed.
         python_function("Py_IncRef", None, py_object)(self)
 

@@ -2,24 +2,84 @@
 ;
 ; Each member of a team starts on its own range of tasks, which stays in its cache from call to call, and
 ; then takes what the others have left. The caller is member 0 and waits only for tasks that have begun,
-; so a worker that gets no core delays nothing. A forked child zeroes all of this state.
+; so a worker that gets no core delays nothing. Workers retire before a fork, and the child zeroes all of this state.
 
 declare ptr @PyThread_allocate_lock()
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
-declare i64 @PyThread_start_new_thread(ptr, ptr)
+declare void @PyThread_free_lock(ptr)
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(ptr, ptr)
 declare i32 @sched_yield()
 
 %Job = type {ptr, ptr, ptr, i64, i64}                  ; record, buffers, watch, phase, team size
-%Member = type {i64, i64, i64, ptr, [12 x i64]}        ; next task, end, is asleep, semaphore
+%Member = type {i64, i64, i64, ptr, ptr, [11 x i64]}   ; next task, end, is asleep, semaphore, thread
 %Pool = type {i64, i64, %Job, i64, [8 x i64], i64, [15 x i64], [256 x %Member]}
 ; busy, workers started, job, round (odd while the job is open), padding, workers inside, padding, members
 @pool = global %Pool zeroinitializer, align 128
+@retiring = internal global i64 0
+
+; Python warns of a fork while other threads live. The next launch starts the workers again.
+define void @before_fork() nounwind {
+entry:
+  %started.at = getelementptr %Pool, ptr @pool, i64 0, i32 1
+  %round.at = getelementptr %Pool, ptr @pool, i64 0, i32 3
+  %was.busy = atomicrmw xchg ptr @pool, i64 1 acquire
+  %is.ours = icmp eq i64 %was.busy, 0
+  br i1 %is.ours, label %announce, label %done
+announce:
+  %started = load i64, ptr %started.at
+  store atomic i64 1, ptr @retiring seq_cst, align 8
+  %changed = atomicrmw add ptr %round.at, i64 2 seq_cst
+  br label %next
+next:
+  %before = phi i64 [0, %announce], [%w, %look], [%w, %join]
+  %w = add i64 %before, 1
+  %more = icmp ule i64 %w, %started
+  br i1 %more, label %look, label %finish
+look:
+  %thread.at = getelementptr %Pool, ptr @pool, i64 0, i32 7, i64 %w, i32 4
+  %thread = load ptr, ptr %thread.at
+  %is.missing = icmp eq ptr %thread, null
+  br i1 %is.missing, label %next, label %join
+join:
+  call void @wake(i64 %w)
+  %joined = call i32 @pthread_join(ptr %thread, ptr null)
+  store ptr null, ptr %thread.at
+  %semaphore.at = getelementptr %Pool, ptr @pool, i64 0, i32 7, i64 %w, i32 3
+  %semaphore = load ptr, ptr %semaphore.at
+  call void @PyThread_release_lock(ptr %semaphore)
+  call void @PyThread_free_lock(ptr %semaphore)
+  br label %next
+finish:
+  store i64 0, ptr %started.at
+  store atomic i64 0, ptr @retiring seq_cst, align 8
+  store atomic i64 0, ptr @pool release, align 8
+  br label %done
+done:
+  ret void
+}
 
 define void @after_fork() nounwind {
   %me = call i64 @PyThread_get_thread_ident()
   store i64 %me, ptr @main_thread
+  store i64 0, ptr @retiring
   call void @llvm.memset.p0.i64(ptr @pool, i8 0, i64 ptrtoint (ptr getelementptr (%Pool, ptr null, i64 1) to i64), i1 0)
+  ret void
+}
+
+define internal void @wake(i64 %w) nounwind {
+entry:
+  %asleep.at = getelementptr %Pool, ptr @pool, i64 0, i32 7, i64 %w, i32 2
+  %was.asleep = atomicrmw xchg ptr %asleep.at, i64 0 seq_cst
+  %sleeps = icmp ne i64 %was.asleep, 0
+  br i1 %sleeps, label %release, label %done
+release:
+  %semaphore.at = getelementptr %Pool, ptr @pool, i64 0, i32 7, i64 %w, i32 3
+  %semaphore = load ptr, ptr %semaphore.at
+  call void @PyThread_release_lock(ptr %semaphore)
+  br label %done
+done:
   ret void
 }
 
@@ -52,23 +112,21 @@ open:
   br label %call
 call:
   %w = phi i64 [1, %open], [%w.next, %called]
-  %asleep.at = getelementptr %Pool, ptr @pool, i64 0, i32 7, i64 %w, i32 2
-  %semaphore.at = getelementptr %Pool, ptr @pool, i64 0, i32 7, i64 %w, i32 3
   %started = load i64, ptr %started.at
   %is.new = icmp ugt i64 %w, %started
   br i1 %is.new, label %start, label %check
 start:                               ; if this fails, the others take the missing worker's tasks
   store i64 %w, ptr %started.at
   %argument = inttoptr i64 %w to ptr
-  %thread = call i64 @PyThread_start_new_thread(ptr @work, ptr %argument)
+  %thread.at = getelementptr %Pool, ptr @pool, i64 0, i32 7, i64 %w, i32 4
+  %error = call i32 @pthread_create(ptr %thread.at, ptr null, ptr @work, ptr %argument)
+  %runs = icmp eq i32 %error, 0
+  br i1 %runs, label %called, label %missing
+missing:
+  store ptr null, ptr %thread.at
   br label %called
 check:
-  %was.asleep = atomicrmw xchg ptr %asleep.at, i64 0 seq_cst
-  %sleeps = icmp ne i64 %was.asleep, 0
-  br i1 %sleeps, label %wake, label %called
-wake:
-  %semaphore = load ptr, ptr %semaphore.at
-  call void @PyThread_release_lock(ptr %semaphore)
+  call void @wake(i64 %w)
   br label %called
 called:
   %w.next = add i64 %w, 1
@@ -135,7 +193,7 @@ done:
 }
 
 ; A worker looks for the next job for about a tenth of a millisecond, giving way to any other thread, then sleeps.
-define internal void @work(ptr %argument) nounwind {
+define internal ptr @work(ptr %argument) nounwind {
 entry:
   %me = ptrtoint ptr %argument to i64
   %round.at = getelementptr %Pool, ptr @pool, i64 0, i32 3
@@ -153,7 +211,15 @@ look:
   %looks = phi i64 [0, %entry], [0, %leave], [0, %changed], [%looks.next, %idle], [0, %sleep], [0, %stay]
   %round = load atomic i64, ptr %round.at seq_cst, align 8
   %is.same = icmp eq i64 %round, %seen
-  br i1 %is.same, label %idle, label %changed
+  br i1 %is.same, label %idle, label %news
+news:
+  %retiring = load atomic i64, ptr @retiring seq_cst, align 8
+  %retires = icmp ne i64 %retiring, 0
+  br i1 %retires, label %retire, label %changed
+retire:
+  %kept = load ptr, ptr %slot
+  call void @free(ptr %kept)
+  ret ptr null
 changed:
   %is.open = trunc i64 %round to i1
   br i1 %is.open, label %enter, label %look

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ from fusejit import ops, tree
 from fusejit.capture import handover
 from fusejit.capture.environment import Environment
 from fusejit.errors import TraceError
+from fusejit.introspection import signature_of
 from fusejit.ir import Graph, Value, apply_many, enclose, mark
 from fusejit.regions.region import values_read
 from fusejit.regions.rules import CustomVjp
@@ -107,7 +107,7 @@ class custom_vjp(Wrapper):
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Every argument by position, defaults included, as the rule counts them."""
         try:
-            signature = inspect.signature(self.function)
+            signature = signature_of(self.function)
         except ValueError:  # a built-in
             signature = None
         if signature is not None and not isinstance(self.function, np.ufunc):
