@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -37,6 +38,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs CuPy and a CUDA device"))
+
+
+def pytest_runtest_setup():
+    """Keeps what earlier tests left alive out of this one's collections, which it would make slow."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

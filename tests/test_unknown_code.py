@@ -26,6 +26,7 @@ from scenarios import (
 )
 
 import fusejit
+from fusejit.capture.environment import Environment
 
 
 def test_an_iterator_loses_no_item_when_the_trace_fails():
@@ -293,6 +294,38 @@ def test_what_unknown_code_keeps_stays_the_same_object():
         return view, np.shares_memory(view, y), rows[0], rows[1] is y
 
     twin(scenario)
+
+
+SHARED_STATE = {
+    "global": ("n = 0", "n", "global n; n += 1"),
+    "cell": ("get, add = counter()", "get()", "add()"),
+    "attribute": ("class C: pass\no = C(); o.n = 0", "o.n", "o.n += 1"),
+    "class attribute": ("class C: n = 0", "C.n", "C.n += 1"),
+    "item": ("d = {'n': 0}", "d['n']", "d['n'] += 1"),
+    "whole list": ("items = []", "sum(items)", "items.append(1)"),
+}
+
+
+@pytest.mark.parametrize("kind", SHARED_STATE)
+def test_what_another_thread_writes_just_before_a_wait_is_seen_after_it(kind, monkeypatch):
+    def counter():
+        n = 0
+
+        def add():
+            nonlocal n
+            n += 1
+
+        return lambda: n, add
+
+    setup, read, write = SHARED_STATE[kind]
+    world = {"__name__": "world", "counter": counter, "wait": threading.Semaphore(2).acquire}
+    exec(f"{setup}\ndef work(): {write}", world)
+    exec(f"def f(x): return [(x * {read}, wait())[0] for _ in range(2)] + [x * {read}]", world)
+    commit = Environment.commit
+    # The other thread gets its turn at the worst moment: after the read, as the wait begins.
+    monkeypatch.setattr(Environment, "commit", lambda *args: (commit(*args), world["work"]()))
+
+    assert np.ravel(fusejit.jit(world["f"], strict=True)(np.ones(1))).tolist() == [0, 1, 2]
 
 
 def test_a_closure_handed_to_a_thread_pool_shares_its_variables():

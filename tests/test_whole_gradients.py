@@ -26,9 +26,9 @@ def through_a_host_call(a):
 
 
 def through_a_solver(a):
-    from scipy.optimize import brentq
+    from scipy.optimize import linprog
 
-    return brentq(lambda t: t * t - a, 0, 9)
+    return linprog([a], bounds=(1, 2)).fun
 
 
 MEMO = {2.0: math.exp(2.0)}

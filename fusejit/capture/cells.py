@@ -18,7 +18,7 @@ class Cell(Tracked):
         self, environment: Environment, real: types.CellType, stand_in: types.CellType, place: Place
     ) -> None:
         self.environment, self.real, self.stand_in, self.place = environment, real, stand_in, place
-        self.before = self.expected = contents_of(stand_in)
+        self.before, self.expected = contents_of(stand_in), contents_of(real)
         self.is_filled = self.only_peeks = False
         environment.registry(Cell)[id(real)] = self
         environment.links[id(stand_in)] = Link(real, stand_in, place)
@@ -42,6 +42,7 @@ class Cell(Tracked):
         self.before = (
             peek_at(environment, value, place) if self.only_peeks else environment.read(value, place)
         )
+        self.expected = value
         bind_cell(self.stand_in, self.before)
 
     def writes(self) -> Iterator[Write]:
@@ -49,7 +50,8 @@ class Cell(Tracked):
             yield Write(self.place.label, bind_cell, (self.stand_in, value))
 
     def mark(self) -> None:
-        self.before, self.expected = contents_of(self.stand_in), contents_of(self.real)
+        if contents_of(self.stand_in) is not self.before:
+            self.before, self.expected = contents_of(self.stand_in), contents_of(self.real)
 
     def refresh(self) -> None:
         now = contents_of(self.real)
@@ -57,7 +59,6 @@ class Cell(Tracked):
             self.environment.note_arrival(now)
         if now is not self.expected or contents_of(self.stand_in) is not self.before:
             self._load(now, self.place._replace(pinned=True))
-            self.expected = now
 
     def close(self) -> None:
         bind_cell(self.stand_in, contents_of(self.real))

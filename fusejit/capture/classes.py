@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 # Python keeps these for each class by itself.
 MACHINERY = frozenset({"__dict__", "__weakref__", "__slotnames__", "__abstractmethods__", "_abc_impl"})
+# And it makes these when they are first asked for.
+ANNOTATIONS = frozenset({"__annotations__", "__annotations_cache__", "__annotate_func__"})
 # A mirror's birth is no event in the user's program, and nor is the death of a stand-in.
 LIFE_CYCLE = frozenset({"__init_subclass__", "__del__"})
 # Python and its libraries read these straight from the class.
@@ -192,7 +194,7 @@ class Mirror(Tracked):
     def __init__(self, environment: Environment, real: type, mirror: type) -> None:
         self.environment, self.real, self.mirror = environment, real, mirror
         self.before = dict(vars(mirror))
-        self.expected: dict[str, object] = {}
+        self.expected = dict(vars(real))
 
     def load_all(self) -> None:
         """Put the stand-ins themselves in the class, for code that goes through `vars` of it."""
@@ -203,13 +205,15 @@ class Mirror(Tracked):
 
     def writes(self) -> Iterator[Write]:
         for name, value in changed_names(self.before, vars(self.mirror)):
-            if name not in MACHINERY and name != "__annotations__":  # made when first asked for
+            if name not in MACHINERY and name not in ANNOTATIONS:
                 yield Write(
                     f"{self.real.__name__}.{name}", partial(_bind_in_class, self.real, name), (value,)
                 )
 
     def mark(self) -> None:
-        self.before, self.expected = dict(vars(self.mirror)), dict(vars(self.real))
+        for name, _ in changed_names(self.before, vars(self.mirror)):
+            self.expected[name] = vars(self.real).get(name, MISSING)
+        self.before = dict(vars(self.mirror))
 
     def refresh(self) -> None:
         now = dict(vars(self.real))
@@ -224,7 +228,7 @@ class Mirror(Tracked):
                 name,
                 member if member is MISSING else _attribute(self.environment, member, NOWHERE),
             )
-        self.mark()
+        self.before, self.expected = dict(vars(self.mirror)), now
 
     def close(self) -> None:
         """Only the collector frees a class, so the mirror must hold nothing that is the call's."""

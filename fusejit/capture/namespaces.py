@@ -70,6 +70,7 @@ class ModuleGlobals(Globals, Tracked):
             elif frame is not None and type(real) in (list, dict) and is_loading_to_peek(frame):
                 return peek_at(self.environment, real, self._place(name))
             self.read[name] = real if real is MISSING else self.environment.read(real, self._place(name))
+            self.expected[name] = real
         return self.read[name]
 
     def _find_builtin(self, name: str) -> object:
@@ -94,16 +95,15 @@ class ModuleGlobals(Globals, Tracked):
 
     def mark(self) -> None:
         for name in dict.keys(self) - BOOKKEEPING:
-            self.read[name] = dict.pop(self, name)
-        self.expected = {name: self.real.get(name, MISSING) for name in self.read}
+            self.read[name], self.expected[name] = dict.pop(self, name), self.real.get(name, MISSING)
 
     def refresh(self) -> None:
         for name in dict.keys(self) - BOOKKEEPING:
             dict.pop(self, name)
-        for name, real in self.expected.items():
+        for name, real in list(self.expected.items()):
             if (now := self.real.get(name, MISSING)) is not real:
                 self.environment.note_arrival(now)
-                self.read.pop(name, None)
+                del self.read[name], self.expected[name]
 
     def close(self) -> None:
         self.refresh()

@@ -152,8 +152,7 @@ class Items(Tracked):
 
     def __init__(self, environment: Environment, real: object, stand_in: object, label: str) -> None:
         self.environment, self.real, self.stand_in, self.label = environment, real, stand_in, label
-        self.before = raw.contents(stand_in)
-        self.expected: list[object] = []
+        self.before, self.expected = raw.contents(stand_in), raw.contents(real)
 
     def writes(self) -> Iterator[Write]:
         before, after = self.before, raw.contents(self.stand_in)
@@ -170,19 +169,20 @@ class Items(Tracked):
             yield Write(self.label, raw.replace_contents, (self.stand_in, *after))
 
     def mark(self) -> None:
-        self.before, self.expected = raw.contents(self.stand_in), raw.contents(self.real)
+        after = raw.contents(self.stand_in)
+        if not identical_items(self.before, after):
+            now = raw.contents(self.real)  # if it has another's items too, no position can be trusted
+            self.before, self.expected = after, now if len(now) == len(after) else []
 
     def refresh(self) -> None:
-        now = raw.contents(self.real)
-        if identical_items(now, self.expected) and identical_items(raw.contents(self.stand_in), self.before):
+        now, expected, ours = raw.contents(self.real), self.expected, raw.contents(self.stand_in)
+        if len(now) == len(ours) and identical_items(now, expected) and identical_items(ours, self.before):
             return
         # A set's stand-in may list its items in another order.
-        known = (
-            {} if isinstance(self.real, set) else dict(zip(map(id, self.expected), self.before, strict=False))
-        )
+        known = {} if isinstance(self.real, set) else dict(zip(map(id, expected), self.before, strict=False))
         items = [known[id(item)] if id(item) in known else self.environment.reread(item) for item in now]
         raw.replace_contents(self.stand_in, *items)
-        self.mark()
+        self.before, self.expected = raw.contents(self.stand_in), now
 
 
 class Attributes(Tracked):
@@ -194,7 +194,7 @@ class Attributes(Tracked):
         self.before: dict[str, object] = {}
         self.expected: dict[str, object] = {}
         self.fixed: frozenset[str] = frozenset()  # these are the real object's own, not stand-ins
-        self.is_complete = False
+        self.is_complete = self.is_marked = False
         self.kind, self.own_dict = type(stand_in), raw.instance_dict(stand_in)
         self._dict_place: Place | None = None
         environment.registry(Attributes)[id(stand_in)] = self
@@ -230,9 +230,9 @@ class Attributes(Tracked):
             place = guards.item(self._place_of_dict(), name, label)
         else:
             guards.require("{} not in {}", name, self._place_of_dict())
-            self.before[name] = MISSING
+            self.before[name] = self.expected[name] = MISSING
             return
-        self.before[name] = self.environment.read(value, place)
+        self.before[name], self.expected[name] = self.environment.read(value, place), value
         raw.store_attribute(self.stand_in, name, self.before[name])
 
     def load_all(self) -> None:
@@ -271,8 +271,11 @@ class Attributes(Tracked):
             yield Write(f"{self.place.label}.{name}", raw.store_attribute, (self.stand_in, name, value))
 
     def mark(self) -> None:
-        self.before = dict.fromkeys(self.before, MISSING) | raw.attributes_of(self.stand_in)
-        self.expected = raw.attributes_of(self.real)
+        after, now = raw.attributes_of(self.stand_in), raw.attributes_of(self.real)
+        if not self.is_marked:
+            self.expected, self.is_marked = now | self.expected, True
+        self.expected |= {name: now.get(name, MISSING) for name, _ in changed_names(self.before, after)}
+        self.before = dict.fromkeys(self.before, MISSING) | after
         self.kind, self.own_dict = type(self.stand_in), raw.instance_dict(self.stand_in)
 
     def refresh(self) -> None:

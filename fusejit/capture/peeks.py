@@ -136,11 +136,10 @@ class Peek(Tracked):
             yield Write(self.place.label, add_contents, (self, *items))
 
     def mark(self) -> None:
-        keys = list(self.expected)
-        if self.added:
+        if self.added or self.copy is not None:
             self.added.clear()
             self.known.clear()
-        self.expected = {key: self._now(key) for key in keys}
+            self.expected = {key: self._now(key) for key in self.expected}
 
     def refresh(self) -> None:
         self.added.clear()

@@ -24,7 +24,7 @@ class Tracked:
         raise NotImplementedError
 
     def mark(self) -> None:
-        """The writes have been made, so the two agree."""
+        """The writes have been made. What another thread has changed meanwhile is left for `refresh`."""
         raise NotImplementedError
 
     def refresh(self) -> None:

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ MOST_THREADS = 256
 SPARE_BYTES = 256 << 20
 HUGE_BYTES = SPARE_BYTES // 2
 LENT_SHARE = 1 / 16  # of the machine's memory, for huge blocks
+# A Python built on old headers, as conda's is, lacks the name.
+MADV_FREE = getattr(mmap, "MADV_FREE", 8 if sys.platform == "linux" else None)
 
 # In the schedule's units of work, some of which take a nanosecond and most far less.
 UNLOCKED_WORK = 1 << 19  # from here on a launch releases the GIL
@@ -88,10 +91,10 @@ class Runtime:
         self.variable("monotonic_clock").value = time.CLOCK_MONOTONIC
         self.variable("signal_interval").value = round(SIGNAL_SECONDS * 1e9)
         self.variable("spare_limit").value = SPARE_BYTES
-        if hasattr(mmap, "MADV_FREE"):
+        if MADV_FREE is not None:
             memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
             self.variable("huge_discount").value = max(round(memory * LENT_SHARE / SPARE_BYTES), 1)
-            self.variable("lending_advice").value = mmap.MADV_FREE
+            self.variable("lending_advice").value = MADV_FREE
             self.variable("huge_size").value = HUGE_BYTES
         self.install_allocator()
         self.allocate = self.builtin("allocate", np.empty)
