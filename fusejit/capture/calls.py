@@ -6,6 +6,8 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
+
 from fusejit.capture.containers import copy_of
 from fusejit.capture.guards import Link, Place
 from fusejit.capture.handover import hand_over
@@ -115,9 +117,19 @@ class TracedCall:
         with trace.blaming(self.definition):
             args, kwargs = self._stand_ins(arguments)
         traced = transform(self.environment.substitute(function))
-        with own_frames_free():
-            result = traced(*args, **kwargs)
-        trace.raise_if_failed()
+        settings = np.geterr()
+        try:
+            with own_frames_free():
+                result = traced(*args, **kwargs)
+            trace.raise_if_failed()
+            if self.environment.reads_error_settings:
+                guards.require("{}() == {}", np.geterr, settings)
+                if np.geterr() != settings:
+                    self.environment.commit("it changes NumPy's floating-point settings")
+        except Exception:
+            if self.environment.reads_error_settings and not trace.is_committed:  # the call is made again
+                np.seterr(**settings)  # type: ignore[arg-type]
+            raise
         return result
 
     def _stand_ins(self, arguments: Arguments) -> tuple[list[object], dict[str, object]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict, deque
 from itertools import chain
 from types import MemberDescriptorType
@@ -13,7 +14,7 @@ from fusejit.capture.writes import MISSING, bind
 
 def layout_of(kind: type) -> Any:
     """The built-in class that holds an instance's state."""
-    return next((base for base in (*CONTAINERS, RECORDS[0]) if issubclass(kind, base)), object)
+    return next((base for base in (*CONTAINERS, *RECORDS[:2]) if issubclass(kind, base)), object)
 
 
 def is_container(kind: type) -> bool:
@@ -64,10 +65,16 @@ def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
 def instance_dict(instance: object) -> dict[str, object] | None:
     """The attribute dict, unless there is none or the instance is a dict that serves as its own."""
     try:
-        attributes: dict[str, object] = object.__getattribute__(instance, "__dict__")
+        attributes: dict[str, object] = _own_dict(instance)
     except AttributeError:
         return None
     return None if attributes is instance else attributes
+
+
+def _own_dict(instance: object) -> dict[str, object]:
+    base: Any = threading.local if issubclass(type(instance), threading.local) else object
+    attributes: dict[str, object] = base.__getattribute__(instance, "__dict__")
+    return attributes
 
 
 def read_slot(instance: object, slot: MemberDescriptorType) -> object:
@@ -88,7 +95,7 @@ def attributes_of(instance: object) -> dict[str, object]:
 def store_attribute(instance: object, name: str, value: object) -> None:
     slot = slots_of(type(instance)).get(name)
     if slot is None:
-        bind(object.__getattribute__(instance, "__dict__"), name, value)
+        bind(_own_dict(instance), name, value)
     elif value is not MISSING:
         slot.__set__(instance, value)
     elif read_slot(instance, slot) is not MISSING:

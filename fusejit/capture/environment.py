@@ -53,6 +53,10 @@ class Environment(abc.ABC):
         self.history: NumberHistory | None = None
         self.reads_numbers = self.compares_identities = self.lists_attributes = self.catches_errors = False
         self.is_outlived = False  # outside code holds stand-ins, in a generator for one
+        self.reads_error_settings = False
+        # Calls of libraries whose source is not to be followed, and one more with its cause.
+        self.hosted_calls: frozenset[Hashable] = frozenset()
+        self.given_up: tuple[Hashable, str] | None = None
         self.arrivals = 0  # of objects that unknown code has put in places
         self.delivered = 0  # writes that were made for unknown code to see
         self.argument_kinds: set[type] = set()

@@ -20,6 +20,7 @@ from fusejit.capture.origins import Origin, origin_of
 from fusejit.introspection import annotations_field
 
 Maker = Callable[[Environment, Any, Place], object]
+CACHED = type(functools.cache(len))
 
 
 def copy_function(environment: Environment, real: types.FunctionType, place: Place) -> types.FunctionType:
@@ -151,5 +152,5 @@ WRAPPERS: dict[type, Maker] = {
     functools.cached_property: _cached_property,
     classmethod: _redecorated,
     staticmethod: _redecorated,
-    type(functools.cache(len)): memoised,
+    CACHED: memoised,
 }

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from fusejit.capture import draws, handover, messages, pure_calls
+from fusejit.capture import frozen, handover, messages, pure_calls
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust, real_of
 from fusejit.capture.hosting import on_host
@@ -39,6 +40,8 @@ def attribute(environment: Environment, subject: Proxied, name: str, frame: type
         return method
     if subject.trust in FOLDED:
         return pure_calls.adopt(environment, getattr(real, name), subject.trust, label, is_shared=True)
+    if (passed_on := frozen.method_of(environment, real, name)) is not None:
+        return passed_on
     member = inspect.getattr_static(real, name, None)
     is_method = inspect.isroutine(member) and not inspect.isdatadescriptor(member) and callable(member)
     if subject.trust in (Trust.RANDOM, Trust.HOSTED):

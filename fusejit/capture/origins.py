@@ -7,6 +7,7 @@ import builtins
 import enum
 import inspect
 import sys
+import threading
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -29,18 +30,29 @@ def _each(origin: Origin, *lines: str) -> dict[str, Origin]:
 
 
 PURE_NUMPY_MODULES = (
-    "_core _typing char dtypes exceptions fft lib._index_tricks_impl lib.array_utils lib.recfunctions "
+    "_array_api_info _core _typing char dtypes exceptions fft lib._index_tricks_impl lib.array_utils lib.recfunctions "
     "lib.scimath lib.stride_tricks linalg polynomial rec strings "
 )
 PURE_SCIPY_MODULES = (
-    "_lib._sparse _lib._uarray "
+    "_lib._sparse _lib._uarray _lib._array_api _lib._array_api_override _lib._bunch _lib._util "
+    "_lib.array_api_compat _lib.array_api_extra _external.array_api_compat _external.array_api_extra "
     "cluster constants differentiate fft fftpack integrate interpolate linalg ndimage "
     "optimize signal sparse spatial special stats "
 )
+# Only their public functions: their classes and helpers are followed like the user's.
+PURE_FUNCTIONS_OF = {
+    "sklearn": "covariance metrics preprocessing utils.extmath",
+    "skimage": "color exposure feature filters measure metrics morphology restoration transform util",
+    "statsmodels": "regression robust stats tools tsa",
+}
+_PURE_PREFIXES = tuple(
+    f"{name}.{part}." for name, parts in PURE_FUNCTIONS_OF.items() for part in parts.split()
+)
+MASK_QUERIES = ("isMaskedArray", "is_masked", "getmask")
 # Of NumPy's own namespace, besides its ufuncs, its scalar types, and the functions that dispatch on arrays.
 PURE_NUMPY_NAMES = _each(
     Origin.NUMERIC,
-    "frombuffer nditer",
+    "__array_namespace_info__ frombuffer nditer",
     "arange array asanyarray asarray asarray_chkfinite ascontiguousarray asfortranarray asmatrix bartlett",
     "base_repr binary_repr blackman bmat broadcast broadcast_shapes datetime_data diag_indices dtype",
     "empty errstate eye finfo flatiter format_float_positional format_float_scientific fromfunction",
@@ -60,7 +72,8 @@ MODULES = {
     ),
     **_each(
         Origin.NUMERIC,
-        "math cmath statistics fractions colorsys ml_dtypes uarray",
+        "math cmath statistics fractions colorsys ml_dtypes uarray array_api_compat array_api_extra",
+        "sklearn.externals.array_api_compat sklearn.externals.array_api_extra",
         *[f"numpy.{name}" for name in PURE_NUMPY_MODULES.split()],
         *[f"scipy.{name}" for name in PURE_SCIPY_MODULES.split()],
     ),
@@ -81,7 +94,7 @@ IMPURE_MEMBERS = _each(
 )
 RANDOM_PARAMETERS = frozenset({"rng", "seed", "random_state"})
 CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque, tuple)
-RECORDS = (types.SimpleNamespace, argparse.Namespace)
+RECORDS = (types.SimpleNamespace, threading.local, argparse.Namespace)
 HEAP_TYPE = 1 << 9
 
 
@@ -105,6 +118,8 @@ def origin_of(thing: Any) -> Origin:
     kind = type(thing)
     if kind is types.FunctionType:
         module = thing.__globals__.get("__name__")
+        if _is_listed_as_pure(thing):
+            return Origin.NUMERIC
         # Their decorators live apart from the functions that they wrap.
         if str(module).startswith(("numpy.", "scipy.")) and str(thing.__module__).startswith(
             ("numpy", "scipy")
@@ -129,6 +144,16 @@ def origin_of(thing: Any) -> Origin:
     if origin is Origin.USER:
         return origin if kind is types.FunctionType or is_python_class(thing) else Origin.OPAQUE
     return IMPURE_MEMBERS.get(getattr(thing, "__name__", ""), origin)
+
+
+def _is_listed_as_pure(function: Any) -> bool:
+    name, module = function.__qualname__, f"{function.__module__}."
+    if module.startswith("numpy.ma."):
+        return name in MASK_QUERIES
+    # A decorator of the user's copies the names of what it wraps, but has other globals.
+    is_own = str(function.__globals__.get("__name__")).partition(".")[0] == module.partition(".")[0]
+    is_public = name.isidentifier() and not name.startswith(("_", "plot", "inplace"))
+    return is_own and is_public and module.startswith(_PURE_PREFIXES)
 
 
 def is_native_function(thing: object) -> bool:
@@ -181,12 +206,14 @@ def draws_random_numbers(function: Any) -> bool:
     """Whether a function of a numeric library may use a generator that it was not given."""
     if getattr(function, "__name__", None) in ("rvs", "resample", "random") and hasattr(function, "__self__"):
         return True
-    if not str(getattr(function, "__module__", "")).startswith("scipy"):
+    if not str(getattr(function, "__module__", "")).startswith(("scipy", *PURE_FUNCTIONS_OF)):
         return False
     try:
-        return not RANDOM_PARAMETERS.isdisjoint(inspect.signature(function).parameters)
+        parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
         return False
+    # The `rng` of `iqr` is a range.
+    return any(type(parameters[name].default) is not tuple for name in RANDOM_PARAMETERS & parameters.keys())
 
 
 def is_impure_call(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:

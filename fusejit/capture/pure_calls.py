@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.capture import handover
+from fusejit.capture import handover, sources
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust, is_foreign, real_of, subject_of
 from fusejit.capture.hosting import on_host
@@ -30,7 +30,7 @@ from fusejit.tracing.layout import is_supported
 from fusejit.tracing.locations import user_line
 from fusejit.tracing.reals import to_keep
 from fusejit.tracing.scalars import Number
-from fusejit.tracing.trace import LARGEST_GUARD, Function
+from fusejit.tracing.trace import LARGEST_GUARD, Function, refuse
 from fusejit.tracing.tracer import Tracer, wrap_concrete
 from fusejit.tree import is_named_tuple
 
@@ -84,10 +84,17 @@ def _without_rule(
         # A plan would draw from a copy of any generator that such an object holds.
         if any(id(real_of(x)) in environment.made for x in (getattr(function, "__self__", None), *parts)):
             return handover.call_unknown(environment, function, args, kwargs, label)
-        return on_host(environment, function, None, args, kwargs, label, is_effect=True)
+        return on_host(environment, function, None, args, kwargs, name_of(function), is_effect=True)
     needs_data = Trust.HOSTED in trusts or not all(
         _is_forceable(environment, part) for part in parts if varies(part)
     )
+    is_followed = subject.trust is Trust.PURE and not trusts & {Trust.HOSTED, Trust.SEEDED}
+    is_wanted = needs_data if trace.visit is None and not trace.depth else sources.holds_data(parts)
+    if is_followed and (is_wanted or sources.is_helper_class(environment, function, parts)):
+        if (result := sources.follow(environment, function, args, kwargs, parts)) is not sources.NOT_FOLLOWED:
+            return result
+        if trace.depth:  # the rule's own operation becomes the host call
+            raise refuse(f"{name_of(function)} cannot be compiled.")
     if needs_data and subject.trust is Trust.PURE and Trust.SEEDED not in trusts:
         return on_host(environment, function, None, args, kwargs, name_of(function), is_effect=False)
     # A method may give out a view of its object's memory.

@@ -18,6 +18,7 @@ from fusejit.capture import (
     cupy_names,
     functions,
     handover,
+    introspection,
     library,
     messages,
     objects,
@@ -94,7 +95,7 @@ class Capture(Environment):
         if functions.is_bound_method(real):
             place = self.of_same_type(real, place)
             return self.remember(real, functions.bind_again(self, real, place), place)
-        if _is_opaque_instance(real):
+        if _is_opaque_instance(real) and not introspection.is_constant_signature(real):
             place = self.unpinned[id(real)] = self.of_same_type(real, place)
             return self.remember(real, self._opaque(real, place), place)
         place = self.pinned(real, place)
@@ -140,9 +141,11 @@ class Capture(Environment):
         kind = type(real)
         if issubclass(kind, types.ModuleType):
             return Module(real, namespace_for(self, vars(real)))
-        for module in (builtin_functions, messages, cupy_names):
+        for module in (builtin_functions, messages, introspection, cupy_names):
             if (replacement := module.replacement(self, real)) is not None:
                 return replacement
+        if kind is functions.CACHED and origin_of(real.__wrapped__) is Origin.NUMERIC:
+            return self.substitute(real.__wrapped__)
         if (make := functions.WRAPPERS.get(kind)) is not None:
             return make(self, real, place)
         origin = origin_of(real)

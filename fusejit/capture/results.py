@@ -21,7 +21,7 @@ from fusejit.plans.steps import Deliver
 from fusejit.tracing.atoms import are_atoms, is_atom
 from fusejit.tracing.conversion import is_traced
 from fusejit.tracing.trace import refuse
-from fusejit.tree import Structure, flatten
+from fusejit.tree import Structure, flatten, is_named_tuple
 
 # From the real leaves, and the objects already built in this call, to one real object.
 Recipe = Callable[[Sequence[object], dict[int, object]], Any]
@@ -111,7 +111,7 @@ class Exporter:
             return self._cell_recipe(thing, use)
         original = environment.original(kind)
         is_local = original is kind and origin_of(kind) is Origin.USER
-        if is_local or issubclass(kind, type) or not is_followed(original):
+        if is_local or issubclass(kind, type) or not (is_followed(original) or is_named_tuple(kind)):
             return self.without_recipe(thing, use)
         return self._object_recipe(thing, original, use)
 

@@ -6,6 +6,7 @@ the arguments the real function runs, and its result stays concrete until a trac
 
 from __future__ import annotations
 
+import enum
 import operator
 from typing import Any
 
@@ -13,16 +14,20 @@ import numpy as np
 
 from fusejit.surface import shaping
 from fusejit.surface.registry import implements
-from fusejit.tracing import conversion
+from fusejit.tracing import conversion, overlap
 from fusejit.tracing.conversion import objects_in, varies
+from fusejit.tracing.lenses import Reshaped, Strided, view_of
 from fusejit.tracing.trace import active_trace, refuse
 from fusejit.tracing.tracer import Tracer
+
+COPY_MODES = {"ALWAYS": True, "NEVER": False, "IF_NEEDED": None}
 
 
 @implements(np.array)
 def array(
     object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", subok: bool = False, ndmin: int = 0
 ) -> Any:
+    copy = COPY_MODES.get(copy.name) if isinstance(copy, enum.Enum) else copy
     converted = conversion.asarray(object, None if dtype is None else np.dtype(dtype))
     letter = (order or "K").upper()
     misplaced = letter in "CF" and not converted.flags[f"{letter}_CONTIGUOUS"]
@@ -67,6 +72,29 @@ def fromiter(iter: Any, dtype: Any, count: int = -1) -> Any:
     if converted.ndim != 1:
         raise ValueError("setting an array element with a sequence.")
     return converted
+
+
+@implements(np.lib.stride_tricks.as_strided)
+def as_strided(
+    x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True
+) -> Tracer:
+    x = conversion.asarray(x)
+    shape, strides = (
+        own if given is None else tuple(map(operator.index, given))
+        for given, own in ((shape, x.shape), (strides, x.strides))
+    )
+    # Untouched memory of the same layout shows where the view lies.
+    memory = np.empty(x.storage.value.shape, x.storage.value.dtype)
+    seen = None if x.is_picked else view_of(memory, x.lenses)
+    is_plain = seen is not None and seen.strides == x.strides and x.dtype == memory.dtype
+    if seen is not None and is_plain and not any(stride % x.itemsize for stride in strides):
+        view = np.lib.stride_tricks.as_strided(seen, shape, strides)
+        (low, high), (start, end) = map(np.lib.array_utils.byte_bounds, (view, memory))
+        if view.size and start <= low and high <= end:
+            offset, *steps = (k // x.itemsize for k in (overlap.address(view) - start, *strides))
+            lenses = (Reshaped((memory.size,)), Strided(offset, shape, tuple(steps)))
+            return Tracer(x.storage, lenses, shape, strides, x.dtype, frozen=x.frozen or not writeable)
+    raise refuse("as_strided cannot be compiled for these strides.", "Give it a contiguous copy.")
 
 
 @implements(np.isscalar)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -66,14 +67,27 @@ def find_by_name(function: Callable[..., Any], table: Mapping[str, Implementatio
     return None
 
 
+def public_name(function: object) -> str | None:
+    """The shortest dotted name without a private part under which its library offers it."""
+    name, module = getattr(function, "__name__", None), getattr(function, "__module__", None)
+    parts = ["scipy", "special"] if isinstance(function, np.ufunc) and not module else str(module).split(".")
+    for count, part in enumerate(parts):
+        if part.startswith("_"):
+            return None
+        owner = ".".join(parts[: count + 1])
+        if vars(sys.modules.get(owner, sys)).get(str(name)) is function and not str(name).startswith("_"):
+            return f"{owner}.{name}"
+    return None
+
+
 def name_of(function: Callable[..., Any]) -> str:
+    if (found := public_name(function)) is not None:
+        return re.sub(r"^numpy\b", "np", found)
     module = getattr(function, "__module__", None) or ""
     public = ".".join(part for part in module.split(".") if not part.startswith("_"))
     name = getattr(function, "__name__", type(function).__name__)
     if isinstance(function, np.vectorize):  # it bears the name of the function inside
         public, name = "numpy", "vectorize"
-    elif isinstance(function, np.ufunc) and getattr(sys.modules.get("scipy.special"), name, None) is function:
-        public = "scipy.special"
     elif inspect.ismethod(function):
         name = f"{type(function.__self__).__name__.removesuffix('_gen')}.{name}"
     return f"{public.replace('numpy', 'np')}.{name}" if public else name

@@ -187,6 +187,9 @@ def _form_of(leaf: Any) -> tuple[tuple[Form, object], object]:
 
 def run_on_host(trace: Trace, request: Request, *, is_effect: bool) -> tuple[list[object], Invocation, Slot]:
     """Make the call, and have the plan make it too. Gives the request's leaves and the `Outcome`."""
+    if is_effect:
+        trace.before_message()
+    trace.leave_library(f"{request.name} has no rule")
     leaves, structure = request.flatten()
     if trace.warning_scopes:
         trace.retrace_always(f"it calls {request.name} ({user_line()}) under filters of its own for warnings")
@@ -332,6 +335,7 @@ def host_effect(trace: Trace, request: Request) -> None:
     if stretch is None:
         run_on_host(trace, request, is_effect=True)
         return
+    trace.before_message()
     leaves, structure = request.flatten()
     values: list[Value] = []
 

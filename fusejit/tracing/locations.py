@@ -7,6 +7,7 @@ import functools
 import linecache
 import os
 import sys
+from contextvars import ContextVar
 from types import FrameType
 
 import numpy as np
@@ -15,6 +16,9 @@ from fusejit.ir import Source
 
 _PACKAGES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(np.__file__))
 _LIBRARIES = (*[folder + os.sep for folder in _PACKAGES], "<fusejit", contextlib.__file__, functools.__file__)
+
+# The user's line that has called the library whose source is being traced.
+entered_from: ContextVar[Source | None] = ContextVar("entered_from", default=None)
 
 
 def is_library_file(path: str) -> bool:
@@ -30,6 +34,8 @@ def user_frame(frame: FrameType | None = None) -> FrameType | None:
 
 
 def user_line() -> Source | None:
+    if (line := entered_from.get()) is not None:
+        return line
     frame = user_frame()
     return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
 

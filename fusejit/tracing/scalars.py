@@ -42,6 +42,8 @@ class Number(Operand):
         """The plain number. The plan goes on only in calls with this very value."""
         self._check_current()
         if not (self.is_pinned or self._trace.is_eager):
+            if not isinstance(self.known, int):
+                self._trace.leave_library("it needs the value of a float")
             recording = self._trace.recording
             recording.expect(self.slot if isinstance(self.known, int) else recording.call(repr, self.slot))
             self.is_pinned = True

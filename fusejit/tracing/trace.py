@@ -23,6 +23,7 @@ from fusejit.tracing.locations import describe_problem, user_line
 from fusejit.tracing.memory import Memory
 from fusejit.tracing.scopes import Check, Scopes, Stretch, all_of
 from fusejit.tracing.texts import Texts
+from fusejit.tracing.visits import Visit
 from fusejit.tree import Structure
 
 P = ParamSpec("P")
@@ -123,6 +124,7 @@ class Trace:
         self.texts = Texts()
         self.identities = Identities()
         self.session: LibrarySession | None = None
+        self.visit: Visit | None = None
         self.operations = 0
         self.depth = 0  # of the user's operation in fusejit's own
         self.is_open = True
@@ -159,12 +161,26 @@ class Trace:
 
     def count_operation(self) -> None:
         self.operations += 1
+        if self.visit is not None and self.visit.is_overlong(self.operations):
+            self.leave_library("it runs very many operations")
         # Only a whole operation can be made again on real arrays.
         if self.operations > MAX_OPERATIONS and (self.depth or not self.is_committed) and not self.is_eager:
             raise refuse(
                 f"the function runs over {MAX_OPERATIONS:,} array operations, and tracing unrolls loops.",
                 "Write the long loop with fusejit.scan or fusejit.while_loop.",
             )
+
+    def leave_library(self, cause: str, *, even_if_needed: bool = False) -> None:
+        """Give up the library source that is being traced, if any, for a host call."""
+        visit = self.visit
+        if visit is not None and visit.is_revocable and (even_if_needed or visit.is_choosy):
+            raise refuse(cause)
+
+    def before_message(self) -> None:
+        """A host call in place of the source that is being traced would repeat this effect."""
+        self.leave_library("it has an effect")
+        if self.visit is not None:
+            self.visit.is_revocable = False
 
     def substitute(self, item: T) -> T:
         return self.environment.substitute(item)
@@ -180,6 +196,7 @@ class Trace:
 
     def commit(self, reason: str) -> None:
         """Code is about to run that cannot be undone, and whose behaviour cannot be guarded."""
+        self.leave_library(reason, even_if_needed=True)
         for storage in self.memory.live.values():
             storage.check_is_original()  # it could change what a host call's view is of
         self.before_effect()
@@ -248,6 +265,8 @@ class Trace:
         for stretch in reversed(self.scopes.open):
             if stretch.decide is not None and (answer := stretch.decide(value)) is not None:
                 return answer
+        if self.visit is not None and (objection := self.visit.objection_to_forcing(value)):
+            self.leave_library(objection)
         matches = list(caches.matches_behind(value, self.scopes, self.recording.computed))
         try:
             slots = self.evaluator.evaluate([value, *[match.ok for match in matches]])

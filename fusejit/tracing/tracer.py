@@ -334,6 +334,9 @@ class Tracer(Operand):
             self._trace.surface.attempt(self._trace, self._contents, np.asarray, [self]), dtype, copy=copy
         )
 
+    def __array_namespace__(self, *, api_version: str | None = None) -> object:
+        return self._trace.substitute(np.empty(0).__array_namespace__(api_version=api_version))  # type: ignore[arg-type]
+
     def _contents(self) -> Array:
         if self.kind is not Kind.ARRAY:
             return np.array(self.forced())

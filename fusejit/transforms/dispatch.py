@@ -209,14 +209,22 @@ class Compiled:
         with own_frames_free():
             return self.function(*args, **kwargs)
 
-    def _trace(self, arguments: Arguments, history: History, journal: Journal) -> object:
+    def _trace(
+        self,
+        arguments: Arguments,
+        history: History,
+        journal: Journal,
+        given_up: Sequence[tuple[Hashable, str]] = (),
+    ) -> object:
+        """`given_up` has the calls of libraries whose source has not traced in this call, with the causes."""
         plan = history.current_plan(arguments.inputs)
-        count("trace", f"{self.label}: {history.why_trace(plan)}")
+        count("trace", f"{self.label}: {given_up[-1][1] if given_up else history.why_trace(plan)}")
         call = TracedCall(
             "numpy" if config.disabled() else self.backend, self.fastmath, journal, self.definition
         )
         trace = call.trace
         trace.early_errors, trace.may_go_eager = history.early_errors, self.has_plain_form and not self.strict
+        call.environment.hosted_calls = history.hosted_calls.union(key for key, _ in given_up)
         self.begin(trace)
         try:
             with call.current():
@@ -226,8 +234,14 @@ class Compiled:
             is_final = is_misplaced or isinstance(error, MemoryError) or is_interrupt(error)
             if is_final or trace.recording.has_written:
                 raise
-            failure = self._on_failure(error, call, history)
+            if call.environment.given_up is not None and not trace.is_committed:
+                failure, given_up = None, [*given_up, call.environment.given_up]
+            else:
+                failure = self._on_failure(error, call, history)
         else:
+            # An error that the function catches must not cost later calls their gradient.
+            if given_up and (self.has_plain_form or trace.retrace_reason is None):
+                history.hosted_calls, history.plans, plan = call.environment.hosted_calls, [], None
             self._remember(call, plan, history, arguments)
             result = answer()
             for message in trace.unreached:
@@ -239,7 +253,7 @@ class Compiled:
         if history.claim is not None:
             return history.claim(self, arguments.args, arguments.kwargs, journal)
         if failure is None:
-            return self._trace(arguments, history, journal)
+            return self._trace(arguments, history, journal, given_up)
         return self.recover(failure, arguments, history, journal)
 
     def _on_failure(self, error: Exception, call: TracedCall, history: History) -> Failure | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from fusejit.plans.plan import MAX_PATHS, Plan
@@ -25,6 +25,7 @@ class History:
     retrace_reason: str | None = None
     disagreements: int = 0
     early_errors: tuple[type[Exception], ...] = ()
+    hosted_calls: frozenset[Hashable] = frozenset()  # of libraries whose source does not trace
     claim: Callable[..., object] | None = None
     flatten: Callable[[Sequence[object]], Sequence[object]] | None = None
 

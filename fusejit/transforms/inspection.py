@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,16 +43,30 @@ def inspect_call(
     compiled = function if isinstance(function, Compiled) else Compiled(function)
     arguments, backend = Arguments(args, kwargs), backend or compiled.backend
 
+    return _rehearsed(compiled, arguments, backend, saved, compiled.history(arguments).hosted_calls)
+
+
+def _rehearsed(
+    compiled: Compiled,
+    arguments: Arguments,
+    backend: str | None,
+    saved: tuple[object, ...],
+    hosted_calls: frozenset[Hashable],
+) -> Inspection:
     # Values that Python forces are computed wherever the arrays are.
     call = TracedCall(
         "numpy" if backend == "numpy" else None, compiled.fastmath, Journal(), compiled.definition
     )
     trace = call.trace
     trace.is_rehearsal = call.environment.generators.is_kept = True
+    call.environment.hosted_calls = hosted_calls
     try:
         with call.current():
             call.ending(call.call(compiled.function, compiled.transform, arguments)).rehearse()
     except Exception as error:
+        if (given_up := call.environment.given_up) is not None:
+            call.environment.generators.rewind()
+            return _rehearsed(compiled, arguments, backend, saved, hosted_calls | {given_up[0]})
         refusal = trace.failure or (error if isinstance(error, TraceError) else None)
         # Any other error is the function's own, unless a call has shown that the plain function runs.
         cause = str(refusal) if refusal else compiled.history(arguments).fallback

@@ -1,0 +1,61 @@
+"""The parts of `inspect` and of NumPy's error settings that libraries use to check their arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import numpy as np
+
+from fusejit.capture.environment import Environment
+from fusejit.capture.foreign import is_foreign
+from fusejit.tracing.atoms import is_atom
+from fusejit.tracing.conversion import is_traced
+from fusejit.tracing.trace import Function
+
+PREDICATES = (
+    *(inspect.isclass, inspect.isfunction, inspect.ismethod, inspect.ismodule, inspect.isbuiltin),
+    *(inspect.isgenerator, inspect.isgeneratorfunction, inspect.isroutine, inspect.iscoroutinefunction),
+)
+SIGNATURES = (inspect.signature, inspect.getfullargspec)
+CLASSES = (inspect.Signature, inspect.Parameter, inspect.BoundArguments)
+
+
+def replacement(environment: Environment, real: Any) -> object:
+    if any(real is each for each in PREDICATES):
+        return lambda thing: real(environment.original(thing))
+    if any(real is each for each in SIGNATURES):
+        return functools.partial(_signature, environment, real)
+    if real is inspect.getattr_static:
+        return functools.partial(_static_attribute, environment)
+    if real is np.seterr or real is np.geterr:
+        return functools.partial(_error_settings, environment, real)
+    return real if any(real is each for each in CLASSES) or is_constant_signature(real) else None
+
+
+def is_constant_signature(real: object) -> bool:
+    """Signatures are immutable, but their defaults need not be."""
+    if type(real) is inspect.Signature:
+        return all(map(is_constant_signature, real.parameters.values()))
+    return type(real) is inspect.Parameter and (is_atom(real.default) or real.default is real.empty)
+
+
+def _signature(environment: Environment, real: Function, thing: object, /, **options: object) -> object:
+    """A function's copy has the stand-ins of its defaults, as a call through `bind` needs."""
+    is_copy = not (is_foreign(thing) or isinstance(thing, type))
+    return real(thing if is_copy else environment.original(thing), **options)
+
+
+def _static_attribute(environment: Environment, thing: object, name: str, *default: object) -> object:
+    if not is_traced(thing):
+        return environment.call_unknown(inspect.getattr_static, (thing, name, *default), {}, "getattr_static")
+    return environment.substitute(
+        inspect.getattr_static(thing.__class__, name, *map(environment.original, default))
+    )
+
+
+def _error_settings(environment: Environment, real: Function, /, *args: object, **kwargs: object) -> object:
+    """These are per thread. A function that restores them before it returns has made no effect."""
+    environment.reads_error_settings = True
+    return real(*args, **kwargs)
