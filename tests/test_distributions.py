@@ -1,37 +1,57 @@
 """`scipy.stats` on traced arrays, against SciPy itself."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from scipy import stats
 
 import fusejit
-from fusejit.surface.families import FAMILIES
 
 POINTS = np.array([-np.inf, -800, -2, -0.0, 1e-9, 0.3, 0.5, 1, 2, 3, 7, 40, 800, np.inf, np.nan])
 PARAMETERS = np.array([-1, 0, 0.25, 1, 2, 7, 70, 1e3, np.nan])
+FAMILIES = (
+    *("norm", "t", "cauchy", "laplace", "logistic", "gumbel_r", "uniform", "beta", "expon", "halfnorm"),
+    *(
+        "gamma",
+        "chi2",
+        "invgamma",
+        "lognorm",
+        "weibull_min",
+        "poisson",
+        "bernoulli",
+        "binom",
+        "nbinom",
+        "geom",
+    ),
+)
+
+
+def is_discrete(name):
+    return isinstance(getattr(stats, name), stats.rv_discrete)
+
+
+def shapes_of(name):
+    return (getattr(stats, name).shapes or "").replace(",", " ").split()
 
 
 def methods_of(name):
-    family = FAMILIES[name]
-    return {*(("pmf", "logpmf") if family.is_discrete else ("pdf", "logpdf")), *family.others}
+    tails = ("cdf", "sf", "logcdf", "logsf") if name in ("norm", "logistic") else ()
+    return {*(("pmf", "logpmf") if is_discrete(name) else ("pdf", "logpdf")), *tails}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_inside_and_outside_its_domain(name):
-    family, distribution = FAMILIES[name], getattr(stats, name)
-    placings = [{}, {"loc": 1}] if family.is_discrete else [{}, {"loc": 0.5, "scale": 2.5}, {"scale": -1}]
+    distribution = getattr(stats, name)
+    placings = [{}, {"loc": 1}] if is_discrete(name) else [{}, {"loc": 0.5, "scale": 2.5}, {"scale": -1}]
 
     def f(x, *shapes):
         return {m: [getattr(distribution, m)(x, *shapes, **p) for p in placings] for m in methods_of(name)}
 
-    args = np.ix_(POINTS, *[PARAMETERS] * len(family.shapes))
+    args = np.ix_(POINTS, *[PARAMETERS] * len(shapes_of(name)))
 
     got = fusejit.jit(f, strict=True)(*args)
 
+    assert not fusejit.explain(f, *args).python_calls
     for method, want in f(*args).items():
         near_zero = 1e-12 if method.startswith("log") else 1e-300
         np.testing.assert_allclose(got[method], want, rtol=1e-11, atol=near_zero, strict=True)
@@ -48,11 +68,11 @@ def test_students_t_keeps_its_digits_as_it_nears_the_normal(df):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_gradient_of_each_frozen_familys_likelihood(name):
-    family = FAMILIES[name]
-
     def likelihood(theta):
-        shapes = [5 if (name, shape) == ("binom", "n") else theta[k] for k, shape in enumerate(family.shapes)]
-        if family.is_discrete:
+        shapes = [
+            5 if (name, shape) == ("binom", "n") else theta[k] for k, shape in enumerate(shapes_of(name))
+        ]
+        if is_discrete(name):
             return getattr(stats, name)(*shapes).logpmf([1, 1]).sum()
         return getattr(stats, name)(*shapes, theta[2], scale=theta[3]).logpdf([0.4, 0.9]).sum()
 
@@ -134,11 +154,11 @@ def bulk_of(name, size):
     if name == "weibull_min":
         return distribution.ppf([0.1, 0.5, 0.9]), shapes
     points = distribution.mean() + distribution.std() * np.array([-0.9, 0, 1, 4])
-    return np.floor(points) if FAMILIES[name].is_discrete else points, shapes
+    return np.floor(points) if is_discrete(name) else points, shapes
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.shapes])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if shapes_of(name)])
 def test_each_family_has_scipys_digits_at_any_size_of_its_parameters(name):
     def f(x, *shapes):
         return [getattr(getattr(stats, name), method)(x, *shapes) for method in sorted(methods_of(name))]
@@ -178,11 +198,3 @@ def test_scipy_is_left_out_of_the_plan_while_a_number_keeps_the_parameter_small(
 
     assert "gamma.logpdf" not in str(fusejit.explain(likelihood, np.ones(100), 2.5))
     assert "gamma.logpdf" in str(fusejit.explain(likelihood, np.ones(100), 2.5e9))
-
-
-def test_the_families_are_not_loaded_without_scipy_stats():
-    program = (
-        "import sys, numpy, fusejit; fusejit.jit(lambda x: numpy.sin(x), backend='numpy')(numpy.ones(2));"
-        "print('fusejit.surface.families' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from fusejit.errors import TraceError
 from fusejit.ir import Source, current_source
 from fusejit.plans.interrupts import is_interrupt
 from fusejit.plans.journal import Journal
+from fusejit.plans.signature import is_device_array
 from fusejit.plans.steps import Deliver
 from fusejit.surface import methods
 from fusejit.tracing.atoms import is_atom
@@ -47,6 +49,12 @@ class Arguments:
         self.inputs: Sequence[object] = leaves if is_flat else [*leaves, (args, kwargs)]
         self.tree = structure
         self.structure = None if is_flat else structure
+
+    @property
+    def size(self) -> int:
+        """The elements of its arrays."""
+        arrays = [leaf for leaf in self.leaves if type(leaf) is np.ndarray or is_device_array(leaf)]
+        return sum(array.size for array in cast("list[np.ndarray]", arrays))
 
     def names(self) -> list[str]:
         positional, named = self.tree.children
@@ -128,7 +136,7 @@ class TracedCall:
                     self.environment.commit("it changes NumPy's floating-point settings")
         except Exception:
             if self.environment.reads_error_settings and not trace.is_committed:  # the call is made again
-                np.seterr(**settings)  # type: ignore[arg-type]
+                np.seterr(**settings)
             raise
         return result
 

@@ -80,15 +80,20 @@ def mirror_class(environment: Environment, real: type, place: Place) -> type:
         if name not in MACHINERY | LIFE_CYCLE and type(member) is not types.MemberDescriptorType
     }
     settings = {name: member for name, member in wanted.items() if _is_setting(name, member)}
+    # An assignment would go to the metaclass's property, so these are there from the start.
+    own = {
+        name: _attribute(environment, member, guards.item(holder, name, f"{real.__name__}.{name}"))
+        for name, member in wanted.items()
+        if _is_behind_metaclass(real, name)
+    }
     bases = tuple(environment.substitute(base) for base in real.__bases__)
     metaclass = environment.substitute(type(real))
     native: Any = next(base for base in type(real).__mro__ if origin_of(base) is not Origin.USER)
     mirror: type = native.__new__(
-        metaclass, real.__name__, bases, {**settings, "__qualname__": real.__qualname__}
+        metaclass, real.__name__, bases, {**settings, **own, "__qualname__": real.__qualname__}
     )
     environment.remember(real, mirror, place)
 
-    own = {}
     for name, member in wanted.items():
         if name not in vars(mirror):
             own[name] = _attribute(environment, member, guards.item(holder, name, f"{real.__name__}.{name}"))
@@ -146,6 +151,12 @@ def _extras(attributes: Sequence[dict[str, object]]) -> list[object]:
     return [part for each in attributes for pair in each.items() if pair[0][-1] != "_" for part in pair]
 
 
+def _is_behind_metaclass(kind: type, name: str) -> bool:
+    metaclass: type = type(kind)
+    found = next((vars(base)[name] for base in metaclass.__mro__ if name in vars(base)), None)
+    return not name.startswith("__") and hasattr(type(found), "__set__")
+
+
 def _is_setting(name: str, member: object) -> bool:
     return name in SETTINGS or (member is None and name.startswith("__"))
 
@@ -199,7 +210,8 @@ class Mirror(Tracked):
     def load_all(self) -> None:
         """Put the stand-ins themselves in the class, for code that goes through `vars` of it."""
         for name, member in list(vars(self.mirror).items()):
-            if isinstance(member, ClassAttribute) and not name.startswith("__"):
+            is_plain = not (name.startswith("__") or _is_behind_metaclass(self.real, name))
+            if isinstance(member, ClassAttribute) and is_plain:
                 self.before[name] = member.stand_in()
                 type.__setattr__(self.mirror, name, self.before[name])
 

@@ -19,11 +19,11 @@ _asked: weakref.WeakKeyDictionary[object, tuple[int, set[int]]] = weakref.WeakKe
 
 
 def memoised(environment: Environment, real: Any, place: Place) -> Callable[..., object]:
+    def is_outside(key: object) -> bool:
+        return id(key) in environment.links or (isinstance(key, type) and id(key) in environment.seen)
+
     def lookup(*args: object, **kwargs: object) -> object:
         args, kwargs = tuple(map(_as_key, args)), {name: _as_key(key) for name, key in kwargs.items()}
-        is_outside = lambda key: (
-            id(key) in environment.links or (isinstance(key, type) and id(key) in environment.seen)
-        )
         if not all(is_atom(key) or is_outside(key) for key in (*args, *kwargs.values())):
             return environment.call_unknown(real, args, kwargs, place.label)
         keys = tuple(map(environment.original, args))

@@ -30,8 +30,8 @@ def _each(origin: Origin, *lines: str) -> dict[str, Origin]:
 
 
 PURE_NUMPY_MODULES = (
-    "_array_api_info _core _typing char dtypes exceptions fft lib._index_tricks_impl lib.array_utils lib.recfunctions "
-    "lib.scimath lib.stride_tricks linalg polynomial rec strings "
+    "_array_api_info _core _typing char dtypes exceptions fft lib._index_tricks_impl lib.array_utils "
+    "lib.recfunctions lib.scimath lib.stride_tricks linalg polynomial rec strings "
 )
 PURE_SCIPY_MODULES = (
     "_lib._sparse _lib._uarray _lib._array_api _lib._array_api_override _lib._bunch _lib._util "

@@ -14,6 +14,7 @@ from fusejit.ir import Graph, Source, Value, inline
 from fusejit.ir.affine import row_major_strides
 from fusejit.ir.graph import nodes_behind
 from fusejit.plans.journal import Journal
+from fusejit.plans.savings import saving_of
 from fusejit.plans.steps import (
     Argument,
     Call,
@@ -62,6 +63,7 @@ class Recording:
         self.steps: list[Step] = []
         self.computed: WeakKeyDictionary[Value, tuple[Slot, Strides]] = WeakKeyDictionary()
         self.has_written = False
+        self.saving = 0  # of the kernels so far, against NumPy
         self._numbers = itertools.count()
         self._slots: WeakSet[Slot] = WeakSet()
 
@@ -146,6 +148,7 @@ class Recording:
         sources = [self._source(value) for value in inputs]
         targets = {output: inputs.index(value) for output, value in overwrite.items()}
         segment = Segment(graph, [s for _, s in sources], options, targets)
+        self.saving += saving_of(graph)
         arrays: Sequence[Any] = [None] * len(outputs)
         if not dry:
             program = segment.program

@@ -27,7 +27,7 @@ SPELLED = NUMPY_SCALARS | {
 SIMPLE = EXACT | SPELLED
 # Guarded by identity alone.
 TOKENS = (object, re.Pattern, types.CodeType, types.GenericAlias, types.UnionType, np.finfo, np.iinfo)
-TOKENS += (type(np._NoValue),)  # type: ignore[attr-defined, assignment]
+TOKENS += (type(np._NoValue),)  # type: ignore[assignment]
 # Of libraries that may never be imported.
 FOREIGN_TOKENS = frozenset({("torch", "Size"), ("torch", "device")})
 

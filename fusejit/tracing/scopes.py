@@ -83,6 +83,7 @@ class Stretch:
         # In a loop's body: whether every check of the earlier steps has passed.
         self.entry: Value | None = None
         self.has_effects = False
+        self.decisions: list[Value] = []  # what the user's Python has branched on
 
     def parameter(self, outer: Value) -> Value:
         """A parameter that equals `outer`. Unlike a placeholder, it lets values be forced."""

@@ -263,6 +263,8 @@ class Trace:
         if isinstance(value.op, ops.Const | ops.Table):
             return np.array(value.op.evaluate(np))
         for stretch in reversed(self.scopes.open):
+            if stretch.differentiated and self.visit is None and not self.depth:
+                stretch.decisions.append(value)
             if stretch.decide is not None and (answer := stretch.decide(value)) is not None:
                 return answer
         if self.visit is not None and (objection := self.visit.objection_to_forcing(value)):

@@ -12,6 +12,7 @@ from fusejit import ops
 from fusejit.compiler.differentiate import differentiate
 from fusejit.introspection import signature_of
 from fusejit.ir import Cotangent, Graph, Value
+from fusejit.ir.graph import nodes_behind
 from fusejit.ops.views import inverse
 from fusejit.passes.second_order import for_second_order, with_curvatures
 from fusejit.tracing.conversion import is_python_number, result_type, value_of
@@ -190,13 +191,18 @@ class Linearisation:
         return {position: floats.rebuilt(rest) for position, floats in self.arguments.items()}
 
     def report_unreached(self, reached: Sequence[bool]) -> None:
-        trace = active_trace()
+        """After a branch on the arguments, another path may well use them all."""
         pairs = zip(self.targets, reached, strict=True)
         names = [target.name for target, found in pairs if not found and target.outer.size]
-        if names:
-            trace.unreached.append(
+        if names and not self._has_branched():
+            active_trace().unreached.append(
                 f"the result does not depend on {', '.join(names)}, so its gradient is zero."
             )
+
+    def _has_branched(self) -> bool:
+        region = self.region
+        nodes = nodes_behind(region.decisions, lambda value: value.serial < region.since)
+        return any(value in region.parameters for node in nodes for value in node.outputs)
 
 
 def argument_name(function: Function, position: int) -> str:
@@ -282,10 +288,12 @@ class Gradient(Derivative):
         traced = Linearisation(function, positions, args, kwargs)
         loss, aux = self.split(traced.result)
         value = self._checked_loss(loss)
+        is_rejection = isinstance(value.op, ops.Const) and not np.isfinite(value.op.evaluate(np))
         graph, arguments, wanted = traced.enclose([value])
         (value,), found = differentiate(graph, arguments, [Cotangent(ops.full_like(value, 1))], wanted)
         found = found[: len(traced.targets)]
-        traced.report_unreached([gradient is not None for gradient in found])
+        if not is_rejection:
+            traced.report_unreached([gradient is not None for gradient in found])
         dense = [
             ops.full_like(target.outer, 0) if gradient is None else ops.dense(gradient)
             for target, gradient in zip(traced.targets, found, strict=True)

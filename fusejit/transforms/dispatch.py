@@ -35,6 +35,7 @@ from fusejit.tracing.results import Ending
 from fusejit.tracing.trace import Function, Trace, current, escaped
 from fusejit.transforms.failures import Failure, adapt, failure_of
 from fusejit.transforms.history import History, within_budget
+from fusejit.transforms.ledger import Ledger
 
 MAX_SIGNATURES = 128
 
@@ -65,7 +66,7 @@ class Compiled:
     # Slots keep these apart from __dict__, which holds the function's own attributes.
     __slots__ = (
         *("__dict__", "__weakref__", "_constant_bytes", "_histories", "_latest", "_latest_nested", "_warned"),
-        *("_made_in", "backend", "fastmath", "function", "strict", "variants"),
+        *("_ledger", "_made_in", "backend", "fastmath", "function", "strict", "variants"),
     )
 
     has_plain_form = True
@@ -91,6 +92,7 @@ class Compiled:
             _no_plan,
         )
         self._constant_bytes: list[tuple[History, int]] = []
+        self._ledger = Ledger()
         self._warned: set[Hashable] = set()
         self.variants: RecentlyUsed[Compiled] = RecentlyUsed(MAX_SIGNATURES)  # for other libraries' arrays
 
@@ -116,6 +118,7 @@ class Compiled:
         return self.backend, self.strict, self.fastmath
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        self._ledger.calls += 1
         try:
             if not kwargs and _current_trace() is None:
                 result = self._latest(args)
@@ -125,7 +128,7 @@ class Compiled:
         except Diverged as diverged:
             journal = diverged.journal
         arguments = Arguments(args, kwargs)
-        return self._trace(arguments, self.history(arguments), journal)
+        return self._trace_if_it_pays(arguments, self.history(arguments), journal)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -170,6 +173,10 @@ class Compiled:
         flatten, run = self._latest_nested
         if (result := run(flatten((args, kwargs)))) is not MISS:
             return result
+        if (ledger := self._ledger).unseen > 0:
+            ledger.unseen -= 1
+            count("fallback", f"{self.label}: tracing does not pay")
+            return self._run_plain(args, kwargs)
         if self.has_plain_form and (config.disabled() or self in _recovering.get()):
             return self._run_plain(args, kwargs)
         try:
@@ -182,6 +189,7 @@ class Compiled:
                     raise escaped(leaf._trace)
                 return self._dispatch(*real_tree((args, kwargs)))
         if not self.is_variant and (claim := claim_on(filter(is_foreign_array, arguments.leaves))):
+            ledger.calls -= 1  # the claim makes calls of its own
             return claim(self, args, kwargs)
         history = self.history(arguments)
         # These have just missed, and may have made host calls on the way.
@@ -197,13 +205,31 @@ class Compiled:
                 else:
                     history.flatten = history.flatten or generate_flattening(arguments.structure)
                     self._latest_nested = history.flatten, plan.run
+                ledger.streak = 0
                 return result
         if history.claim is not None:
             return history.claim(self, args, kwargs)
         if history.still_falls_back(arguments.inputs):
             count("fallback", f"{self.label}: {history.fallback}")
             return self._run_plain(args, kwargs)
-        return self._trace(arguments, history, Journal())
+        return self._trace_if_it_pays(arguments, history, Journal())
+
+    def _trace_if_it_pays(self, arguments: Arguments, history: History, journal: Journal) -> object:
+        ledger = self._ledger
+        if not ledger.is_losing:
+            return self._trace(arguments, history, journal)
+        must_trace = self.strict or not self.has_plain_form
+        if Ledger not in self._warned:
+            outcome = "goes on being traced" if must_trace else "runs as plain NumPy where it has no plan"
+            message = describe_problem(self.definition, *ledger.complaint(self.label))
+            self._warn_once(Ledger, FallbackWarning, f"{message}\n{self.label} {outcome}.")
+        if must_trace or ledger.is_worth_tracing(history, arguments.size):
+            return self._trace(arguments, history, journal)
+        count("fallback", f"{self.label}: tracing does not pay")
+        if journal.outcomes:  # a plan that fails after an effect leaves no cheap way on
+            history.plans, self._latest, self._latest_nested = [], _no_plan, (_no_plan, _no_plan)
+        journal.position = 0
+        return self._run_recovering(journal, arguments)
 
     def _run_plain(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         with own_frames_free():
@@ -218,7 +244,8 @@ class Compiled:
     ) -> object:
         """`given_up` has the calls of libraries whose source has not traced in this call, with the causes."""
         plan = history.current_plan(arguments.inputs)
-        count("trace", f"{self.label}: {given_up[-1][1] if given_up else history.why_trace(plan)}")
+        cause = history.why_trace(plan)
+        count("trace", f"{self.label}: {given_up[-1][1] if given_up else cause}")
         call = TracedCall(
             "numpy" if config.disabled() else self.backend, self.fastmath, journal, self.definition
         )
@@ -243,6 +270,7 @@ class Compiled:
             if given_up and (self.has_plain_form or trace.retrace_reason is None):
                 history.hosted_calls, history.plans, plan = call.environment.hosted_calls, [], None
             self._remember(call, plan, history, arguments)
+            self._ledger.enter(history, trace.operations, trace.recording.saving, arguments.size, cause)
             result = answer()
             for message in trace.unreached:
                 self._warn_once(message, UserWarning, message)
@@ -254,6 +282,10 @@ class Compiled:
             return history.claim(self, arguments.args, arguments.kwargs, journal)
         if failure is None:
             return self._trace(arguments, history, journal, given_up)
+        if failure.cause is not None and not (failure.is_passing or self.strict):
+            self._ledger.enter(history, trace.operations, 0, arguments.size, cause)
+            if self._ledger.is_losing:  # the warning of the fallback says enough
+                self._warned.add(Ledger)
         return self.recover(failure, arguments, history, journal)
 
     def _on_failure(self, error: Exception, call: TracedCall, history: History) -> Failure | None:
@@ -291,16 +323,19 @@ class Compiled:
         history = History() if failure.is_passing else history
         if failure.is_refusal and failure.cause is not None:
             self.fall_back(failure.cause, history)
-        token = _recovering.set((*_recovering.get(), self))
-        try:
-            result = self.run_after(journal, arguments)
-        finally:
-            _recovering.reset(token)
+        result = self._run_recovering(journal, arguments)
         if not failure.is_refusal and failure.cause is not None:
             if self.strict:
                 raise TraceError(failure.cause)
             self.fall_back(failure.cause, history)
         return result
+
+    def _run_recovering(self, journal: Journal, arguments: Arguments) -> object:
+        token = _recovering.set((*_recovering.get(), self))
+        try:
+            return self.run_after(journal, arguments)
+        finally:
+            _recovering.reset(token)
 
     def run_after(self, journal: Journal, arguments: Arguments) -> object:
         """The plain function, without the effects that this call has made already."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fusejit.plans.plan import MAX_PATHS, Plan
 from fusejit.plans.steps import Holds, Step
@@ -13,6 +14,16 @@ FORGIVEN_DISAGREEMENTS = 1  # between two traces: a first call may fill a cache 
 # Of arrays that were made while tracing. Past this, only the latest signatures keep their plans.
 MOST_CONSTANT_BYTES = 16 << 20
 SIGNATURES_ALWAYS_KEPT = 2
+NEW_SIGNATURE = "new types or shapes of arguments"
+
+
+class Account(NamedTuple):
+    """What one trace has cost, and what its kernels save in a call."""
+
+    cost: int
+    saving: int
+    size: int  # of the arguments, in elements
+    cause: str
 
 
 @dataclass(eq=False)
@@ -28,6 +39,11 @@ class History:
     hosted_calls: frozenset[Hashable] = frozenset()  # of libraries whose source does not trace
     claim: Callable[..., object] | None = None
     flatten: Callable[[Sequence[object]], Sequence[object]] | None = None
+    account: Account | None = None  # of the latest trace
+    # Since tracing the function stopped paying.
+    plain_calls: int = 0
+    retries: int = 0
+    traces_allowed: int = 0
 
     def current_plan(self, inputs: Sequence[object]) -> Plan | None:
         return next((plan for plan in self.plans if plan.root.holds(inputs) is not None), None)
@@ -42,7 +58,7 @@ class History:
         if self.retrace_reason is not None:
             return self.retrace_reason
         if not self.plans:
-            return "new types or shapes of arguments"
+            return NEW_SIGNATURE
         if plan is None:
             return "something that it reads from outside has changed"
         return "a new path" if plan.is_confirmed else "checking that the second call agrees"

@@ -89,6 +89,7 @@ class OnTensors(Compiled):
     def __init__(self, compiled: Compiled) -> None:
         super().__init__(compiled.function, compiled.backend, compiled.strict, compiled.fastmath)
         self.__qualname__, self._warned = compiled.label, compiled._warned
+        self._ledger = compiled._ledger
         self.compiled, self.has_plain_form = compiled, compiled.has_plain_form
 
     def begin(self, trace: Trace) -> None:

@@ -1,0 +1,25 @@
+"""What a graph's kernels save against NumPy, estimated from counts. The unit is about a nanosecond."""
+
+from __future__ import annotations
+
+from fusejit import ops
+from fusejit.ir import Graph, Node
+from fusejit.ops.pointwise import Pointwise
+from fusejit.regions.loop import Loop
+
+PER_OPERATION = 300  # NumPy's dispatch. Each element saves one unit more, a trip through memory.
+UNKNOWN_TRIPS = 1000
+
+
+def saving_of(graph: Graph) -> int:
+    return sum(map(_saving_of_node, graph.nodes))
+
+
+def _saving_of_node(node: Node) -> int:
+    op = node.op
+    if op.graphs:
+        trips = getattr(op, "length", UNKNOWN_TRIPS) if isinstance(op, Loop) else 1
+        return trips * sum(map(saving_of, op.graphs))
+    if isinstance(op, Pointwise | ops.Reduce):
+        return PER_OPERATION + max(value.size for value in node.inputs)
+    return 0
