@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 from typing import Any
 
 import numpy as np
 
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import is_foreign
+from fusejit.capture.origins import name_of
 from fusejit.tracing.atoms import is_atom
-from fusejit.tracing.conversion import is_traced
+from fusejit.tracing.conversion import example_of, is_traced
+from fusejit.tracing.scalars import Number
 from fusejit.tracing.trace import Function
+from fusejit.tracing.tracer import Tracer
 
 PREDICATES = (
     *(inspect.isclass, inspect.isfunction, inspect.ismethod, inspect.ismodule, inspect.isbuiltin),
@@ -27,11 +31,26 @@ def replacement(environment: Environment, real: Any) -> object:
         return lambda thing: real(environment.original(thing))
     if any(real is each for each in SIGNATURES):
         return functools.partial(_signature, environment, real)
+    if _is_frame_query(real):
+        return functools.partial(_ask_of_example, environment, real)
     if real is inspect.getattr_static:
         return functools.partial(_static_attribute, environment)
     if real is np.seterr or real is np.geterr:
         return functools.partial(_error_settings, environment, real)
     return real if any(real is each for each in CLASSES) or is_constant_signature(real) else None
+
+
+def _is_frame_query(real: object) -> bool:
+    """Narwhals, which scikit-learn asks whether an array is a data frame, looks for plug-ins on disk."""
+    if type(real) is not types.FunctionType or not str(real.__module__).startswith("narwhals."):
+        return False
+    return real.__module__.endswith(".dependencies") and real.__name__.startswith("is_")
+
+
+def _ask_of_example(environment: Environment, real: Function, thing: object) -> object:
+    if isinstance(thing, Tracer) or type(thing) in (Number, list, tuple) or is_atom(thing):
+        return real(example_of(thing))
+    return environment.call_unknown(real, (thing,), {}, name_of(real))
 
 
 def is_constant_signature(real: object) -> bool:

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fusejit.capture import draws, handover, messages, pure_calls
-from fusejit.capture import frozen, handover, messages, pure_calls
+from fusejit.capture import draws, frozen, handover, messages, pure_calls
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust, real_of
 from fusejit.capture.hosting import on_host

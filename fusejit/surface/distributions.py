@@ -20,6 +20,8 @@ from fusejit.ir import apply, mark
 from fusejit.ir.graph import nodes_behind
 from fusejit.ops.densities import LARGE, ScipyDensity
 from fusejit.ops.pointwise import Pointwise
+from fusejit.ops.ufunc_calls import UfuncCall
+from fusejit.regions.rules import Identity
 from fusejit.surface.registry import implements
 from fusejit.surface.surrogates import detached, with_derivative_of
 from fusejit.surface.traced_numpy import tnp
@@ -45,7 +47,7 @@ PASSED_ON = (*DENSITIES, *TAILS, *QUANTILES, "mean", "median", "var", "std", "en
 FROM_LOGARITHM = ("beta", "binom", "nbinom", "t")
 # The places of the arguments with which the terms of a logarithm grow and cancel, unless that is every shape.
 CANCELS_WITH = {"binom": (1,), "nbinom": (0, 1), "bernoulli": (), "t": ()}
-ELEMENTWISE = (Pointwise, ops.Broadcast, ops.Reshape, ops.Const, ops.Table)
+ELEMENTWISE = (Pointwise, UfuncCall, Identity, ops.Broadcast, ops.Reshape, ops.Const, ops.Table)
 
 
 class Frozen:

@@ -16,7 +16,7 @@ from fusejit import config
 from fusejit.capture.calls import Arguments, TracedCall
 from fusejit.capture.recursion import own_frames_free
 from fusejit.compiler.program import BACKENDS
-from fusejit.counters import count
+from fusejit.counters import count, logger
 from fusejit.errors import FallbackWarning, TraceError
 from fusejit.ir import Source
 from fusejit.lru import RecentlyUsed
@@ -245,7 +245,10 @@ class Compiled:
         """`given_up` has the calls of libraries whose source has not traced in this call, with the causes."""
         plan = history.current_plan(arguments.inputs)
         cause = history.why_trace(plan)
-        count("trace", f"{self.label}: {given_up[-1][1] if given_up else cause}")
+        if given_up:  # the same trace, starting again
+            logger.info("host call: %s: %s", self.label, given_up[-1][1])
+        else:
+            count("trace", f"{self.label}: {cause}")
         call = TracedCall(
             "numpy" if config.disabled() else self.backend, self.fastmath, journal, self.definition
         )
