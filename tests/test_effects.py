@@ -255,7 +255,7 @@ def test_returned_objects_are_real_and_new_in_each_call():
         ("options.__dict__ = {'k': x}", "replaces the __dict__ of options"),
         ("return np.trim_zeros(x)", "the view that np.trim_zeros gives"),
         ("np.zeros(3, 'f8,f8')['f0'][:] = x", "untraced code also holds"),
-        ("view = np.lib.stride_tricks.as_strided(w); w[0] = x[0]", "untraced code also holds"),
+        ("view = np.frombuffer(w); w[0] = x[0]", "untraced code also holds"),
         ("return x * masked", "MaskedArray"),
     ],
 )

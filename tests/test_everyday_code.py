@@ -91,7 +91,7 @@ def test_a_fault_of_the_compiler_is_not_blamed_on_the_function(monkeypatch):
     ("expression", "name"),
     [
         ("np.vectorize(abs)(x)", "np.vectorize"),
-        ("np.polynomial.Laguerre([1, 2])(x)", "np.polynomial.laguerre.Laguerre"),
+        ("np.polynomial.Laguerre([1, 2])(np.vectorize(abs)(x))", "np.vectorize"),
     ],
 )
 def test_a_callable_object_runs_on_the_host_and_is_named_if_its_gradient_is_needed(expression, name):

@@ -96,8 +96,7 @@ def test_the_branch_not_taken_gives_no_nan_in_a_gradient():
 
     assert_allclose(grad(lambda x: vmap(piecewise)(x).sum())(x), want)
     assert_allclose(np.diag(jacobian(vmap(piecewise))(x)), want)
-    with pytest.warns(UserWarning, match="does not depend"):
-        assert_allclose(vmap(grad(lambda x: piecewise(x) + 0.0))(x), want)
+    assert_allclose(vmap(grad(lambda x: piecewise(x) + 0.0))(x), want)
 
 
 def newton(a):

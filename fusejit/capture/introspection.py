@@ -33,6 +33,8 @@ def replacement(environment: Environment, real: Any) -> object:
         return functools.partial(_signature, environment, real)
     if _is_frame_query(real):
         return functools.partial(_ask_of_example, environment, real)
+    if real is np.may_share_memory:
+        return functools.partial(_may_share_memory, environment)
     if real is inspect.getattr_static:
         return functools.partial(_static_attribute, environment)
     if real is np.seterr or real is np.geterr:
@@ -51,6 +53,23 @@ def _ask_of_example(environment: Environment, real: Function, thing: object) -> 
     if isinstance(thing, Tracer) or type(thing) in (Number, list, tuple) or is_atom(thing):
         return real(example_of(thing))
     return environment.call_unknown(real, (thing,), {}, name_of(real))
+
+
+def _may_share_memory(environment: Environment, a: object, b: object, /, **options: object) -> object:
+    """Libraries ask this to see whether a conversion has made a copy."""
+    if isinstance(a, Tracer) and isinstance(b, Tracer) and a.is_mutable and b.is_mutable and not options:
+        if a.storage is b.storage and a.lenses == b.lenses:
+            return bool(a.size)
+        if a.storage is not b.storage and (_is_fresh(environment, a) or _is_fresh(environment, b)):
+            return False
+    return environment.call_unknown(np.may_share_memory, (a, b), options, "np.may_share_memory")
+
+
+def _is_fresh(environment: Environment, array: Tracer) -> bool:
+    """Whether the library that is being traced has made its memory."""
+    visit, storage = environment.trace.visit, array.storage
+    is_own = storage.input is None and not storage.is_on_loan()
+    return visit is not None and storage.born > visit.since and is_own
 
 
 def is_constant_signature(real: object) -> bool:

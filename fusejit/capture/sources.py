@@ -98,8 +98,9 @@ def follow(
         return NOT_FOLLOWED
     recurs = partial(_recurs, environment)
     is_in_rule = bool(trace.depth)
-    visit = Visit(key, is_needed, is_in_rule, is_in_rule or not trace.is_committed, trace.operations, recurs)
-    return _visited(environment, visit, name_of(function), partial(source, *args, **kwargs))
+    is_revocable = is_in_rule or not trace.is_committed
+    visit = Visit(name_of(function), key, is_needed, is_in_rule, is_revocable, trace.operations, recurs)
+    return _visited(environment, visit, partial(source, *args, **kwargs))
 
 
 def _holds_followed(things: object) -> bool:
@@ -112,8 +113,8 @@ def _recurs(environment: Environment, value: Value) -> bool:
     return all(part.node is not None or part in environment.captured for part in behind)
 
 
-def _visited(environment: Environment, visit: Visit, name: str, run: Callable[[], object]) -> object:
-    trace = environment.trace
+def _visited(environment: Environment, visit: Visit, run: Callable[[], object]) -> object:
+    trace, name = environment.trace, visit.name
     trace.raise_if_failed()
     reason, leaks = trace.retrace_reason, [stretch.leak for stretch in trace.scopes.open]
     trace.visit, token = visit, entered_from.set(user_line())

@@ -301,7 +301,7 @@ class Op:
         place = f"{node.source}: " if node.source else ""
         raise TraceError(
             f"{place}{self.name} has no gradient rule.\n"
-            "Wrap its result in fusejit.stop_gradient, or give it a rule with fusejit.custom_vjp."
+            "Give that call its derivative with fusejit.custom_vjp."
         )
 
     def simplified(self, *inputs: Value) -> Value | None:

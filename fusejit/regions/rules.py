@@ -110,6 +110,25 @@ class Undefined(Identity):
 
 
 @dataclass(frozen=True)
+class NoDerivative(Op):
+    """Its first input, which a host call has computed from the others. No gradient may come this way."""
+
+    message: str = field(repr=False)
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].shape, inputs[0].dtype)]
+
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
+        return arrays[0]
+
+    def expanded(self, *inputs: Value) -> Sequence[Value]:
+        return inputs[:1]
+
+    def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
+        raise TraceError(self.message)
+
+
+@dataclass(frozen=True)
 class CustomVjp(Op):
     """`(results, arguments, closed over, saved)`: gives the results; their gradient goes to the arguments.
 

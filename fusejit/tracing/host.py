@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ import numpy as np
 
 from fusejit import ops, tree
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Value, apply_many
+from fusejit.ir import Array, Value, apply, apply_many
 from fusejit.plans.effects import HostEffect
 from fusejit.plans.recording import Slot, content_of
 from fusejit.plans.signature import Identical, describe, is_device_array
 from fusejit.plans.steps import Admit, Constant, constant
+from fusejit.regions.rules import NoDerivative
 from fusejit.tracing import traps
 from fusejit.tracing.atoms import are_atoms, is_atom
 from fusejit.tracing.conversion import value_of
@@ -26,7 +27,7 @@ from fusejit.tracing.locations import user_line
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.reals import constant_array, read_only, to_read
 from fusejit.tracing.scalars import Number, pinned
-from fusejit.tracing.scopes import Check
+from fusejit.tracing.scopes import Check, describe_leak
 from fusejit.tracing.texts import Template
 from fusejit.tracing.trace import Function, Trace
 from fusejit.tracing.tracer import Kind, Tracer, wrap_concrete
@@ -226,10 +227,11 @@ def host_call(trace: Trace, request: Request, *, is_effect: bool = False, is_sha
     if (Form.VIEW, None) in forms or (Form.VIEW in found and trace.is_committed):
         raise TraceError(f"{request.name} gives a view of a traced array, which cannot be compiled.")
     tracers = [part for leaf in leaves if isinstance(leaf, Operand) for part in _traced_parts(leaf)]
-    if any(_could_have_gradient(*pair) for pair in zip(forms, outlined.content[1:], strict=True)):
-        trace.scopes.leak(
-            [tracer.value for tracer in tracers], f"is given to {request.name}, which has no gradient"
-        )
+    smooth = [_could_have_gradient(*pair) for pair in zip(forms, outlined.content[1:], strict=True)]
+    is_tracked = all(
+        form in (Form.ARRAY, Form.SCALAR) for (form, _), has in zip(forms, smooth, strict=True) if has
+    )
+    bar = _bar_gradient(trace, tracers, request.name, is_tracked) if any(smooth) else None
     for tracer in tracers if found & {Form.OBJECT, Form.VIEW} else ():
         tracer.storage.lend_for_good()
 
@@ -252,11 +254,27 @@ def host_call(trace: Trace, request: Request, *, is_effect: bool = False, is_sha
         )
 
     stand_ins = [stand_in(position, *pair) for position, pair in enumerate(forms)]
+    for new, has_gradient in zip(stand_ins, smooth, strict=True):
+        if bar is not None and has_gradient and isinstance(new, Tracer):
+            new.storage.replace(bar(new.storage.value))
     for position, new in zip(invocation.written, stand_ins[structure.leaf_count :], strict=True):
         target = leaves[position]
         assert isinstance(target, Tracer)
         target.write(value_of(new))
     return structure.unflatten(stand_ins[: structure.leaf_count])
+
+
+def _bar_gradient(
+    trace: Trace, given: Sequence[Tracer], name: str, is_tracked: bool
+) -> Callable[[Value], Value] | None:
+    """Gives what marks a result, so that only a gradient that needs it is refused. Else they all are."""
+    called = name if trace.visit is None else f"{trace.visit.name}, and there to {name}"
+    fate = f"is given to {called}, which has no gradient"
+    if not (is_tracked and trace.scopes.can_force) or trace.session is not None:
+        trace.scopes.leak([tracer.value for tracer in given], fate)
+    elif values := [tracer.value for tracer in given if trace.scopes.is_differentiated(tracer.value)]:
+        return lambda result: apply(NoDerivative(describe_leak(fate)), result, *values)
+    return None
 
 
 def _traced_parts(operand: Operand) -> Sequence[Tracer]:

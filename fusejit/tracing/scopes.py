@@ -155,9 +155,15 @@ class Scopes:
                 if self.shielded and not any(stretch.reaches(value, self.shielded) for value in values):
                     self.shielded_leaks += 1
                     continue
-                message = describe_problem(
-                    user_line(),
-                    f"a value that is being differentiated {fate}.",
-                    "Wrap it in fusejit.stop_gradient to treat it as a constant, or use fusejit.custom_vjp.",
-                )
-                stretch.leak = Leak(mark(), message)
+                stretch.leak = Leak(mark(), describe_leak(fate))
+
+
+def describe_leak(fate: str) -> str:
+    """Stopping the gradient at a call would drop a term, so that is no advice to give there."""
+    advice = (
+        "Give that call its derivative with fusejit.custom_vjp."
+        if fate.startswith(("is given to", "is handed to", "is within reach"))
+        else "Keep it a NumPy value, or give this step its derivative with fusejit.custom_vjp. "
+        "If no gradient should pass here, say so with fusejit.stop_gradient."
+    )
+    return describe_problem(user_line(), f"a value that is being differentiated {fate}.", advice)

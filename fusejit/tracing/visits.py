@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from fusejit.ir import Value
+from fusejit.ir import Value, mark
 
 # Past these, the source is an algorithm that loops in Python, and a host call serves better.
 MOST_OPERATIONS = 1000
@@ -16,6 +16,7 @@ MOST_DECISIONS = 16
 class Visit:
     """It begins at the user's call of a library function. Giving it up makes that call a host call."""
 
+    name: str
     key: Hashable
     is_needed: bool  # a host call would lose a gradient, or cannot be made here
     is_in_rule: bool  # a rule has made the call, and its own operation falls to the host instead
@@ -23,6 +24,7 @@ class Visit:
     first_operation: int
     recurs: Callable[[Value], bool]  # whether a value is likely to be the same in the next call
     decisions: int = 0
+    since: int = field(default_factory=mark)
 
     @property
     def is_choosy(self) -> bool:
