@@ -103,6 +103,8 @@ def _without_rule(
         callable(x) and not is_foreign(x) and environment.is_inside(x) for x in parts
     )
     trust = Trust.CALLING if calls_back else subject.trust
+    if calls_back:
+        args, kwargs = sources.watching_objectives(environment, function, (tuple(args), dict(kwargs)))
     if subject.trust is Trust.SEEDED or is_method or trace.is_eager:
         result = _call_directly(environment, function, args, kwargs)
     else:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from fusejit.capture.bytecode import cannot_be_followed
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Trust, is_foreign
 from fusejit.capture.origins import is_python_class
+from fusejit.errors import TraceError
 from fusejit.ir import Value
 from fusejit.ir.graph import nodes_behind
 from fusejit.plans.interrupts import is_interrupt
@@ -26,10 +27,13 @@ from fusejit.tracing.conversion import is_traced, objects_in, varies
 from fusejit.tracing.guests import Guest
 from fusejit.tracing.locations import entered_from, user_line
 from fusejit.tracing.scalars import Number
-from fusejit.tracing.trace import Function, refuse
+from fusejit.tracing.scopes import describe_leak
+from fusejit.tracing.trace import Function, located, refuse
 from fusejit.tracing.tracer import Tracer
 from fusejit.tracing.visits import Visit
-from fusejit.tree import is_named_tuple
+from fusejit.tree import flatten, is_named_tuple
+
+T = TypeVar("T")
 
 # The derivative of a solver's steps is not that of its solution.
 SOLVER_PACKAGES = ("scipy.optimize", "scipy.integrate", "scipy.differentiate", "scipy.sparse.linalg")
@@ -101,6 +105,31 @@ def follow(
     is_revocable = is_in_rule or not trace.is_committed
     visit = Visit(name_of(function), key, is_needed, is_in_rule, is_revocable, trace.operations, recurs)
     return _visited(environment, visit, partial(source, *args, **kwargs))
+
+
+def watching_objectives(environment: Environment, function: object, arguments: T) -> T:
+    """For an optimiser that runs as it is. Traced results of its objective would pass through its steps."""
+    trace = environment.trace
+    if not (trace.scopes.order and str(getattr(function, "__module__", "")).startswith("scipy.optimize")):
+        return arguments
+    message = describe_leak(f"is given to {name_of(cast(Function, function))}, which has no gradient")
+
+    def watched(objective: Any) -> object:
+        if not callable(objective) or is_foreign(objective) or not environment.is_inside(objective):
+            return objective
+
+        @wraps(objective, updated=())
+        def call(*args: object, **kwargs: object) -> object:
+            result = objective(*args, **kwargs)
+            parts = [part for part in objects_in(result) if isinstance(part, Tracer)]
+            if any(trace.scopes.is_differentiated(part.elements) for part in parts):
+                raise located(TraceError(message))
+            return result
+
+        return call
+
+    leaves, structure = flatten(arguments, lambda part: type(part) not in (tuple, list, dict))
+    return cast(T, structure.unflatten([watched(leaf) for leaf in leaves]))
 
 
 def _holds_followed(things: object) -> bool:

@@ -37,6 +37,8 @@ def user_line() -> Source | None:
     if (line := entered_from.get()) is not None:
         return line
     frame = user_frame()
+    while frame is not None and frame.f_back and str(frame.f_globals.get("__name__")).startswith("scipy."):
+        frame = user_frame(frame.f_back)
     return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
 
 
