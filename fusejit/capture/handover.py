@@ -25,6 +25,7 @@ from fusejit.plans.recording import content_of
 from fusejit.plans.signature import is_device_array, is_foreign_array
 from fusejit.tracing.atoms import identical_items, is_atom
 from fusejit.tracing.guests import is_guest_array
+from fusejit.tracing.host import traced_parts
 from fusejit.tracing.layout import is_supported
 from fusejit.tracing.libraries import library_of
 from fusejit.tracing.locations import user_line
@@ -135,7 +136,9 @@ def _hand_over(environment: Environment, things: object, label: str, loses_gradi
     reason = f"it uses {label} ({user_line()}), whose state cannot be guarded"
     environment.check_runs_once(reason)
     exporter.recipe(things, f"hands {label}")
-    given = [leaf.value for leaf in exporter.leaves if isinstance(leaf, Tracer)] if trace.scopes.open else []
+    given = (
+        [part.value for leaf in exporter.leaves for part in traced_parts(leaf)] if trace.scopes.open else []
+    )
     writes = [] if trace.is_rehearsal else environment.writes()
     deliver, environment.delivered = (
         exporter.delivery(things, writes, ""),

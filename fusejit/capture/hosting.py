@@ -74,7 +74,7 @@ def on_host(
     is_exposed = trace.is_committed and is_shared
     if not (trace.is_eager or is_exposed) and request.is_replayable():
         try:
-            if any(isinstance(leaf, Guest) for leaf in request.flatten()[0]):
+            if any(isinstance(leaf, Guest) and not leaf._is_hostable for leaf in request.flatten()[0]):
                 raise TraceError(f"{label} cannot be compiled for another library's array.")
             return host_call(trace, request, is_effect=is_effect, is_shared=is_shared)
         except TraceError as error:

@@ -15,7 +15,8 @@ from fusejit.capture import draws, frozen, handover, messages, pure_calls
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust, real_of
 from fusejit.capture.hosting import on_host
-from fusejit.tracing.conversion import is_traced
+from fusejit.tracing.conversion import is_traced, objects_in, varies
+from fusejit.tracing.libraries import library_of
 from fusejit.tracing.locations import user_line
 from fusejit.tracing.trace import Function, current, refuse
 
@@ -89,6 +90,8 @@ def special_method(
     trace, function = environment.trace, subject.bound(name)
     if trace is not current.get():  # a method of a class that the trace defined
         return function(*map(real_of, args), **kwargs)
+    if (result := _by_its_library(environment, subject, name, args, kwargs)) is not NotImplemented:
+        return result
     is_draw = name == "__call__" and subject.trust in (Trust.RANDOM, Trust.SEEDED)
     if (
         is_draw
@@ -117,6 +120,30 @@ def special_method(
             trace.evaluator.evaluate([], with_held=not trace.scopes.open)
         return function(*args, **kwargs)
     return handover.call_unknown(environment, function, args, kwargs, subject.label)
+
+
+def _by_its_library(
+    environment: Environment,
+    subject: Proxied,
+    name: str,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> object:
+    """A method of a sparse matrix or the like, on traced arguments."""
+    trace, owner, slot = environment.trace, subject.real, subject.slot
+    if subject.trust not in (Trust.PURE, Trust.HOSTED) or trace.on_device:
+        return NotImplemented
+    is_method = name == "__call__" and inspect.ismethod(owner)
+    library = library_of(owner.__self__ if is_method else owner)
+    if library is None or not any(map(varies, objects_in([args, kwargs]))):
+        return NotImplemented
+    if is_method:
+        owner, name, slot = (
+            owner.__self__,
+            owner.__name__,
+            slot and trace.recording.call(getattr, slot, "__self__"),
+        )
+    return library.call_method(trace, owner, slot, name, args, kwargs)
 
 
 def _next_if_any(iterator: Iterator[object]) -> tuple[object, ...]:

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 
 from fusejit.interop.device_arrays import DeviceArrays
+from fusejit.interop.scipy_objects.library import ScipyObjects
 from fusejit.plans.recording import Slot
 from fusejit.tracing.libraries import LIBRARIES, ArrayLibrary, Claim
 from fusejit.tracing.trace import Trace
@@ -56,4 +57,5 @@ LIBRARIES += [
     OptionalLibrary("xarray", "xarray_objects"),
     OptionalLibrary("dask", "dask_arrays"),
     DeviceArrays(),
+    ScipyObjects(),
 ]

@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Implementation)
 
 FUNCTIONS: dict[Callable[..., Any], Implementation] = {}
 NAMED: dict[str, Implementation] = {}  # by dotted name, for libraries that may never be imported
-# These call a function of the user's, whose closure may be traced though no argument is.
+# These see every call, and give NotImplemented to pass. A solver's function may close over traced values.
 SOLVERS: dict[str, Implementation] = {}
 METHODS: dict[str, Implementation] = {}
 HOOKS: dict[str, Implementation] = {}

@@ -31,6 +31,8 @@ class Guest(Operand):
     """
 
     _is_array = True  # and not a mere setting, such as a dtype
+    _is_hostable = False  # a host call may be given the real object
+    _is_setting = False  # it is differentiated only if it is the argument itself
     _origin: Slot | None  # the real object, once the trace has gone eager
 
     def __init__(self, trace: Trace, kind: type) -> None:
@@ -64,6 +66,13 @@ class Guest(Operand):
     def _around(self, array: Tracer) -> object:
         """The reverse of `_as_array`, for other numbers."""
         return array
+
+    def _differentiated(self) -> Tracer | None:
+        """Of a setting: what a gradient with respect to it is taken in."""
+        return None
+
+    def _with_numbers(self, numbers: Any) -> object:
+        raise NotImplementedError
 
     def _as_number(self) -> object:
         """A Python number, which may be traced."""

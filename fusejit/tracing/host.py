@@ -75,7 +75,7 @@ def _is_replayable(leaf: object) -> bool:
     return issubclass(kind, Operand | Slot | Constant | list | slice) or is_atom(leaf)
 
 
-def _as_constant(leaf: Any) -> Slot | Constant:
+def as_plan_constant(leaf: Any) -> Slot | Constant:
     kind = type(leaf)
     if kind is Slot or kind is Constant:
         found: Slot | Constant = leaf
@@ -196,7 +196,7 @@ def run_on_host(trace: Trace, request: Request, *, is_effect: bool) -> tuple[lis
         trace.retrace_always(f"it calls {request.name} ({user_line()}) under filters of its own for warnings")
     operands = [leaf for leaf in leaves if isinstance(leaf, Operand)]
     reals = iter(to_read(trace, operands))
-    items = [next(reals) if isinstance(leaf, Operand) else _as_constant(leaf) for leaf in leaves]
+    items = [next(reals) if isinstance(leaf, Operand) else as_plan_constant(leaf) for leaf in leaves]
     written = tuple(k for k, leaf in enumerate(leaves) if any(leaf is target for target in request.written))
     invocation = Invocation(structure, written, () if is_effect else traps.settings(trace))
     if is_effect:
@@ -226,7 +226,7 @@ def host_call(trace: Trace, request: Request, *, is_effect: bool = False, is_sha
     found = {form for form, _ in forms}
     if (Form.VIEW, None) in forms or (Form.VIEW in found and trace.is_committed):
         raise TraceError(f"{request.name} gives a view of a traced array, which cannot be compiled.")
-    tracers = [part for leaf in leaves if isinstance(leaf, Operand) for part in _traced_parts(leaf)]
+    tracers = [part for leaf in leaves if isinstance(leaf, Operand) for part in traced_parts(leaf)]
     smooth = [_could_have_gradient(*pair) for pair in zip(forms, outlined.content[1:], strict=True)]
     is_tracked = all(
         form in (Form.ARRAY, Form.SCALAR) for (form, _), has in zip(forms, smooth, strict=True) if has
@@ -277,7 +277,7 @@ def _bar_gradient(
     return None
 
 
-def _traced_parts(operand: Operand) -> Sequence[Tracer]:
+def traced_parts(operand: object) -> Sequence[Tracer]:
     return (
         operand._parts() if isinstance(operand, Guest) else [operand] if isinstance(operand, Tracer) else []
     )
@@ -364,7 +364,7 @@ def host_effect(trace: Trace, request: Request) -> None:
             values.append(value_of(leaf))
             return leaf.kind if isinstance(leaf, Tracer) else Kind.PYTHON
         if not isinstance(leaf, Slot | Guest):
-            return _as_constant(leaf)  # type: ignore[return-value]
+            return as_plan_constant(leaf)  # type: ignore[return-value]
         described = describe(content_of(leaf))
         if isinstance(leaf, Guest) or not isinstance(described, Identical) or described.value is None:
             raise TraceError(f"{request.name} cannot be given this object in {stretch.name}.")

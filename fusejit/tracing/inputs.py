@@ -34,6 +34,8 @@ def admit(trace: Trace, slot: Slot, name: str) -> object:
             f"{name} is a {kind.__module__}.{kind.__name__}, whose own rules cannot be compiled.",
             "Pass a plain NumPy array.",
         )
+    if isinstance(described, AnyInstance) and (library := library_of(item)):
+        return library.admit(trace, slot, name)
     if type(item) in NUMBERS:
         return Number(trace, slot)
     if isinstance(described, AnyInstance) or not isinstance(described, ArrayType | OfType):

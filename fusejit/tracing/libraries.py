@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from fusejit.plans.recording import Slot
@@ -26,6 +26,18 @@ class ArrayLibrary(Protocol):
     def stand_in(self, trace: Trace, real: object) -> object | None:
         """What traced code gets for one of the library's functions or constants, if that is known."""
         return None
+
+    def call_method(
+        self,
+        trace: Trace,
+        owner: object,
+        slot: Slot | None,
+        name: str,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        """On traced arguments, of an object made from constants, or by the host call behind `slot`."""
+        return NotImplemented
 
     def claim(self) -> Claim | None:
         """What makes the calls that are given its arrays, if `jit` itself does not."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -31,7 +31,13 @@ Function: TypeAlias = Callable[..., object]
 
 
 def is_numeric(item: object) -> bool:
-    return isinstance(item, Operand | np.ndarray | np.generic | int | float | complex)
+    return isinstance(item, Operand | np.ndarray | np.generic | int | float | complex) and not is_setting(
+        item
+    )
+
+
+def is_setting(item: object) -> TypeGuard[Guest]:
+    return isinstance(item, Guest) and item._is_setting
 
 
 def is_inexact(item: object) -> bool:
@@ -51,7 +57,11 @@ class Floats(NamedTuple):
     @staticmethod
     def of(nest: object) -> Floats:
         leaves, structure = flatten(nest)
-        places = [k for k, leaf in enumerate(leaves) if is_inexact(leaf) or isinstance(leaf, Guest)]
+        places = [
+            k
+            for k, leaf in enumerate(leaves)
+            if is_inexact(leaf) or (isinstance(leaf, Guest) and not leaf._is_setting)
+        ]
         return Floats(structure, leaves, tuple(places))
 
     @staticmethod
@@ -64,6 +74,8 @@ class Floats(NamedTuple):
     def of_argument(nest: object, name: str) -> Floats:
         """An integer is a setting only under a name: in a bare list it is a float that lacks its point."""
         floats = Floats.of(nest)
+        if is_setting(nest) and nest._differentiated() is not None:
+            return floats._replace(places=(0,))
         chosen = set(floats.places)
         described = zip(floats.leaves, floats.structure.paths(name), floats.structure.named(), strict=True)
         for k, (leaf, path, is_named) in enumerate(described):
@@ -75,7 +87,7 @@ class Floats(NamedTuple):
 
     @property
     def floats(self) -> list[object]:
-        return [self.leaves[k] for k in self.places]
+        return [x._differentiated() if is_setting(x := self.leaves[k]) else x for k in self.places]
 
     def names(self, root: str) -> list[str]:
         paths = self.structure.paths(root)
@@ -95,7 +107,7 @@ class Floats(NamedTuple):
         """The nest with other leaves for its floats. It takes no more of them than it needs."""
         leaves = list(self.leaves)
         for k, leaf in zip(self.places, floats, strict=False):
-            leaves[k] = leaf
+            leaves[k] = old._with_numbers(leaf) if is_setting(old := leaves[k]) else leaf
         nest: object = self.structure.unflatten(leaves)
         return nest
 

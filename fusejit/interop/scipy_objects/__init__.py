@@ -1,0 +1,1 @@
+"""Stand-ins for SciPy's sparse matrices, factorisations and interpolants."""
