@@ -162,7 +162,7 @@ INDEXING = {
     "take_along_axis": lambda f, m, i: [f(m, np.argsort(m, 1), 1), f(m, i[None], 0), f(m, i, None)],
     "put_along_axis": lambda f, m, i: [written(m, lambda a: f(a, i[None], m[:1] ** 2, 0)), written(m, lambda a: f(a, i, 0, None))],
     "put .put": lambda f, fortran, i, v: written(fortran, lambda a: f(a, i, v[:2])),
-    "putmask": lambda f, m, mask, v: written(m, lambda a: f(a, mask, v)),
+    "putmask place": lambda f, m, mask, v: written(m, lambda a: f(a, mask, v)),
     "choose .choose": lambda f, counts, v, w: [f(counts % 3, [v, w, 2]), f(counts, [v, w], mode="clip")],
     "compress": lambda f, m, mask: f(mask[0], m, 1),
     ".compress": lambda f, m, mask: f(m, mask[0], 1),
@@ -240,6 +240,7 @@ SIGNALS = {
     "scipy.ndimage.convolve1d scipy.ndimage.correlate1d": lambda f, fortran, v: [f(fortran, v[:4], 0, mode="mirror"), f(v, [1, 2, 5], mode="nearest")],
     "scipy.ndimage.laplace scipy.ndimage.sobel scipy.ndimage.uniform_filter": lambda f, m, single: [f(m), f(single, mode="constant")],
     "scipy.ndimage.gaussian_filter scipy.ndimage.uniform_filter": lambda f, m: [f(m, (2, 0)), f(m, 1, mode="wrap")],
+    "scipy.ndimage.gaussian_filter": lambda f, m: [f(m, 1.5, (1, 2)), f(m, (0, 1), 3), f(m, 1, output=m * 0)],
     "scipy.ndimage.gaussian_filter1d scipy.ndimage.uniform_filter1d": lambda f, m, single: [f(m, 2), f(single, 3, 0, mode="nearest")],
     "scipy.signal.convolve2d scipy.signal.correlate2d": lambda f, m, n, small: [
         f(m, n[:2]), f(m, n[:4, :2], "same", "symm"), f(small, [[1, 2], [3, 4]], "same", "wrap"), f(m, n[:3], "valid"), f(m, [[1, 2]], fillvalue=3)],

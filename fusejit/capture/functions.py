@@ -100,7 +100,9 @@ def _single_dispatch(environment: Environment, real: Any, place: Place) -> objec
 
 def is_bound_method(real: Any) -> bool:
     if type(real) in (types.BuiltinMethodType, types.MethodWrapperType):
-        return real.__self__ is not None and not issubclass(type(real.__self__), types.ModuleType)
+        owner = real.__self__  # that of a pybind11 function is a record, which has no such method
+        is_instance = owner is not None and not issubclass(type(owner), types.ModuleType)
+        return is_instance and not type(owner).__module__.startswith("pybind11")
     return type(real) is types.MethodType
 
 

@@ -35,15 +35,18 @@ PURE_NUMPY_MODULES = (
 )
 PURE_SCIPY_MODULES = (
     "_lib._sparse _lib._uarray _lib._array_api _lib._array_api_override _lib._bunch _lib._util "
-    "_lib.array_api_compat _lib.array_api_extra _external.array_api_compat _external.array_api_extra "
+    "_lib.deprecation _lib.array_api_compat _lib.array_api_extra "
+    "_external.array_api_compat _external.array_api_extra "
     "cluster constants differentiate fft fftpack integrate interpolate linalg ndimage "
     "optimize signal sparse spatial special stats "
 )
 # Only their public functions: their classes and helpers are followed like the user's.
 PURE_FUNCTIONS_OF = {
-    "sklearn": "covariance metrics preprocessing utils.extmath",
-    "skimage": "color exposure feature filters measure metrics morphology restoration transform util",
-    "statsmodels": "regression robust stats tools tsa",
+    "sklearn": "cluster covariance decomposition feature_selection isotonic linear_model manifold metrics "
+    "neighbors preprocessing utils.extmath",
+    "skimage": "color exposure feature filters graph measure metrics morphology registration restoration "
+    "segmentation transform util",
+    "statsmodels": "distributions nonparametric regression robust stats tools tsa",
 }
 _PURE_PREFIXES = tuple(
     f"{name}.{part}." for name, parts in PURE_FUNCTIONS_OF.items() for part in parts.split()

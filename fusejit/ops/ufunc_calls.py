@@ -15,6 +15,7 @@ from fusejit.ops import ufuncs
 from fusejit.ops.elementwise import LN2, LN10, PSI, normal_density
 from fusejit.ops.pointwise import ELEMENTWISE, Rule, special
 from fusejit.ops.promotion import where
+from fusejit.ops.sources import full_like
 
 HALF_ROOT_PI = math.sqrt(math.pi) / 2
 
@@ -100,6 +101,19 @@ SPECIAL_SLOPES: dict[str, Sequence[Rule | None]] = {
     "betaln": [lambda y, a, b: PSI(a) - PSI(a + b), lambda y, a, b: PSI(b) - PSI(a + b)],
     "gammainc": [None, lambda y, a, x: _gamma_density(a, x)],
     "gammaincc": [None, lambda y, a, x: -_gamma_density(a, x)],
+    "gammaincinv": [None, lambda y, a, p: 1 / _gamma_density(a, y)],
+    "gammainccinv": [None, lambda y, a, p: -1 / _gamma_density(a, y)],
+    "chdtr": [None, lambda y, df, x: _gamma_density(df / 2, x / 2) / 2],
+    "chdtrc": [None, lambda y, df, x: -_gamma_density(df / 2, x / 2) / 2],
+    "chdtri": [None, lambda y, df, p: -2 / _gamma_density(df / 2, y / 2)],
+    "stdtr": [None, lambda y, df, t: _student_density(df, t)],
+    "stdtrit": [None, lambda y, df, p: 1 / _student_density(df, y)],
+    "exprel": [lambda y, x: _exprel_slope(x)],
+    "boxcox": [lambda y, x, power: x ** (power - 1), lambda y, x, power: _boxcox_slope(np.log(x), power)],
+    "boxcox1p": [
+        lambda y, x, power: (1 + x) ** (power - 1),
+        lambda y, x, power: _boxcox_slope(np.log1p(x), power),
+    ],
     "erfcx": [lambda y, x: 2 * x * y - 1 / HALF_ROOT_PI],
     "erfinv": [lambda y, x: HALF_ROOT_PI * np.exp(y * y)],
     "erfcinv": [lambda y, x: -HALF_ROOT_PI * np.exp(y * y)],
@@ -133,3 +147,20 @@ SPECIAL_SLOPES: dict[str, Sequence[Rule | None]] = {
 
 def _gamma_density(a: Value, x: Value) -> Value:
     return ufuncs.exp(ELEMENTWISE["xlogy"](a - 1, x) - x - ELEMENTWISE["gammaln"](a))
+
+
+def _student_density(df: Value, t: Value) -> Value:
+    logs = -(df + 1) / 2 * ufuncs.log1p(t * t / df) - call("betaln", df / 2, full_like(df, 0.5))
+    return ufuncs.exp(logs - ufuncs.log(df) / 2)
+
+
+def _exprel_slope(x: Value) -> Value:
+    """Near zero the difference cancels, so there it is the series."""
+    series = full_like(x, 0)
+    for k in reversed(range(14)):
+        series = series * x + (k + 1) / math.factorial(k + 2)
+    return where(abs(x) < 0.25, series, (ufuncs.exp(x) - call("exprel", x)) / _nonzero(x))
+
+
+def _boxcox_slope(log: Value, power: Value) -> Value:
+    return log * log * _exprel_slope(power * log)

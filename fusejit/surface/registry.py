@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -25,6 +26,7 @@ NAMED: dict[str, Implementation] = {}  # by dotted name, for libraries that may 
 SOLVERS: dict[str, Implementation] = {}
 METHODS: dict[str, Implementation] = {}
 HOOKS: dict[str, Implementation] = {}
+SIDE_MODULES = ("mstats", "qmc", "contingency")
 
 
 def implements(*functions: Callable[..., Any] | str, method: str | None = None) -> Callable[[F], F]:
@@ -71,10 +73,10 @@ def public_name(function: object) -> str | None:
     """The shortest dotted name without a private part under which its library offers it."""
     name, module = getattr(function, "__name__", None), getattr(function, "__module__", None)
     parts = ["scipy", "special"] if isinstance(function, np.ufunc) and not module else str(module).split(".")
-    for count, part in enumerate(parts):
-        if part.startswith("_"):
-            return None
-        owner = ".".join(parts[: count + 1])
+    public = list(itertools.takewhile(lambda part: not part.startswith("_"), parts))
+    owners = [".".join(public[: count + 1]) for count in range(len(public))]
+    # SciPy has a few functions only in a module beside the one that defines them.
+    for owner in (*owners, *[f"{owner}.{side}" for owner in owners[-1:] for side in SIDE_MODULES]):
         if vars(sys.modules.get(owner, sys)).get(str(name)) is function and not str(name).startswith("_"):
             return f"{owner}.{name}"
     return None
@@ -88,6 +90,10 @@ def name_of(function: Callable[..., Any]) -> str:
     name = getattr(function, "__name__", type(function).__name__)
     if isinstance(function, np.vectorize):  # it bears the name of the function inside
         public, name = "numpy", "vectorize"
+    elif "." in (qualified := getattr(function, "__qualname__", "")) and not (
+        inspect.ismethod(function) and not isinstance(function.__self__, type)
+    ):
+        name = name if "<" in qualified or qualified.startswith("_") else qualified
     elif inspect.ismethod(function):
         name = f"{type(function.__self__).__name__.removesuffix('_gen')}.{name}"
     return f"{public.replace('numpy', 'np')}.{name}" if public else name

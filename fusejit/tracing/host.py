@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ from fusejit.tracing.trace import Function, Trace
 from fusejit.tracing.tracer import Kind, Tracer, wrap_concrete
 
 LONGEST_LIST = 32  # a longer list of constants is one constant
+IN_PLACE_OPTIONS = ("inplace", "in_place")
 _BY_VALUE = (bool, str, bytes, type(None))
 
 
@@ -105,11 +106,19 @@ class Invocation:
     structure: tree.Structure
     written: tuple[int, ...]
     errors: tuple[tuple[str, str], ...]  # for `np.errstate`
+    copies: bool = False  # for a function that takes no read-only array. It must leave them as they are.
 
     def __call__(self, *leaves: object) -> Outcome:
         given: list[Any] = [read_only(leaf) if type(leaf) is np.ndarray else leaf for leaf in leaves]
-        for position in self.written:
+        lent = [k for k, leaf in enumerate(leaves) if type(leaf) is np.ndarray] if self.copies else []
+        for position in {*self.written, *lent}:
             given[position] = given[position].copy(order="K")
+        outcome = self._call(given)
+        if any(k not in self.written and given[k].tobytes() != np.asarray(leaves[k]).tobytes() for k in lent):
+            raise ValueError("the function has written to a read-only array")
+        return outcome
+
+    def _call(self, given: list[Any]) -> Outcome:
         function, args, kwargs = self.structure.unflatten(given)
         if not self.errors:
             return Outcome(function(*args, **kwargs), given)
@@ -198,11 +207,21 @@ def run_on_host(trace: Trace, request: Request, *, is_effect: bool) -> tuple[lis
     reals = iter(to_read(trace, operands))
     items = [next(reals) if isinstance(leaf, Operand) else as_plan_constant(leaf) for leaf in leaves]
     written = tuple(k for k, leaf in enumerate(leaves) if any(leaf is target for target in request.written))
-    invocation = Invocation(structure, written, () if is_effect else traps.settings(trace))
+    # Told not to copy, a library may still copy a read-only array, and its write would be lost.
+    copies = request.kwargs.get("copy") is False or any(
+        request.kwargs.get(k) is True for k in IN_PLACE_OPTIONS
+    )
+    invocation = Invocation(structure, written, () if is_effect else traps.settings(trace), copies)
     if is_effect:
         trace.before_effect()
     try:
-        outcome = trace.recording.host_call(invocation, items, request.name, user_line(), is_effect)
+        try:
+            outcome = trace.recording.host_call(invocation, items, request.name, user_line(), is_effect)
+        except (ValueError, BufferError) as error:
+            if is_effect or copies or "read-only" not in str(error):
+                raise
+            invocation = replace(invocation, copies=True)  # Cython asks for memory that it never writes to
+            outcome = trace.recording.host_call(invocation, items, request.name, user_line(), False)
     except Exception as error:
         if "read-only" in str(error) and not is_effect:
             raise TraceError(f"{request.name} writes to an array, which cannot be compiled.") from None

@@ -330,6 +330,9 @@ class Tracer(Operand):
         return hash(self.forced("is used as a key, so what is stored under it has no gradient"))
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        is_called_by_name = "__array__" in sys._getframe(1).f_code.co_names  # so not by NumPy itself
+        if is_called_by_name and self.is_mutable and not self._trace.is_eager and self.concrete is None:
+            return self._trace.substitute(np.array)(self, dtype, copy=copy)
         return np.array(
             self._trace.surface.attempt(self._trace, self._contents, np.asarray, [self]), dtype, copy=copy
         )

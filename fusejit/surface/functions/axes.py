@@ -26,6 +26,7 @@ from fusejit.surface.option_types import Axes, Ints, PlainArray
 from fusejit.surface.registry import implements
 from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.lenses import Indexed
+from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Tracer
 
 
@@ -178,7 +179,8 @@ def meshgrid(
 def sliding_window_view(
     x: ArrayLike, window_shape: Ints, axis: Axes = None, *, subok: bool = False, writeable: bool = False
 ) -> Tracer:
-    only_defaults("sliding_window_view", writeable=static(writeable))
+    # SciPy asks for windows that it never writes to. If it did, its source would be given up.
+    only_defaults("sliding_window_view", writeable=static(writeable) and active_trace().visit is None)
     x, window_shape, axis = traced(x), static(window_shape), static(axis)
     shape = np.lib.stride_tricks.sliding_window_view(dummy_like(x), window_shape, axis).shape
     axes = tuple(range(x.ndim) if axis is None else [k % x.ndim for k in np.atleast_1d(axis).tolist()])

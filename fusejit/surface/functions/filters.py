@@ -12,6 +12,7 @@ from fusejit.ops import is_float, positions
 from fusejit.surface.functions.support import (
     along,
     converted,
+    deliver,
     new_array,
     one_axis,
     only_defaults,
@@ -69,6 +70,16 @@ def _image(image: ArrayLike, mode: str, output: Tracer | None) -> Tracer:
     if not is_float(x.dtype) or x.dtype.itemsize < 4 or not x.size:
         raise refuse("scipy.ndimage is compiled only for float32 and float64 images that are not empty.")
     return x
+
+
+def _unless_like(output: Tracer | None, image: ArrayLike) -> Tracer | None:
+    """None for an array that takes the result as it is, or for the image's own dtype."""
+    x = traced(image)
+    if isinstance(output, np.dtype) and output == x.dtype:
+        return None
+    return (
+        None if isinstance(output, Tracer) and (output.shape, output.dtype) == (x.shape, x.dtype) else output
+    )
 
 
 def _weights(given: ArrayLike, flip: bool) -> Tracer:
@@ -147,8 +158,14 @@ def _register_ndimage(name: str, flip: bool) -> None:
         output: Tracer | None = None,
         mode: str = "reflect",
         cval: float = 0.0,
+        origin: int = 0,
     ) -> Tracer:
-        return _filtered_along(_image(input, mode, output), weights, axis, mode, cval, flip)
+        only_defaults(f"scipy.ndimage.{name}1d", origin=static(origin) != 0)
+        x = _image(input, mode, _unless_like(output, input))
+        return deliver(
+            _filtered_along(x, weights, axis, mode, cval, flip),
+            output if isinstance(output, Tracer) else None,
+        )
 
 
 _register_ndimage("correlate", flip=False)
@@ -213,11 +230,10 @@ def gaussian_filter(
     cval: float = 0.0,
     truncate: float = 4.0,
 ) -> Tracer:
-    only_defaults("gaussian_filter", order=bool(np.any(static(order))))
-    x = _image(input, mode, output)
-    for axis, width in _for_each_axis(x, sigma):
-        x = _filtered_along(x, _bell(width, truncate), axis, mode, cval)
-    return x
+    x = _image(input, mode, _unless_like(output, input))
+    for (axis, width), (_, k) in zip(_for_each_axis(x, sigma), _for_each_axis(x, order), strict=True):
+        x = _filtered_along(x, _bell(width, k if width > 1e-15 else 0, truncate), axis, mode, cval)
+    return deliver(x, output if isinstance(output, Tracer) else None)
 
 
 @implements("scipy.ndimage.gaussian_filter1d")
@@ -231,14 +247,22 @@ def gaussian_filter1d(
     cval: float = 0.0,
     truncate: float = 4.0,
 ) -> Tracer:
-    only_defaults("gaussian_filter1d", order=static(order) != 0, sigma=not static(sigma) > 0)
-    return _filtered_along(_image(input, mode, output), _bell(static(sigma), truncate), axis, mode, cval)
+    only_defaults("gaussian_filter1d", sigma=not static(sigma) > 0)
+    return _filtered_along(
+        _image(input, mode, output), _bell(static(sigma), static(order), truncate), axis, mode, cval
+    )
 
 
-def _bell(width: float, truncate: float) -> ArrayLike:
+def _bell(width: float, order: int, truncate: float) -> ArrayLike:
+    """The weights whose correlation is that derivative of the smoothed image."""
+    if order < 0:
+        raise ValueError("order must be non-negative")
     radius = int(static(truncate) * width + 0.5) if width > 0 else 0
     weights = np.exp(-0.5 / (width * width or 1) * np.arange(-radius, radius + 1) ** 2)
-    return np.asarray(weights / weights.sum())
+    if not order:
+        return np.asarray(weights / weights.sum())
+    hermite = np.polynomial.hermite_e.hermeval(np.arange(-radius, radius + 1) / width, [0] * order + [1])
+    return np.asarray(weights / weights.sum() * hermite / width**order)
 
 
 @implements("scipy.ndimage.uniform_filter1d")

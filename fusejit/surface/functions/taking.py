@@ -98,6 +98,17 @@ def putmask(a: Tracer, /, mask: ArrayLike, values: ArrayLike) -> None:
     x[...] = tnp.where(chosen.reshape(x.shape), new, x)
 
 
+@implements(np.place)
+def place(arr: Tracer, mask: ArrayLike, vals: ArrayLike) -> None:
+    x, chosen = written(arr), traced(mask).ravel() != 0
+    if chosen.size != x.size:
+        raise ValueError("place: mask and data must be the same size")
+    new = traced(vals).astype(x.dtype, casting="safe" if isinstance(vals, np.ndarray) else "unsafe").ravel()
+    if not new.size:
+        return require(~chosen, ValueError, "Cannot insert from an empty array!")
+    x[...] = tnp.where(chosen, new[(tnp.cumsum(chosen) - 1) % new.size], x.ravel()).reshape(x.shape)
+
+
 @implements(np.choose, method="choose")
 def choose(
     a: ArrayLike, choices: Sequence[ArrayLike], out: Tracer | None = None, mode: ClipMode = "raise"
