@@ -66,6 +66,8 @@ statsmodels.stats.moment_helpers: cov2corr(square @ square.T)
 statsmodels.regression.linear_model: yule_walker(x, 2)[0]
 statsmodels.tsa.filters.hp_filter: hpfilter(x)[1]
 """
+# These reach compiled code that has no rule.
+WITHOUT_GRADIENT = ()
 CASES = [
     (module, call)
     for module, calls in (line.split(": ") for line in CALLS.strip().splitlines())

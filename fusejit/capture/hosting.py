@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 
 from fusejit import tree
@@ -10,6 +9,7 @@ from fusejit.capture import handover
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Trust, is_foreign, subject_of
 from fusejit.capture.origins import name_of
+from fusejit.capture.snapshots import deep_copy
 from fusejit.errors import TraceError
 from fusejit.plans.recording import Slot
 from fusejit.plans.steps import Constant, constant
@@ -24,7 +24,7 @@ from fusejit.tracing.trace import Function, located, operation
 def as_constant(environment: Environment, real: object) -> Constant:
     """A pure function, or an object that pure calls have made, as it is now."""
     if id(real) in environment.made or id(getattr(real, "__self__", None)) in environment.made:
-        return Constant(copy.deepcopy(real), name_of(real))  # the same code has made it in every trace
+        return Constant(deep_copy(real), name_of(real))  # the same code has made it in every trace
     return constant(real)
 
 

@@ -11,10 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fusejit.capture import draws, frozen, handover, messages, pure_calls
+from fusejit.capture import draws, frozen, handover, messages, pure_calls, snapshots
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust, real_of
 from fusejit.capture.hosting import on_host
+from fusejit.surface.registry import name_of, public_name
 from fusejit.tracing.conversion import is_traced, objects_in, varies
 from fusejit.tracing.libraries import library_of
 from fusejit.tracing.locations import user_line
@@ -53,6 +54,9 @@ def attribute(environment: Environment, subject: Proxied, name: str, frame: type
         return environment.proxy(getattr(real, name), subject.trust, label, slot)
     if is_method:  # looking it up runs no code
         return environment.proxy(getattr(real, name), Trust.NONE, label)
+    link = environment.seen.get(id(real))
+    if link and snapshots.is_fixed_function(real) and getattr(real, "__dict__", {}).get(name, link) is member:
+        return environment.read(member, environment.conditions.call(getattr, link.place, name, label=label))
     is_stored = not inspect.isdatadescriptor(member) and not hasattr(type(member), "__get__")
     if inspect.ismemberdescriptor(member) or (
         is_stored and (member is not None or not hasattr(type(real), "__getattr__"))
@@ -119,7 +123,12 @@ def special_method(
         if not trace.is_eager:  # a clock must see the time that the work so far takes
             trace.evaluator.evaluate([], with_held=not trace.scopes.open)
         return function(*args, **kwargs)
-    return handover.call_unknown(environment, function, args, kwargs, subject.label)
+    if name == "__call__" and (copied := snapshots.on_snapshot(environment, function)) is not None:
+        return pure_calls.call(
+            environment, subject._replace(real=copied, trust=Trust.PURE), copied, args, kwargs
+        )
+    label = name_of(function) if name == "__call__" and public_name(function) else subject.label
+    return handover.call_unknown(environment, function, args, kwargs, label)
 
 
 def _by_its_library(

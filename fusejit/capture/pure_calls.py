@@ -80,6 +80,15 @@ def _without_rule(
     if subject.trust is Trust.SEEDED or Trust.SEEDED in trusts:
         environment.check_runs_once(f"it draws random numbers from {label} ({user_line()})")
     elif Trust.RANDOM in trusts or (subject.trust is Trust.PURE and draws_random_numbers(function)):
+        # Most of these draw only with some options, and their source shows whether this call does.
+        if (
+            trusts <= {Trust.PURE}
+            and type(function) is types.FunctionType
+            and sources.needs_gradient(trace, parts)
+        ):
+            result = sources.follow(environment, function, args, kwargs, parts)
+            if result is not sources.NOT_FOLLOWED:
+                return result
         environment.generators.note_default()
         # A plan would draw from a copy of any generator that such an object holds.
         if any(id(real_of(x)) in environment.made for x in (getattr(function, "__self__", None), *parts)):

@@ -28,7 +28,7 @@ from fusejit.tracing.guests import Guest
 from fusejit.tracing.locations import entered_from, user_line
 from fusejit.tracing.scalars import Number
 from fusejit.tracing.scopes import describe_leak
-from fusejit.tracing.trace import Function, located, refuse
+from fusejit.tracing.trace import Function, Trace, located, refuse
 from fusejit.tracing.tracer import Tracer
 from fusejit.tracing.visits import Visit
 from fusejit.tree import flatten, is_named_tuple
@@ -70,6 +70,10 @@ def is_helper_class(environment: Environment, function: object, parts: Sequence[
     return is_followed and any(isinstance(part, Tracer) for part in parts)
 
 
+def needs_gradient(trace: Trace, parts: Sequence[object]) -> bool:
+    return any(isinstance(x, Tracer) and trace.scopes.is_differentiated(x.elements) for x in parts)
+
+
 def follow(
     environment: Environment,
     function: Any,
@@ -79,11 +83,7 @@ def follow(
 ) -> object:
     """The call's result, traced through its source. Or else NOT_FOLLOWED."""
     trace, visit = environment.trace, environment.trace.visit
-    is_needed = (
-        bool(trace.depth)
-        or not trace.scopes.can_force
-        or any(isinstance(x, Tracer) and trace.scopes.is_differentiated(x.elements) for x in parts)
-    )
+    is_needed = bool(trace.depth) or not trace.scopes.can_force or needs_gradient(trace, parts)
     is_public = public_name(function) is not None
     has_callbacks = any(callable(x) and (is_foreign(x) or environment.is_inside(x)) for x in parts)
     is_solver = has_callbacks and str(getattr(function, "__module__", "")).startswith(SOLVER_PACKAGES)
@@ -121,8 +121,7 @@ def watching_objectives(environment: Environment, function: object, arguments: T
         @wraps(objective, updated=())
         def call(*args: object, **kwargs: object) -> object:
             result = objective(*args, **kwargs)
-            parts = [part for part in objects_in(result) if isinstance(part, Tracer)]
-            if any(trace.scopes.is_differentiated(part.elements) for part in parts):
+            if needs_gradient(trace, list(objects_in(result))):
                 raise located(TraceError(message))
             return result
 

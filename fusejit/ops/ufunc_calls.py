@@ -49,7 +49,11 @@ class UfuncCall(Op):
             if not is_wanted:
                 gradients.append(None)
             elif rule is None:
-                return super().pullback(node, g, wanted)
+                place = f"{node.source}: " if node.source else ""
+                raise TraceError(
+                    f"{place}scipy.special.{self.function} has no gradient rule for its argument "
+                    f"{len(gradients)}.\nGive that call its derivative with fusejit.custom_vjp."
+                )
             else:
                 gradients.append(g.derived(g.value * np.conjugate(rule(node.output, *node.inputs))))
         return gradients

@@ -41,8 +41,9 @@ DENSITIES = ("pdf", "logpdf", "pmf", "logpmf")
 # With their values below and above the support.
 TAILS = {"cdf": (0.0, 1.0), "sf": (1.0, 0.0), "logcdf": (-math.inf, 0.0), "logsf": (0.0, -math.inf)}
 QUANTILES = ("ppf", "isf")
+SUMMARIES = ("mean", "median", "var", "std", "moment", "entropy", "interval", "support")
 # A frozen distribution passes these on, with its parameters last.
-PASSED_ON = (*DENSITIES, *TAILS, *QUANTILES, "mean", "median", "var", "std", "entropy", "interval", "support")
+PASSED_ON = (*DENSITIES, *TAILS, *QUANTILES, *SUMMARIES)
 # SciPy's densities of these are compiled code, or need a function that kernels lack.
 FROM_LOGARITHM = ("beta", "binom", "nbinom", "t")
 # The places of the arguments with which the terms of a logarithm grow and cancel, unless that is every shape.

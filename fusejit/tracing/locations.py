@@ -16,7 +16,7 @@ from fusejit.ir import Source
 
 _PACKAGES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(np.__file__))
 _LIBRARIES = (*[folder + os.sep for folder in _PACKAGES], "<fusejit", contextlib.__file__, functools.__file__)
-_NUMERIC = ("scipy.", "skimage.", "sklearn.", "statsmodels.")  # their lines are of no use in a message
+_NUMERIC = ("scipy.", "skimage.", "sklearn.", "statsmodels.", "statistics.")
 
 # The user's line that has called the library whose source is being traced.
 entered_from: ContextVar[Source | None] = ContextVar("entered_from", default=None)
@@ -34,12 +34,20 @@ def user_frame(frame: FrameType | None = None) -> FrameType | None:
     return frame
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether its line is one to show in a message."""
+    name = frame.f_globals.get("__name__")
+    return not (
+        is_library_file(frame.f_code.co_filename) or (type(name) is str and f"{name}.".startswith(_NUMERIC))
+    )
+
+
 def user_line() -> Source | None:
     if (line := entered_from.get()) is not None:
         return line
-    frame = user_frame()
-    while frame is not None and frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NUMERIC):
-        frame = user_frame(frame.f_back)
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame):
+        frame = frame.f_back
     return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
 
 

@@ -33,7 +33,7 @@ from fusejit.tracing.operand import Operand
 from fusejit.tracing.reals import compiled_again, real_tree
 from fusejit.tracing.results import Ending
 from fusejit.tracing.trace import Function, Trace, current, escaped
-from fusejit.transforms.failures import Failure, adapt, failure_of
+from fusejit.transforms.failures import Failure, adapt, failure_of, is_about_a_stand_in
 from fusejit.transforms.history import History, within_budget
 from fusejit.transforms.ledger import Ledger
 
@@ -304,6 +304,8 @@ class Compiled:
             history.fallback = failure.cause
         is_fatal = not self.has_plain_form or (self.strict and failure.is_refusal)
         if trace.is_committed or (is_fatal and history.claim is None):
+            if trace.failure is None and not failure.is_refusal and is_about_a_stand_in(error):
+                raise TraceError(failure.cause) from error
             if trace.failure is None or trace.failure is error:
                 raise
             raise trace.failure from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import traceback
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from fusejit import config
 from fusejit.capture.calls import TracedCall
 from fusejit.errors import TraceError
 from fusejit.ir import Source
-from fusejit.tracing.locations import describe_problem, is_library_file
+from fusejit.tracing.locations import describe_problem, is_users
+from fusejit.tracing.operand import Operand
 from fusejit.tracing.traps import Suspicion
 from fusejit.transforms.history import History
 
@@ -43,9 +45,17 @@ def failure_of(error: Exception, call: TracedCall) -> Failure:
 def describe_failure(error: Exception, definition: Source | None) -> str:
     """The message for an error that the traced call raised and the plain function does not."""
     lines = [Source(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
-    origin = next((line for line in reversed(lines) if not is_library_file(line.file)), definition)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [line for line, frame in zip(lines, frames, strict=True) if is_users(frame)]
+    origin = own[-1] if own else definition
     raised = f"{type(error).__name__}: {error}"
     inside = [line for line in lines if line.file.startswith(_COMPILER_FOLDERS)]
+    if not inside and is_about_a_stand_in(error):
+        return describe_problem(
+            origin,
+            "a traced value is handed to code that takes only real numbers and arrays.",
+            "Make that call outside the function. For a gradient, wrap it in fusejit.custom_vjp.",
+        )
     if not inside:
         return describe_problem(origin, f"tracing raised {raised}")
     return describe_problem(
@@ -53,6 +63,15 @@ def describe_failure(error: Exception, definition: Source | None) -> str:
         f"internal error in fusejit, at {inside[-1]}: {raised}",
         "This is a fault in fusejit, not in the function. Please report it.",
     )
+
+
+def is_about_a_stand_in(error: Exception) -> bool:
+    """Whether its text has the name of a class that the user has never seen, or C code has lost its way."""
+    kinds, words = [Operand], set(re.findall(r"\w+", str(error)))
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    is_named = any(kind.__name__ in words for kind in kinds if kind.__name__ not in ("Number", "Named"))
+    return isinstance(error, SystemError) or (isinstance(error, TypeError | AttributeError) and is_named)
 
 
 def adapt(error: Exception, call: TracedCall, history: History, has_plain_form: bool) -> bool:

@@ -1,0 +1,116 @@
+"""Where tracing cannot pay, `jit` runs the plain function and says why."""
+
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+
+import fusejit
+
+pytestmark = pytest.mark.filterwarnings("error")
+SMALL = np.linspace(0.0, 1.0, 8)
+
+
+def observed(calls):
+    """The results, the traces and the messages of the warnings."""
+    before = fusejit.stats().traces
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = calls()
+    assert all(each.category is fusejit.FallbackWarning and each.filename == __file__ for each in caught)
+    return results, fusejit.stats().traces - before, [str(each.message) for each in caught]
+
+
+def stamping():
+    tickets = itertools.count()
+    return lambda x: np.sum(x * x) + next(tickets)
+
+
+def spread(t):
+    return ((t - t.mean()) ** 2).sum()
+
+
+def test_unknown_state_on_small_arrays_runs_plain_with_each_effect_once():
+    compiled = fusejit.jit(stamping(), backend="numpy")
+
+    results, traces, (message,) = observed(lambda: [compiled(SMALL) for _ in range(300)])
+
+    np.testing.assert_allclose(results, SMALL @ SMALL + np.arange(300))
+    assert traces <= 20
+    assert "test_never_slower.py:" in message and "it uses tickets" in message
+    assert "pass the values in" in message and "runs as plain NumPy" in message
+
+
+def test_unknown_state_on_large_arrays_goes_on_in_kernels():
+    tickets, x = itertools.count(), np.ones(1_000_000, np.float32)
+    compiled = fusejit.jit(lambda x: ((x * x + 1) * x - 2 * x + x).sum() + next(tickets))
+
+    _, traces, messages = observed(lambda: [compiled(x) for _ in range(40)])
+
+    assert (traces, messages) == (40, [])
+
+
+@pytest.mark.parametrize(
+    "transform", [fusejit.grad, lambda f, **options: fusejit.jit(f, strict=True, **options)]
+)
+def test_strict_functions_and_gradients_warn_and_go_on(transform):
+    compiled = transform(stamping(), backend="numpy")
+
+    _, traces, (message,) = observed(lambda: [compiled(SMALL) for _ in range(30)])
+
+    assert traces == 30 and "goes on being traced" in message
+
+
+def test_ever_new_shapes_run_plain_but_a_large_or_recurring_one_compiles():
+    compiled, groups = fusejit.jit(spread, backend="numpy"), [np.arange(float(n)) for n in range(5, 205)]
+
+    results, traces, (message,) = observed(lambda: [compiled(group) for group in groups * 2])
+
+    np.testing.assert_allclose(results, [spread(group) for group in groups * 2])
+    assert traces == 32 and "new types or shapes" in message and "Pad" in message
+    observed(lambda: [compiled(groups[7]) for _ in range(400)])
+    before = fusejit.stats()
+    compiled(groups[7])
+    assert fusejit.stats() == before
+    assert observed(lambda: compiled(np.ones(4_000_000, np.float32)))[1:] == (1, [])
+
+
+def test_ever_new_paths_after_an_effect_run_plain_and_print_once(capsys):
+    def f(x):
+        print("called")
+        return x[: int(x[0])].sum()
+
+    compiled, inputs = fusejit.jit(f, backend="numpy"), [np.full(200, float(k)) for k in range(200)]
+
+    results, traces, (message,) = observed(lambda: [compiled(x) for x in inputs])
+
+    assert results == [k * k for k in range(200)]
+    assert capsys.readouterr().out == "called\n" * 200
+    assert traces < 40 and "np.where" in message
+
+
+def test_many_shapes_that_are_each_called_often_stay_compiled():
+    compiled = fusejit.jit(spread, backend="numpy")
+
+    _, traces, messages = observed(lambda: [compiled(np.ones(n)) for n in range(2, 32) for _ in range(10)])
+
+    assert (traces, messages) == (60, [])
+
+
+def test_a_long_compiled_loop_pays_for_its_trace():
+    tickets = itertools.count()
+
+    @fusejit.jit
+    def f(x):
+        return fusejit.scan(lambda c, _: (0.5 * c + 1, None), x + next(tickets), length=50_000)[0]
+
+    assert observed(lambda: [f(SMALL) for _ in range(20)])[1:] == (20, [])
+
+
+def test_a_fallback_is_not_found_again_for_every_shape():
+    compiled = fusejit.jit(lambda x: x.astype(object) * 2)
+
+    _, traces, messages = observed(lambda: [compiled(np.ones(n)) for n in range(1, 100)])
+
+    assert traces <= 32 and len(messages) == 1
