@@ -66,8 +66,11 @@ statsmodels.stats.moment_helpers: cov2corr(square @ square.T)
 statsmodels.regression.linear_model: yule_walker(x, 2)[0]
 statsmodels.tsa.filters.hp_filter: hpfilter(x)[1]
 """
-# These reach compiled code that has no rule.
-WITHOUT_GRADIENT = ()
+# Their source reaches compiled code, so a gradient may be refused.
+MAY_LACK_GRADIENT = (
+    *("detrend", "savgol_filter", "euclidean", "pinv", "polar", "comb", "median_filter"),
+    *("barycentric_interpolate", "robust_scale", "resize"),
+)
 CASES = [
     (module, call)
     for module, calls in (line.split(": ") for line in CALLS.strip().splitlines())

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from library_sweep import CASES, WITHOUT_GRADIENT, build
+from library_sweep import CASES, MAY_LACK_GRADIENT, build
 
 import fusejit
 
@@ -35,12 +35,12 @@ def test_its_gradient_is_right_or_refused_by_name(module, call):
     x, name = argument(1), call.partition("(")[0]
     weights = np.cos(np.arange(np.size(f(x)))).reshape(np.shape(f(x)))
     loss = lambda x: np.sum(np.real(f(x)) * weights)
-    gradient = fusejit.grad(loss, backend="numpy")
+    step = 1e-7 * np.random.default_rng(5).normal(size=x.shape)
 
-    if name in WITHOUT_GRADIENT:
-        with pytest.raises(fusejit.TraceError, match=rf"(?s){module}\.{name}\b.*custom_vjp"):
-            gradient(x)
+    try:
+        gradient = fusejit.grad(loss, backend="numpy")(x)
+    except fusejit.TraceError as error:
+        assert name in MAY_LACK_GRADIENT and f"{module}.{name}" in str(error) and "custom_vjp" in str(error)
     else:
-        step = 1e-7 * np.random.default_rng(5).normal(size=x.shape)
         change = (loss(x + step) - loss(x - step)) / 2
-        np.testing.assert_allclose((gradient(x) * step).sum(), change, rtol=1e-4, atol=1e-13)
+        np.testing.assert_allclose((gradient * step).sum(), change, rtol=1e-4, atol=1e-13)

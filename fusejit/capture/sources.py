@@ -85,7 +85,9 @@ def follow(
     trace, visit = environment.trace, environment.trace.visit
     is_needed = bool(trace.depth) or not trace.scopes.can_force or needs_gradient(trace, parts)
     is_public = public_name(function) is not None
-    has_callbacks = any(callable(x) and (is_foreign(x) or environment.is_inside(x)) for x in parts)
+    has_callbacks = any(
+        callable(x) and (is_public if is_foreign(x) else environment.is_inside(x)) for x in parts
+    )
     is_solver = has_callbacks and str(getattr(function, "__module__", "")).startswith(SOLVER_PACKAGES)
     source = None if is_solver else _source_of(environment, function, is_needed)
     if visit is not None:
