@@ -13,8 +13,20 @@ PACKAGE = Path(fusejit.__file__).parent
 # Each may import only itself and those before it.
 LAYERS = [
     *("errors", "introspection", "cgroups", "config", "forks", "compile_thread", "counters", "lru", "tree"),
-    *("ir", "ops", "autodiff", "regions", "passes", "fusion", "lanes", "lowering", "backends", "compiler"),
-    *("plans", "tracing", "surface", "capture", "transforms", "interop", "report"),
+    *(
+        "ir",
+        "ops",
+        "autodiff",
+        "regions",
+        "nests",
+        "passes",
+        "fusion",
+        "lanes",
+        "lowering",
+        "backends",
+        "compiler",
+    ),
+    *("plans", "tracing", "surface", "rolling", "capture", "transforms", "interop", "report"),
     *("api", "gradient_check", "__main__", "__init__"),
 ]
 TREES = {

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusejit.ir import Array, DType, Shape
+from fusejit.ir import Array, DType, Host, Shape
 from fusejit.lowering.kernel import Launch
+from fusejit.nests.nest import LoopNest
 
 Function: TypeAlias = Callable[..., Sequence[Array]]
 
@@ -46,6 +47,10 @@ class Device(ABC):
 
     @abstractmethod
     def schedule(self, launch: Launch) -> Scheduled: ...
+
+    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool) -> Scheduled:
+        """What it loads takes the op's inputs and gives its outputs."""
+        op.bind(host)
 
     @abstractmethod
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:

@@ -18,8 +18,10 @@ from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import is_foreign, real_of
 from fusejit.capture.origins import Origin, inherits_from_object, origin_of
 from fusejit.capture.peeks import Peek
+from fusejit.rolling.mixed import for_each_type, selected
+from fusejit.rolling.ragged import Ragged
 from fusejit.surface.traced_numpy import tnp
-from fusejit.tracing.conversion import is_traced, varies
+from fusejit.tracing.conversion import is_traced, value_of, varies
 from fusejit.tracing.guests import Guest
 from fusejit.tracing.locations import user_line
 from fusejit.tracing.reals import to_keep
@@ -28,12 +30,19 @@ from fusejit.tracing.trace import Function, active_trace
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 from fusejit.tree import leaves_of
 
+BY_TYPE = (isinstance, hasattr, min, max)
+
 
 def replacement(environment: Environment, real: Any) -> Function | None:
     if type(real) is not types.BuiltinFunctionType or real.__self__ is not builtins:
         return None
     function = REPLACEMENTS.get(real.__name__)
-    return function and functools.update_wrapper(functools.partial(function, environment), real)
+    if function is None:
+        return None
+    bound = functools.partial(function, environment)
+    return functools.update_wrapper(
+        functools.partial(for_each_type, bound) if real in BY_TYPE else bound, real
+    )
 
 
 def _originals(environment: Environment, kinds: Any) -> Any:
@@ -86,6 +95,8 @@ def _example(operand: Any) -> object:
 
 
 def _len(environment: Environment, thing: Sized, /) -> object:
+    if type(thing) is Ragged:
+        return thing.shape[0]
     return thing.length() if isinstance(thing, Peek) else len(thing)
 
 
@@ -164,7 +175,14 @@ def _extreme(
     trace = active_trace()
     if len({item.__class__ for item in items}) > 1 and trace.scopes.conditional is None:
         return function(items)
+    if trace.memory.nest is not None and trace.memory.nest.is_innermost:
+        return functools.reduce(functools.partial(for_each_type, _winner, beats), items)
     return trace.surface.attempt(trace, functools.partial(_select, function, beats, items), function, [items])
+
+
+def _winner(beats: Function, best: object, item: object) -> object:
+    wins = value_of(beats(item, best))
+    return selected([(wins, item), (~wins, best)])
 
 
 def _select(function: Function, beats: Function, items: Sequence[Any]) -> object:

@@ -14,10 +14,12 @@ from fusejit.capture.bytecode import is_loading_callee
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Trust, is_foreign
 from fusejit.capture.messages import Message
+from fusejit.rolling import numbers as rolling_numbers
+from fusejit.rolling.mixed import for_each_type, number_type
 from fusejit.tracing.atoms import NUMPY_SCALARS
 from fusejit.tracing.conversion import asarray, is_traced, objects_in, python_float, varies
 from fusejit.tracing.scalars import Number, on_host
-from fusejit.tracing.trace import operation
+from fusejit.tracing.trace import active_trace, operation
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 
 NUMERIC_SCALARS = frozenset(kind for kind in NUMPY_SCALARS if np.dtype(kind).kind in "biufc")
@@ -28,11 +30,13 @@ def for_frame(environment: Environment, value: Any, frame: FrameType) -> object:
     if type(value) is Message:
         value.expect_call(frame)
     converter = _converter(environment, value) if issubclass(type(value), type) else None
-    return converter if converter is not None and is_loading_callee(frame) else value
+    if converter is None or not is_loading_callee(frame):
+        return value
+    return converter if environment.trace.memory.nest is None else partial(for_each_type, converter)
 
 
 def _converter(environment: Environment, kind: type) -> Callable[..., object] | None:
-    if kind is float or kind is int or kind is complex:
+    if kind is float or kind is int or kind is complex or (kind is bool and environment.trace.memory.nest):
         return partial(_python_number, kind)
     if kind is type or kind is map:
         return partial(_type if kind is type else _map, environment)
@@ -51,6 +55,9 @@ def _python_number(kind: type, /, *args: Any, **kwargs: object) -> object:
         return kind(*args, **kwargs)
     if all(type(part) is Number or not is_traced(part) for part in args):
         return on_host(kind, *args)
+    if active_trace().memory.nest is not None and all(map(number_type, args)):
+        if (number := rolling_numbers.converted(kind, args)) is not None:
+            return number
     if kind is float and len(args) == 1:
         return python_float(args[0])
     if kind is complex and all(np.ndim(part) == 0 for part in args) and len(args) == 1:

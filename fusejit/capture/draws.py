@@ -11,6 +11,8 @@ from fusejit.capture import pure_calls
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust
 from fusejit.capture.hosting import on_host
+from fusejit.capture.loops import draws as loop_draws
+from fusejit.rolling.builder import NestBuilder
 from fusejit.surface.functions.support import require, static
 from fusejit.tracing.conversion import asarray, parts_of, python_float
 from fusejit.tracing.trace import operation
@@ -43,7 +45,8 @@ def draw(
             environment, generator._replace(real=method, label=label), method, args, kwargs
         )
     slot = generator.slot and environment.trace.recording.call(getattr, generator.slot, name)
-    return on_host(environment, method, slot, args, kwargs, label, is_effect=True)
+    with loop_draws.catching_up(environment.trace.recording.journal, generator.real):
+        return on_host(environment, method, slot, args, kwargs, label, is_effect=True)
 
 
 class Reparameterisation(NamedTuple):
@@ -89,6 +92,8 @@ def call(
 ) -> object:
     """A user's call of a generator's method."""
     trace, family = environment.trace, FAMILIES.get(name)
+    if isinstance(trace.memory.nest, NestBuilder):
+        return loop_draws.draw(trace.memory.nest, generator, name, args, kwargs)
     tracers = [part for part in parts_of([*args, *kwargs.values()]) if isinstance(part, Tracer)]
     if family and not trace.is_eager and any(trace.scopes.is_differentiated(x.value) for x in tracers):
         names = (*family.kept, *family.standard, "size")

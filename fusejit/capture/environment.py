@@ -62,6 +62,7 @@ class Environment(abc.ABC):
         self.argument_kinds: set[type] = set()
         self.varying_numbers: list[Hashable] = []  # their addresses
         self.repeated: list[str] = []
+        self.unrewritten: list[types.FunctionType] = []  # copies whose branches matter only inside a loop
         self._registries: defaultdict[type, dict[int, object]] = defaultdict(dict)
 
     @abc.abstractmethod
@@ -71,6 +72,14 @@ class Environment(abc.ABC):
     @abc.abstractmethod
     def note_function(self, function: types.FunctionType) -> None:
         """A copy of this function is about to run."""
+
+    @abc.abstractmethod
+    def rewrite(self, copy: types.FunctionType) -> None:
+        """Give a function's copy the code that lets its loops roll, now or once it is needed."""
+
+    @abc.abstractmethod
+    def rewrite_all(self) -> None:
+        """A loop is about to be traced once."""
 
     @abc.abstractmethod
     def call_unknown(
@@ -235,7 +244,7 @@ class Environment(abc.ABC):
             registry.clear()
         self.seen, self.links, self.tracked, self.numbers, self.made = {}, {}, {}, {}, {}
         self.conditions = Guards()
-        self.twins, self.survivors = [], []
+        self.twins, self.survivors, self.unrewritten = [], [], []
 
 
 def converted(structure: Structure, convert: Callable[[Any], Any]) -> Structure:

@@ -34,6 +34,7 @@ def copy_function(environment: Environment, real: types.FunctionType, place: Pla
     copy = types.FunctionType(real.__code__, namespace_for(environment, real.__globals__), name, None, cells)
     copy.__qualname__, copy.__module__, copy.__doc__ = real.__qualname__, real.__module__, real.__doc__
     setattr(copy, annotations_field(real), getattr(real, annotations_field(real)))
+    environment.rewrite(copy)
     # Before the cells are filled: a recursive function is in its own.
     environment.remember(real, copy, place)
     for variable, label in zip(variables, real.__code__.co_freevars, strict=True):

@@ -29,9 +29,11 @@ from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust
 from fusejit.capture.guards import Place
 from fusejit.capture.history import history_of
+from fusejit.capture.loops import rewriting, runtime
 from fusejit.capture.namespaces import Module, ModuleGlobals, namespace_for
 from fusejit.capture.origins import Origin, is_followed, is_library_constant, is_native_function, origin_of
 from fusejit.errors import TraceError
+from fusejit.ir import Source
 from fusejit.plans.signature import is_device_array, is_foreign_array
 from fusejit.tracing.atoms import is_atom, is_inexact, same
 from fusejit.tracing.inputs import admit
@@ -208,6 +210,27 @@ class Capture(Environment):
             self.lists_attributes = True
             for mirror in list(self.registry(classes.Mirror).values()):
                 mirror.load_all()
+
+    def rewrite(self, copy: types.FunctionType) -> None:
+        self.unrewritten.append(copy)
+        if self.trace.memory.nest is not None:
+            self.rewrite_all()
+        elif rewriting.has_loops(copy.__code__) and self.trace.options.backend == "cpu":
+            self._rewrite(self.unrewritten.pop())
+
+    def rewrite_all(self) -> None:
+        while self.unrewritten:
+            self._rewrite(self.unrewritten.pop())
+
+    def _rewrite(self, copy: types.FunctionType) -> None:
+        code = copy.__code__
+        if (new := rewriting.rewritten(code, code.co_filename, runtime)) is not None:
+            copy.__code__ = new
+        elif rewriting.has_loops(code):
+            source = Source(code.co_filename, code.co_firstlineno)
+            self.trace.rolling.refusals[source] = (
+                f"{source}: the source of {code.co_name} is not to be found."
+            )
 
     def call_unknown(
         self, function: Function, args: Sequence[object], kwargs: Mapping[str, object], label: str

@@ -14,6 +14,7 @@ from fusejit.capture import contents as raw
 from fusejit.capture.cells import bind_cell, contents_of
 from fusejit.capture.environment import Environment, Globals, converted
 from fusejit.capture.foreign import is_foreign, subject_of
+from fusejit.capture.loops.rewriting import ORIGINALS
 from fusejit.capture.origins import Origin, is_followed, name_of, origin_of
 from fusejit.capture.writes import Write
 from fusejit.introspection import annotations_field
@@ -122,7 +123,8 @@ class Exporter:
         )
 
     def _function_recipe(self, function: Any, use: str) -> Recipe:
-        code, namespace, number = function.__code__, function.__globals__.real, id(function)
+        code = ORIGINALS.get(function.__code__, function.__code__)
+        namespace, number = function.__globals__.real, id(function)
         names = (
             "__name__",
             "__qualname__",

@@ -13,6 +13,8 @@ from fusejit.ir import Graph, Node, Source
 from fusejit.lowering.draft import Element
 from fusejit.lowering.kernel import Code
 from fusejit.lowering.shaping import Addresses
+from fusejit.nests.nest import LoopNest
+from fusejit.nests.statements import value_graph
 
 
 @dataclass
@@ -45,6 +47,22 @@ def describe(node: Node, graph: Graph, addresses: Addresses, scheduled: Schedule
         bytes_moved(node, addresses),
         scheduled.describe(),
         list(getattr(node.op, "refusals", ())),
+        scheduled.source,
+        scheduled.assembly,
+    )
+
+
+def describe_nest(node: Node, op: LoopNest, scheduled: Scheduled) -> KernelInfo:
+    graph = value_graph(op.routine.body)
+    work = [inner for inner in graph.nodes if inner.source and inner.inputs]
+    return KernelInfo(
+        node,
+        graph,
+        [op_name(inner) for inner in work],
+        list(dict.fromkeys(inner.source for inner in (node, *work) if inner.source)),
+        sum(value.nbytes for value in (*node.inputs, *node.outputs)),
+        scheduled.describe(),
+        [],
         scheduled.source,
         scheduled.assembly,
     )

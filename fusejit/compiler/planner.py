@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from fusejit import ops
 from fusejit.backends.device import Device, Scheduled
-from fusejit.compiler.info import KernelInfo, describe
+from fusejit.compiler.info import KernelInfo, describe, describe_nest
 from fusejit.compiler.library import Binder, library_call
 from fusejit.compiler.memory import Lifetimes, Location, base_of, input_place
 from fusejit.compiler.script import Line, Role, Script
@@ -26,6 +27,7 @@ from fusejit.lowering.recurrence import (
     recurrence_loops,
 )
 from fusejit.lowering.shaping import Addresses, shape_loops
+from fusejit.nests.nest import LoopNest
 from fusejit.regions.fused import Fused, WriteKind
 
 UNBOUNDED = 1 << 62
@@ -62,6 +64,8 @@ class Planner:
                 self.add_view(node)
             elif isinstance(node.op, ops.Table | ops.Const):
                 self.add_table(node)
+            elif isinstance(node.op, LoopNest):
+                self.add_nest(node, node.op)
             elif loops := recurrence_loops(node, UNBOUNDED):
                 self.add_recurrence(node, loops)
             elif self.device.works_in_order and is_running_total(node):
@@ -112,6 +116,16 @@ class Planner:
         names = [self.script.variable() for _ in node.outputs]
         call = library_call(node, self.host)
         self.script.lines.append(Line(names, lambda: call, [self.array(value) for value in node.inputs]))
+        for name, value in zip(names, node.outputs, strict=True):
+            self.places[value] = Location(name, value.shape, owned=True)
+
+    def add_nest(self, node: Node, op: LoopNest) -> None:
+        scheduled = self.device.schedule_nest(op, self.host, self.fastmath)
+        info = describe_nest(node, op, scheduled)
+        self.kernels.append(info)
+        names, given = [self.script.variable() for _ in node.outputs], [self.array(x) for x in node.inputs]
+        load = functools.partial(scheduled.load, info.summary)
+        self.script.lines.append(Line(names, load if len(names) > 1 else lambda: only_result(load()), given))
         for name, value in zip(names, node.outputs, strict=True):
             self.places[value] = Location(name, value.shape, owned=True)
 
@@ -248,6 +262,10 @@ class Planner:
             node, node.op.graphs[0], Addresses(draft_recurrence(node, loops), strides), inputs, outputs
         )
         self.places |= dict(zip(node.outputs, outputs, strict=True))
+
+
+def only_result(run: Callable[..., Any]) -> Callable[..., Array]:
+    return lambda *arrays: run(*arrays)[0]
 
 
 def reshaped(array: Array, shape: Shape) -> Array:

@@ -16,6 +16,8 @@ import numpy as np
 from fusejit import ops
 from fusejit.autodiff.saving import RECOMPUTED
 from fusejit.ir import Graph, Node, Op, Shape, Value, apply, apply_many, inline, rewrite
+from fusejit.nests.batching import batched
+from fusejit.nests.nest import LoopNest
 from fusejit.ops import linalg
 from fusejit.ops.cumulative import Cumulative
 from fusejit.ops.fourier import Transform
@@ -175,6 +177,9 @@ class Batch:
         if isinstance(op, Cond) and is_harmless(node):
             parameters = [value.placeholder() for value in node.inputs]
             return self.apply(Graph(parameters, op.selected(*parameters)), inputs)
+        if isinstance(op, LoopNest) and (nest := batched(op, [x.varies for x in inputs], self.size)) is not None:
+            *stacks, status = apply_many(nest, *[self._leading(x) if x.varies else x.value for x in inputs])
+            return [*self._from_leading(stacks), Batched(status, False)]
         if isinstance(op, Loop) and (results := self._loop(op, node, inputs)) is not None:
             return results
         return self._one_by_one(node, inputs)

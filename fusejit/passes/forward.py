@@ -19,6 +19,9 @@ from fusejit.autodiff.reverse import active_values, backpropagate
 from fusejit.autodiff.totals import added
 from fusejit.errors import TraceError
 from fusejit.ir import Cotangent, Graph, Node, Op, Value, apply, apply_many, inline, rewrite
+from fusejit.nests.forward import pushed
+from fusejit.nests.nest import LoopNest
+from fusejit.nests.scalars import Surrogate
 from fusejit.ops.elementwise import WHERE
 from fusejit.ops.library import Stacked
 from fusejit.passes.constants import Constants, unstretched
@@ -102,6 +105,8 @@ def _pushed(node: Node, inputs: list[Value], tangents: Tangents, used: Sequence[
     op = node.op
     if isinstance(op, Loop):
         return _loop(op, inputs, tangents)
+    if isinstance(op, LoopNest):
+        return pushed(op, inputs, tangents, push_forward)
     if isinstance(op, Cond):
         return _branches(
             op.graphs, inputs[1:], tangents[1:], lambda gs, xs: apply_many(Cond(*gs), inputs[0], *xs)
@@ -111,6 +116,8 @@ def _pushed(node: Node, inputs: list[Value], tangents: Tangents, used: Sequence[
     outputs = node.on(inputs)
     if isinstance(op, StopGradient):
         return outputs, [None] * len(outputs)
+    if isinstance(op, Surrogate):
+        return outputs, [tangents[1], None]
     if isinstance(op, Barrier | Undefined):
         return outputs, [t and t._replace(value=apply_many(op, t.value)[0]) for t in tangents]
     try:

@@ -16,6 +16,7 @@ import numpy as np
 from fusejit import ops
 from fusejit.autodiff.reverse import active_values
 from fusejit.ir import Cotangent, Graph, Node, Op, Value, apply, apply_many, rewrite
+from fusejit.nests.nest import LoopNest
 from fusejit.ops import ufuncs
 from fusejit.ops.cumulative import Cumulative, shifted
 from fusejit.ops.elementwise import WHERE
@@ -40,6 +41,8 @@ def _name(value: Value) -> str | None:
 
 
 def _inside(op: Op, change: Callable[[Graph], Graph]) -> Op:
+    if isinstance(op, LoopNest):
+        return op.with_values_changed(change)
     if isinstance(op, Loop):
         return replace(op, body=change(op.body))
     return type(op)(*map(change, op.graphs)) if isinstance(op, Cond | Checkpoint) else op
@@ -60,7 +63,7 @@ def for_second_order(graph: Graph, wanted: Sequence[bool] | None = None) -> Grap
     numbers = ValueNumbers()
 
     def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        if node.op.graphs and not active.isdisjoint(node.outputs):
+        if (node.op.graphs or isinstance(node.op, LoopNest)) and not active.isdisjoint(node.outputs):
             return apply_many(_inside(node.op, for_second_order), *inputs)
         y, *rest = node.on(inputs)
         if node in numbered and not rest:

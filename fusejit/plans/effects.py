@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusejit.ir import Array, Graph, Host, Node, Op, Type, Value, rewrite
+from fusejit.nests import statements
+from fusejit.nests.nest import LoopNest
 from fusejit.plans.journal import Journal, running_journal
 
 
@@ -48,7 +50,11 @@ def nested_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
 
 
 def has_effects(nodes: Sequence[Node]) -> bool:
-    return any(isinstance(node.op, HostEffect) for node in nested_nodes(nodes))
+    return any(
+        isinstance(op := node.op, HostEffect)
+        or (isinstance(op, LoopNest) and statements.has_effects(op.routine.body))
+        for node in nested_nodes(nodes)
+    )
 
 
 def without_effects(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -56,7 +62,9 @@ def without_effects(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     op = node.op
     if isinstance(op, HostEffect):
         return inputs[:1]
-    if dataclasses.is_dataclass(op) and has_effects([node]):
+    if isinstance(op, LoopNest):
+        op = op.without_effects()
+    elif dataclasses.is_dataclass(op) and has_effects([node]):
         graphs = {name: part for name, part in vars(op).items() if isinstance(part, Graph)}
         op = dataclasses.replace(op, **{name: rewrite(g, without_effects) for name, g in graphs.items()})
     return Node(op, inputs, [(value.shape, value.dtype) for value in node.outputs], node.source).outputs

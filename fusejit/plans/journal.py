@@ -6,10 +6,12 @@ that trace finds the first effects here, with their results.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar, cast
 
+from fusejit.backends.cpu.generators import same_state
 from fusejit.ir import Array
 
 T = TypeVar("T")
@@ -19,23 +21,58 @@ class Raised(NamedTuple):
     error: Exception
 
 
+class StreamMark(NamedTuple):
+    """The state of a generator before or after a rolled loop. Another try at the call may unroll that loop."""
+
+    state: Array
+    is_end: bool
+
+
 class Journal:
-    __slots__ = ("outcomes", "position")
+    __slots__ = ("is_inserting", "outcomes", "position", "stretches")
 
     def __init__(self) -> None:
         self.outcomes: list[object] = []
         self.position = 0
+        self.is_inserting = False
+        self.stretches: tuple[list[Array], ...] = ()  # from one state to another, of draws to make again
+
+    @property
+    def is_at_mark(self) -> bool:
+        return self.position < len(self.outcomes) and type(self.outcomes[self.position]) is StreamMark
 
     @property
     def is_replaying(self) -> bool:
-        return self.position < len(self.outcomes)
+        """Whether the next effect has been made, supposing that it is not a rolled loop's."""
+        while self.is_at_mark:
+            start = cast(StreamMark, self.outcomes.pop(self.position))
+            later = [
+                (k, x) for k, x in enumerate(self.outcomes) if k >= self.position and type(x) is StreamMark
+            ]
+            if later and later[0][1].is_end:
+                self.stretches += ([start.state, cast(StreamMark, self.outcomes.pop(later[0][0])).state],)
+        return self.position < len(self.outcomes) and not self.is_inserting
+
+    def drawn_already(self) -> list[Array] | None:
+        """The states between which the next draw lies, if a rolled loop has made it."""
+        _ = self.is_replaying
+        self.stretches = tuple(each for each in self.stretches if not same_state(*each))
+        return self.stretches[0] if self.stretches else None
+
+    @contextmanager
+    def inserting(self) -> Iterator[None]:
+        self.is_inserting = True
+        try:
+            yield
+        finally:
+            self.is_inserting = False
 
     def perform(self, effect: Callable[..., T], *arguments: object) -> T:
-        if not self.is_replaying:
+        if not ((hasattr(effect, "makes_marks") and self.is_at_mark) or self.is_replaying):
             try:
-                self.outcomes.append(effect(*arguments))
+                self.outcomes.insert(self.position, effect(*arguments))
             except Exception as error:
-                self.outcomes.append(Raised(error))
+                self.outcomes.insert(self.position, Raised(error))
         outcome = self.outcomes[self.position]
         self.position += 1
         if type(outcome) is Raised:

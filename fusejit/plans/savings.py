@@ -5,10 +5,13 @@ from __future__ import annotations
 from fusejit import ops
 from fusejit.ir import Graph, Node
 from fusejit.ops.pointwise import Pointwise
+from fusejit.nests.independence import work_of
+from fusejit.nests.nest import LoopNest
 from fusejit.regions.loop import Loop
 
 PER_OPERATION = 300  # NumPy's dispatch. Each element saves one unit more, a trip through memory.
 UNKNOWN_TRIPS = 1000
+WORK_PER_OPERATION = 16  # a nest's instructions, for what one of NumPy's calls costs
 
 
 def saving_of(graph: Graph) -> int:
@@ -17,6 +20,8 @@ def saving_of(graph: Graph) -> int:
 
 def _saving_of_node(node: Node) -> int:
     op = node.op
+    if isinstance(op, LoopNest):
+        return PER_OPERATION * work_of(op.routine.body) // WORK_PER_OPERATION
     if op.graphs:
         trips = getattr(op, "length", UNKNOWN_TRIPS) if isinstance(op, Loop) else 1
         return trips * sum(map(saving_of, op.graphs))

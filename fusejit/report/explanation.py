@@ -60,6 +60,7 @@ def explain(
         inspection = inspect_call(f, args, kwargs, backend)
     report = Report(inspection.name, inspection.backend, definition_of(f))
     report.fallback, report.retrace_reason = inspection.fallback, inspection.retrace_reason
+    report.unrolled = inspection.unrolled
     if inspection.fallback is not None:
         return report
 

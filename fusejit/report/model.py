@@ -118,6 +118,7 @@ class Findings:
     stages: list[Stage] = field(default_factory=list)
     fallback: str | None = None
     retrace_reason: str | None = None
+    unrolled: list[str] = field(default_factory=list)  # why each Python loop that is not native is not
 
     @cached_property
     def steps(self) -> list[StepReport]:

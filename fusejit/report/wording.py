@@ -84,6 +84,7 @@ def notices(report: Findings) -> list[tuple[str, str]]:
         found.append(("Runs as the plain function", _CELL.sub("cell", report.fallback)))
     if report.retrace_reason is not None:
         found.append(("Traced again on every call", _CELL.sub("cell", report.retrace_reason)))
+    found += [("A loop is unrolled", _CELL.sub("cell", cause)) for cause in report.unrolled[:MOST_REASONS]]
     listed = {call.position for call in report.calls}
     makers = [part.traced.outputs[0].node for k, part in enumerate(report.parts[:-1], 1) if k not in listed]
     pauses = Counter(place(node.source if node else None) for node in makers)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from fusejit import ops
-from fusejit.errors import TraceError
 from fusejit.ir import DType, Shape, Value
 from fusejit.ops import ufuncs
 from fusejit.ops.views import inverse
@@ -29,6 +28,7 @@ from fusejit.tracing.conversion import (
 from fusejit.tracing.guests import first_guest
 from fusejit.tracing.layout import Order, is_identity, permuted
 from fusejit.tracing.locations import describe_problem, user_line
+from fusejit.tracing.nesting import Doubt
 from fusejit.tracing.scalars import PYTHON_NUMBERS, Number, on_host, pinned
 from fusejit.tracing.trace import Function, active_trace, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
@@ -113,17 +113,21 @@ def _require_no_wrap(ufunc: np.ufunc, values: Sequence[Value]) -> None:
     if ufunc in (np.left_shift, np.right_shift):
         require(values[1] >= 0, lambda: ValueError("negative shift count"))
     elif ufunc is np.power:
-        require(
-            values[1] >= 0, lambda: TraceError("an integer to a negative power is a float, not an integer.")
-        )
+        require(values[1] >= 0, lambda: Doubt("an integer to a negative power is a float, not an integer."))
+    if (nest := active_trace().memory.nest) is not None and not nest.may_wrap(ufunc.__name__, *values):
+        return
+    message = describe_problem(user_line(), "a Python integer in a compiled loop grows past 64 bits.")
+    if ufunc in (np.add, np.subtract):
+        (a, b), result = values, ops.call(ufunc, *values)
+        require((a ^ result) & (b ^ (result if ufunc is np.add else a)) >= 0, lambda: Doubt(message))
+        return
     if ufunc is np.left_shift:
         estimate = floats[0] * ufuncs.exp2(ufuncs.minimum(floats[1], 64))
-    elif ufunc in (np.add, np.subtract, np.multiply, np.power, np.negative, np.absolute, np.floor_divide):
+    elif ufunc in (np.multiply, np.power, np.negative, np.absolute, np.floor_divide):
         estimate = ops.call(ufunc, *floats)
     else:
         return
-    message = describe_problem(user_line(), "a Python integer in a compiled loop grows past 64 bits.")
-    require(~may_exceed(estimate, np.iinfo(np.int64)), lambda: TraceError(message))
+    require(~may_exceed(estimate, np.iinfo(np.int64)), lambda: Doubt(message))
 
 
 def dispatch_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:

@@ -49,6 +49,11 @@ def perform(trace: Trace, traced: Callable[[], T], request: Request, *, is_pure:
         return cast(T, on_real_arrays(trace, request))
     if trace is not current.get():
         raise escaped(trace)
+    if (
+        trace.memory.nest is not None
+        and (result := trace.memory.nest.intercept(request)) is not NotImplemented
+    ):
+        return cast(T, result)
     if trace.depth:
         return traced()
     earlier, token = trace.failure, current_source.set(user_line())

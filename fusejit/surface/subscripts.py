@@ -155,14 +155,18 @@ def _select(x: Tracer, items: Sequence[Any]) -> Tracer:
 def _pick(x: Tracer, axis: int, index: Any) -> Tracer:
     """A traced integer selects a position without being forced."""
     extent, trace = x.shape[axis], active_trace()
+    message = f"an index is out of bounds for axis {axis} with size {extent}"
+    if type(index) is Number and trace.memory.nest is not None:  # the branch may never be taken
+        index = wrap(value_of(index, INDEX), Kind.PYTHON)
     if type(index) is Number:
         position = value_of(on_host(_position, index, axis, extent), INDEX)
     elif trace.on_device:
         position = value_of(index, INDEX) % extent
+    elif (nest := trace.memory.nest) is not None:
+        position = nest.position(value_of(index, INDEX), extent, message, is_signed=index.dtype.kind != "u")
     else:
         signed = value_of(index, INDEX)
         least = 0 if index.dtype.kind == "u" else -extent
-        message = f"an index is out of bounds for axis {axis} with size {extent}"
         trace.require(ufuncs.logical_and(signed >= least, signed < extent), lambda: IndexError(message))
         position = ops.clamp_index(signed, extent)
     return x.through(Picked(axis, position, index), (*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.strides)

@@ -228,6 +228,16 @@ def extended(lenses: tuple[Lens, ...], lens: Lens) -> tuple[Lens, ...]:
     return (*lenses, lens)
 
 
+def written(whole: Value, lenses: Sequence[Lens], value: Value) -> Value:
+    """`whole`, with `value` in the place of what the lenses show."""
+    parents = [whole]
+    for lens in lenses[:-1]:
+        parents.append(lens.read(parents[-1]))
+    for lens, parent in reversed(list(zip(lenses, parents, strict=False))):
+        value = lens.write(parent, value)
+    return value
+
+
 def view_of(array: Array, lenses: Sequence[Lens]) -> Array:
     for lens in lenses:
         array = lens.on_array(array)

@@ -12,6 +12,7 @@ from fusejit.errors import TraceError
 from fusejit.ir import Array, Value
 from fusejit.plans.recording import Recording, Slot
 from fusejit.tracing import overlap
+from fusejit.tracing.nesting import OpenNest
 from fusejit.tracing.scopes import Scopes
 from fusejit.tracing.storage import Input, Storage, without_repeats
 
@@ -36,12 +37,15 @@ class Memory:
         self.exposed: list[Value] = []  # differentiated values that unknown code could have read
         self.device: int | None = None
         self.has_swapped = False  # whether any array is not in native byte order
+        self.nest: OpenNest | None = None
         self._is_placed = False
         self._guarded_count = 0
 
     def new(self, value: Value | None, concrete: Array | None = None) -> Storage:
         storage = Storage(value, concrete, self.scopes.conditional is not None)
         self.live[storage.born] = storage
+        if self.nest is not None:
+            self.nest.adopt(storage)
         return storage
 
     def place(self, device: int | None, name: str) -> None:
@@ -82,7 +86,7 @@ class Memory:
     def sealing_region(self, storage: Storage) -> str | None:
         """The region, if any, in which this memory must not change."""
         for region in self.scopes.open:
-            if storage.born < region.since and not region.differentiated:
+            if storage.born < region.since and region.seals:
                 return region.name
         return None
 
@@ -100,6 +104,7 @@ class Memory:
                 "a traced value is written to an array that untraced code also holds.\n"
                 "Write to a copy of the array."
             )
+        storage.spoil_twins()
         if storage.input is not None and storage not in self.written:
             if overlap.overlaps_itself(storage.input.memory.content):
                 raise TraceError("the function writes to an argument whose elements share memory.")

@@ -74,6 +74,7 @@ class Stretch:
         self.name = name
         self.conditional = conditional
         self.differentiated = differentiated
+        self.seals = not differentiated  # whether older arrays must not change
         self.since = mark()
         self.checks: list[Check] = []
         self.parameters: set[Value] = set()

@@ -16,6 +16,8 @@ from fusejit.plans.recording import Slot
 from fusejit.tracing.layout import copy_order, is_supported
 from fusejit.tracing.lenses import Lens
 
+SHARED = "an array that a loop passes from one variable to another is written to while both hold it."
+
 
 @dataclass(eq=False)
 class Input:
@@ -35,7 +37,7 @@ class Storage:
 
     __slots__ = (
         *("__weakref__", "born", "concrete", "held", "input", "is_local", "loans", "reads", "reload"),
-        "made",
+        *("is_spoiled", "made", "twins"),
         "version",
         "viewed_by",
     )
@@ -54,9 +56,29 @@ class Storage:
         self.reload: Callable[[Storage], Value] | None = None
         # Plain arrays over the same memory, which a traced write would leave behind.
         self.loans: tuple[Callable[[], object], ...] = ()
+        # A loop has copied these from one another where Python would have had one array.
+        self.twins: weakref.WeakSet[Storage] | None = None
+        self.is_spoiled = False  # a twin has been written to
+
+    def add_twin(self, other: Storage, *, is_mutual: bool = True) -> None:
+        """Unless `is_mutual`, writes to this one are no concern of the other's."""
+        for one, two in [(other, self), (self, other)][: (other is not self) * (1 + is_mutual)]:
+            if one.concrete is not None:  # so that every write is seen
+                one.replace(one.value)
+            one.twins = weakref.WeakSet() if one.twins is None else one.twins
+            one.twins.add(two)
+
+    def spoil_twins(self) -> None:
+        for twin in self.twins or ():
+            if twin.input is not None:
+                raise TraceError(SHARED)
+            twin.is_spoiled = True
+            twin.reads.clear()
 
     @property
     def value(self) -> Value:
+        if self.is_spoiled:
+            raise TraceError(SHARED)
         if self.concrete is not None:
             return snapshot(self.concrete)
         if self.held is None:

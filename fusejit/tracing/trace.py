@@ -21,6 +21,7 @@ from fusejit.tracing.evaluator import Evaluator
 from fusejit.tracing.identities import Identities
 from fusejit.tracing.locations import describe_problem, user_line
 from fusejit.tracing.memory import Memory
+from fusejit.tracing.nesting import Rolling
 from fusejit.tracing.scopes import Check, Scopes, Stretch, all_of
 from fusejit.tracing.texts import Texts
 from fusejit.tracing.visits import Visit
@@ -123,6 +124,7 @@ class Trace:
         self.evaluator = Evaluator(self.memory, backend, fastmath)
         self.texts = Texts()
         self.identities = Identities()
+        self.rolling = Rolling()
         self.session: LibrarySession | None = None
         self.visit: Visit | None = None
         self.operations = 0
@@ -149,6 +151,12 @@ class Trace:
     @property
     def options(self) -> Options:
         return self.evaluator.options
+
+    @property
+    def has_nests(self) -> bool:
+        """Whether a loop may become a `LoopNest` here."""
+        is_allowed = not (self.rolling.suspensions or self.rolling.caution.never_rolls)
+        return is_allowed and self.options.backend == "cpu"
 
     @property
     def error(self) -> Exception | None:

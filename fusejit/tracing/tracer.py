@@ -18,8 +18,9 @@ from fusejit.ops import boxes
 from fusejit.ops.views import inverse
 from fusejit.plans.recording import Slot
 from fusejit.tracing.layout import Order, Strides, copy_order, dense_strides, dummy, is_identity
-from fusejit.tracing.lenses import Lens, Picked, Sliced, extended, view_of
-from fusejit.tracing.locations import is_library_file
+from fusejit.tracing.lenses import Lens, Picked, Sliced, extended, view_of, written
+from fusejit.tracing.locations import describe_problem, is_library_file, user_line
+from fusejit.tracing.nesting import Doubt
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.storage import Storage, snapshot
 from fusejit.tracing.trace import PLAIN_NUMBER, Function, active_trace, current, refuse
@@ -124,6 +125,8 @@ class Tracer(Operand):
         self._check_current()
         if storage.concrete is None or self.is_picked:
             return None
+        if (nest := self._trace.memory.nest) is not None and not nest.is_current(storage):
+            return None
         if self._real is None or storage.input is not None:
             self._real = view_of(storage.concrete, self.lenses).view()
         if self.frozen:
@@ -133,6 +136,8 @@ class Tracer(Operand):
     @property
     def value(self) -> Value:
         storage, concrete = self.storage, self.concrete
+        if (nest := self._trace.memory.nest) is not None and (current := nest.read(self)) is not None:
+            return current
         value = None if storage.loans else storage.reads.get(self.lenses)
         if value is None:
             value = storage.value if concrete is None else snapshot(concrete)
@@ -164,14 +169,12 @@ class Tracer(Operand):
         self.check_writeable()
         if self.size == 0:
             return
-        parents = [self.storage.value]
-        for lens in self.lenses[:-1]:
-            parents.append(lens.read(parents[-1]))
-        value = ops.broadcast(ops.cast(value, self.dtype), self.shape)
-        for lens, parent in reversed(list(zip(self.lenses, parents, strict=False))):
-            value = lens.write(parent, value)
+        memory, value = self._trace.memory, ops.broadcast(ops.cast(value, self.dtype), self.shape)
         self._trace.count_operation()
-        self._trace.memory.assign(self.storage, value)
+        if memory.nest is None:
+            memory.assign(self.storage, written(self.storage.value, self.lenses, value))
+        else:
+            memory.nest.write(self, value)
 
     def forced(self, fate: str | None = PLAIN_NUMBER) -> Any:
         """The real array or scalar, under a guard. See `Trace.force`."""
@@ -307,22 +310,34 @@ class Tracer(Operand):
         whole = ufunc(self) if ops.is_float(self.dtype) else self
         return np.reshape(whole.forced(None) if isinstance(whole, Tracer) else whole, ())[()]
 
-    def __floor__(self) -> int:
+    def _whole(self, ufunc: np.ufunc) -> object:
+        """As a Python integer, which inside a loop stays traced."""
+        if self._trace.memory.nest is None or self.concrete is not None:
+            return int(self._rounded(ufunc))
+        value = ops.reshape(self.value, ())
+        if ops.is_float(value.dtype) or value.dtype == np.uint64:
+            message = describe_problem(user_line(), "a number does not fit in an integer of 64 bits.")
+            self._trace.require(abs(ops.cast(value, np.float64)) < 2.0**63, lambda: Doubt(message))
+        return wrap(
+            ops.cast(ops.call(ufunc, value) if ops.is_float(value.dtype) else value, np.int64), Kind.PYTHON
+        )
+
+    def __floor__(self) -> object:
         math.floor(self.example())
-        return int(self._rounded(np.floor))
+        return self._whole(np.floor)
 
-    def __ceil__(self) -> int:
+    def __ceil__(self) -> object:
         math.ceil(self.example())
-        return int(self._rounded(np.ceil))
+        return self._whole(np.ceil)
 
-    def __trunc__(self) -> int:
+    def __trunc__(self) -> object:
         math.trunc(self.example())
-        return int(self)
+        return self._whole(np.trunc)
 
     def __round__(self, digits: int | None = None) -> object:
         round(self.example())
         if digits is None:
-            return round(self._rounded(np.rint))
+            return self._whole(np.rint)
         return np.round(self, digits) if self.kind is Kind.SCALAR else round(self.forced(), digits)
 
     def __hash__(self) -> int:

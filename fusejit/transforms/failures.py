@@ -15,6 +15,9 @@ from fusejit.errors import TraceError
 from fusejit.ir import Source
 from fusejit.tracing.locations import describe_problem, is_users
 from fusejit.tracing.operand import Operand
+from fusejit.tracing.nesting import Caution, ClippedSlice, Doubt, RaisedInLoop
+from fusejit.tracing.storage import SHARED
+from fusejit.tracing.trace import Trace
 from fusejit.tracing.traps import Suspicion
 from fusejit.transforms.history import History
 
@@ -36,7 +39,7 @@ def failure_of(error: Exception, call: TracedCall) -> Failure:
     trace = call.trace
     refusal = trace.failure or (error if isinstance(error, TraceError) else None)
     failed_check = trace.evaluator.failed_check
-    if isinstance(failed_check, Suspicion) and refusal is None:
+    if (isinstance(failed_check, Suspicion) and refusal is None) or isinstance(failed_check, RaisedInLoop):
         return Failure(None, False, True)
     cause = describe_failure(error, call.definition) if refusal is None else str(refusal)
     return Failure(cause, refusal is not None, (refusal or error) is failed_check)
@@ -72,11 +75,33 @@ def is_about_a_stand_in(error: Exception) -> bool:
         kinds.extend(kind.__subclasses__())
     is_named = any(kind.__name__ in words for kind in kinds if kind.__name__ not in ("Number", "Named"))
     return isinstance(error, SystemError) or (isinstance(error, TypeError | AttributeError) and is_named)
+def _grows_cautious(error: Exception, trace: Trace, caution: Caution, may_run_plain: bool) -> bool:
+    """Whether a rolled loop may be to blame, and there is a more careful way to trace it."""
+    rolling, failed = trace.rolling, trace.evaluator.failed_check
+    if rolling.spoiler is not None and rolling.spoiler[0] not in caution.unrolled:
+        caution.unrolled.update([rolling.spoiler])
+    elif not rolling.has_rolled or caution.never_rolls:
+        return False
+    elif isinstance(failed, ClippedSlice) and not caution.clips_slices:
+        caution.clips_slices = True
+    elif failed is not None:
+        is_real = isinstance(failed, RaisedInLoop) or not isinstance(failed, Doubt)
+        if caution.checks_at_once or (is_real and may_run_plain):
+            return False
+        caution.checks_at_once = True
+    elif isinstance(error, TraceError) and SHARED in str(error):
+        caution.never_rolls = True
+    else:
+        return False
+    return True
 
 
 def adapt(error: Exception, call: TracedCall, history: History, has_plain_form: bool) -> bool:
     """Give up an economy that may have caused `error`. False if another trace would fare no better."""
     environment, failed_check = call.environment, call.trace.evaluator.failed_check
+    if _grows_cautious(error, call.trace, history.caution, has_plain_form and not environment.catches_errors):
+        history.plans = []
+        return True
     if isinstance(failed_check, Suspicion):
         is_early = not has_plain_form  # else the plain function shows what NumPy does
     else:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fusejit.plans.plan import MAX_PATHS, Plan
 from fusejit.plans.steps import Holds, Step
+from fusejit.tracing.nesting import Caution
 
 PLANS_PER_SIGNATURE = 4  # for as many states of the globals and attributes that the function reads
 FORGIVEN_DISAGREEMENTS = 1  # between two traces: a first call may fill a cache that later ones find
@@ -37,6 +38,7 @@ class History:
     disagreements: int = 0
     early_errors: tuple[type[Exception], ...] = ()
     hosted_calls: frozenset[Hashable] = frozenset()  # of libraries whose source does not trace
+    caution: Caution = field(default_factory=Caution)
     claim: Callable[..., object] | None = None
     flatten: Callable[[Sequence[object]], Sequence[object]] | None = None
     account: Account | None = None  # of the latest trace

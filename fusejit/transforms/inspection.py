@@ -27,6 +27,7 @@ class Inspection:
     fallback: str | None = None
     retrace_reason: str | None = None
     steps: list[Step] = field(default_factory=list)  # the host's, whose first slots hold the arguments
+    unrolled: list[str] = field(default_factory=list)  # why each loop that could not be rolled was not
 
 
 def inspect_call(
@@ -60,10 +61,16 @@ def _rehearsed(
     trace = call.trace
     trace.is_rehearsal = call.environment.generators.is_kept = True
     call.environment.hosted_calls = hosted_calls
+    trace.rolling.caution = compiled.history(arguments).caution
+    trace.rolling.suspensions = int(backend not in (None, "cpu"))
     try:
         with call.current():
             call.ending(call.call(compiled.function, compiled.transform, arguments)).rehearse()
     except Exception as error:
+        if (spoiler := trace.rolling.spoiler) is not None and spoiler[0] not in trace.rolling.caution.unrolled:
+            trace.rolling.caution.unrolled.update([spoiler])
+            call.environment.generators.rewind()
+            return _rehearsed(compiled, arguments, backend, saved, hosted_calls)
         if (given_up := call.environment.given_up) is not None:
             call.environment.generators.rewind()
             return _rehearsed(compiled, arguments, backend, saved, hosted_calls | {given_up[0]})
@@ -84,5 +91,6 @@ def _rehearsed(
     segments = [Segment(each.graph, each.strides, options, each.overwrite) for each in traced]
     reason = trace.retrace_reason or compiled.history(arguments).retrace_reason
     return Inspection(
-        compiled.label, backend, segments, saved, retrace_reason=reason, steps=trace.recording.steps
+        compiled.label, backend, segments, saved, retrace_reason=reason, steps=trace.recording.steps,
+        unrolled=list((trace.rolling.caution.unrolled | trace.rolling.refusals).values()),
     )

@@ -125,9 +125,10 @@ class SparseJacobian(Jacobian):
         ) -> Sequence[object]:
             return self._sparse_matrices(graph, arguments, targets, inner.is_gradient)
 
-        return self.assembled(
-            inner.transform(function) if self.order == 2 else function, args, kwargs, matrices
-        )
+        with active_trace().rolling.suspended():  # only an unrolled loop shows its pattern
+            return self.assembled(
+                inner.transform(function) if self.order == 2 else function, args, kwargs, matrices
+            )
 
     def _sparse_matrices(
         self,

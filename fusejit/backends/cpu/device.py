@@ -14,15 +14,16 @@ from fusejit import config
 from fusejit.backends.cpu import native
 from fusejit.backends.cpu.across import AcrossRows
 from fusejit.backends.cpu.along import AlongRows
+from fusejit.backends.cpu.loop_launch import NestLaunch
 from fusejit.backends.cpu.schedule import Variant, schedule
 from fusejit.backends.cpu.short import ShortRows
 from fusejit.backends.cpu.target import CpuTarget, Loaded, assembly, host_target
 from fusejit.backends.device import Device, Scheduled
-from fusejit.ir import Array, DType, Shape
+from fusejit.ir import Array, DType, Host, Shape
 from fusejit.lowering.kernel import Kernel, Launch
 from fusejit.lru import RecentlyUsed
+from fusejit.nests.nest import LoopNest
 
-POOLED_BYTES = 1 << 14
 SYMBOLS = ("kernel", "scratch_bytes")
 
 _compiled: RecentlyUsed[Loaded] = RecentlyUsed(1024, 256 << 20, lambda code: code.nbytes)
@@ -103,4 +104,7 @@ class Cpu(Device):
         return CpuLaunch(launch)
 
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
-        return native.runtime().allocate if nbytes >= POOLED_BYTES else np.empty
+        return native.allocator(nbytes)
+
+    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool) -> Scheduled:
+        return NestLaunch(op, host, fastmath)

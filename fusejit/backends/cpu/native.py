@@ -22,6 +22,7 @@ from fusejit.backends.cpu.target import Loaded, compile_object, host_target, loa
 from fusejit.compile_thread import on_compile_thread
 
 MOST_THREADS = 256
+POOLED_BYTES = 1 << 14
 SPARE_BYTES = 256 << 20
 HUGE_BYTES = SPARE_BYTES // 2
 LENT_SHARE = 1 / 16  # of the machine's memory, for huge blocks
@@ -149,6 +150,11 @@ class Runtime:
 @functools.cache
 def runtime() -> Runtime:
     return on_compile_thread(_only_runtime)()
+
+
+def allocator(nbytes: int) -> Callable[..., Any]:
+    """The `empty` to use for an array of this size."""
+    return runtime().allocate if nbytes >= POOLED_BYTES else np.empty
 
 
 _only_runtime = functools.cache(Runtime)  # jobs take turns, so threads that race all get the same one

@@ -94,7 +94,7 @@ done:
   ret ptr %none
 }
 
-define internal void @run_phases(ptr %record, ptr %buffers, ptr %scratch, ptr %callers.watch) nounwind {
+define void @run_phases(ptr %record, ptr %buffers, ptr %scratch, ptr %callers.watch) nounwind {
 entry:
   %fields = load %Record, ptr %record
   %kernel = extractvalue %Record %fields, 0

@@ -14,6 +14,7 @@ from fusejit.compile_thread import hold_over_fork, on_compile_thread
 from fusejit.forks import cached_property
 
 LIBRARY = "object"
+FULL_PIPELINE = "; loops for LLVM to optimise"  # the first line of such a module
 LINKER_BYTES = 160 << 10  # about what LLVM keeps beside the code of one object
 
 
@@ -116,6 +117,15 @@ def _generate(llvm_text: str, target: CpuTarget, output: str) -> Any:
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
         module.verify()
+        if llvm_text.startswith(FULL_PIPELINE):
+            options = llvm.create_pipeline_tuning_options(speed_level=2)
+            options.loop_vectorization = options.loop_interleaving = options.loop_unrolling = True
+            with (
+                llvm.create_pass_builder(machine, options) as builder,
+                builder.getModulePassManager() as passes,
+            ):
+                passes.run(module, builder)
+            return getattr(machine, output)(module)
         # Kernels arrive vectorised and unrolled, so the full pipeline would only add latency.
         # The code generator hoists loop invariants by itself.
         with llvm.create_new_module_pass_manager() as passes:

@@ -43,20 +43,26 @@ class FunctionText:
         self.declarations[text] = None
 
     def alloca(self, type: str, align: int) -> str:
+        return self.at_entry(f"alloca {type}, align {align}")
+
+    def at_entry(self, rhs: str) -> str:
         name = self.name()
-        self._allocas.append(f"  {name} = alloca {type}, align {align}")
+        self._allocas.append(f"  {name} = {rhs}")
         return name
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether the stack has room for an array, which is then counted as taken."""
+        fits = self._stack_bytes + nbytes <= STACK_BYTES
+        self._stack_bytes += nbytes * fits
+        return fits
 
     def array(self, nbytes: int) -> str:
         """Memory that starts on a cache line: on the stack while there is room, and then in `%scratch`."""
         nbytes += -nbytes % 64
-        if self._stack_bytes + nbytes <= STACK_BYTES:
-            self._stack_bytes += nbytes
+        if self.has_room(nbytes):
             return self.alloca(f"[{nbytes} x i8]", 64)
-        name = self.name()
-        self._allocas.append(f"  {name} = getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}")
         self.scratch_bytes += nbytes
-        return name
+        return self.at_entry(f"getelementptr i8, ptr %scratch, i64 {self.scratch_bytes - nbytes}")
 
     def function(self, header: str) -> str:
         """The definition alone, under a header such as `define void @kernel(ptr %x)`."""

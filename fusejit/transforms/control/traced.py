@@ -21,6 +21,7 @@ from fusejit.regions.components import L, applied_to_components
 from fusejit.regions.cond import Cond
 from fusejit.regions.scan import Scan, in_chunks
 from fusejit.regions.while_loop import While
+from fusejit.rolling.scans import as_nest, touches_little
 from fusejit.tracing.conversion import value_of
 from fusejit.tracing.scopes import Stretch, all_of
 from fusejit.tracing.trace import Trace
@@ -113,13 +114,16 @@ def trace_step(trace: Trace, loop: str, state: Typed, body: Callable[[Any], tupl
 
 
 def run_loop(
-    loop: L, inputs: Sequence[Value], run: Callable[[L, Sequence[Value]], list[Value]]
+    trace: Trace, loop: L, inputs: Sequence[Value], run: Callable[[L, Sequence[Value]], list[Value]]
 ) -> list[Value]:
     def simplified(loop: L) -> L:
         """Equal values hoisted separately would each get a running sum in the gradient."""
         return replace(loop, body=simplify(loop.body, keep_rules=True))
 
-    return applied_to_components(simplified(loop), inputs, lambda split, parts: run(simplified(split), parts))
+    loop = simplified(loop)
+    if trace.has_nests and trace.session is None and touches_little(loop):
+        return as_nest(loop, inputs)
+    return applied_to_components(loop, inputs, lambda split, parts: run(simplified(split), parts))
 
 
 def scan(
@@ -146,6 +150,7 @@ def scan(
     graph, captures = step.region.enclose([*old, *slices], [*new, *stacked])
     loop = Scan(body=graph, carries=len(old), sequences=len(slices), length=length, reverse=reverse)
     results = run_loop(
+        trace,
         loop,
         [*initial, *values(sequences.leaves, sequences.types), *captures],
         functools.partial(in_chunks, size=math.isqrt(length)) if checkpoint else Scan.applied,
@@ -183,7 +188,7 @@ def while_loop(
         [all_of([again, *new[len(tested) :], *verdicts]), count + 1, *new, *verdicts],
     )
     start = [all_of([first, *first_verdicts, *earlier]), ops.full_like(count, 0), *initial, *first_verdicts]
-    results = run_loop(While(body=graph, carries=len(start)), [*start, *captures], While.applied)
+    results = run_loop(trace, While(body=graph, carries=len(start)), [*start, *captures], While.applied)
     carries = results[While.controls :]
     verdicts = [*step.verdicts(carries), *carries[len(old) :]]
     return nest(step.state, passed_on(trace, [step.region, region], since, carries[: len(tested)], verdicts))

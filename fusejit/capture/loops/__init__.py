@@ -1,0 +1,1 @@
+"""Python's loops and branches, rewritten so that tracing can follow each of them once."""

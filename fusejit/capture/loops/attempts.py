@@ -1,0 +1,359 @@
+"""Tracing a loop's body once for all of its steps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.capture.loops.iterations import Iteration
+from fusejit.capture.loops.junctions import Edge, Junction, is_same, settle
+from fusejit.capture.loops.state import Entry, State
+from fusejit.capture.loops.steps import Turn
+from fusejit.ir import Source, Value, mark
+from fusejit.nests.ranges import MOST_STEPS
+from fusejit.nests.routine import Places, leaves_of
+from fusejit.nests.scalars import integer
+from fusejit.nests.statements import UNKNOWN_TRIPS, For, Variable
+from fusejit.ops.sources import INDEX
+from fusejit.rolling.builder import NestBuilder, Windowed, flag
+from fusejit.rolling.holders import (
+    UNSET,
+    ArrayHolder,
+    Form,
+    Holder,
+    form_of,
+    is_array,
+    is_pack,
+    joined,
+    parts_of_pack,
+)
+from fusejit.rolling.lists import Regrow
+from fusejit.rolling.mixed import UNBOUND, Mixed, number_type
+from fusejit.rolling.transfers import Sharers, Transfer, link
+from fusejit.rolling.truth import truth_value
+from fusejit.rolling.windows import Window
+from fusejit.tracing.conversion import value_of, varies
+from fusejit.tracing.lenses import Picked
+from fusejit.tracing.scalars import Number
+from fusejit.tracing.storage import Storage
+from fusejit.tracing.trace import refuse
+from fusejit.tracing.tracer import Kind, Tracer, wrap
+
+MOST_TRACES = 10  # of one body, until the types of what it carries have settled
+VERY_MANY_STEPS = 1 << 24
+BOOL = np.dtype(bool)
+
+
+class LoopSite(NamedTuple):
+    source: Source
+    live: Sequence[str]
+    assigned: Sequence[str]  # those of the live variables that the body binds
+    test: str | None  # the variable that holds the test of a `while`
+
+
+class Rewind:
+    """Takes a nest back to this moment. An array that has been given a variable since then keeps it."""
+
+    def __init__(self, nest: NestBuilder) -> None:
+        self.nest, self.spot, self.marker = nest, nest.here, nest.flush()
+        self.counts = nest.edges, len(nest.spoiled), len(nest.conflicts)
+        self.times = dict(nest.last_read), dict(nest.last_write)
+
+    def __call__(self) -> None:
+        nest, block = self.nest, self.spot.block
+        nest.move(self.spot)
+        start = block.index(self.marker) + 1
+        block[start:] = [each for each in block[start:] if each in nest.fillings]
+        nest.edges, spoiled, conflicts = self.counts
+        del nest.spoiled[spoiled:], nest.conflicts[conflicts:]
+        nest.last_read, nest.last_write = map(dict, self.times)
+        for storage in nest.births:
+            storage.reads.clear()
+
+
+class RolledLoop:
+    """`turns` traces the steps from number `first` on. After it, `holders` have what the loop leaves."""
+
+    def __init__(
+        self, nest: NestBuilder, site: LoopSite, state: State, iteration: Iteration | None, first: int
+    ) -> None:
+        self.nest, self.site, self.state, self.iteration, self.first = nest, site, state, iteration, first
+        self.entry, self.since = state.snapshot(), mark()
+        self.forms: dict[Entry, Form] = {}
+        self.holders: dict[Entry, Holder] = {}
+        self.shared: dict[
+            Entry, set[Entry | Storage]
+        ] = {}  # what each may share memory with when a step begins
+        self.operations = 0  # in one step
+        self.origins: dict[Entry, Window] = {}
+
+    def is_fixed(self, entry: Entry, item: object) -> bool:
+        """An older array that the loop only hands out, as by `return`, stays itself."""
+        is_unset = self.state.value(self.entry, entry) is UNSET
+        return (
+            is_unset
+            and type(item) is Tracer
+            and item.is_mutable
+            and item.storage.born < self.since
+            and not any(isinstance(x, Picked | Windowed) for x in item.lenses)
+        )
+
+    def count(self) -> tuple[Value, int]:
+        """How many steps there are at most, and an estimate of that."""
+        if self.iteration is None:
+            test = truth_value(
+                self.nest, self.state.value(self.entry, self.state.variables[str(self.site.test)])
+            )
+            return ops.where(
+                flag(test) if isinstance(test, bool) else test, integer(MOST_STEPS), 0
+            ), UNKNOWN_TRIPS
+        count = self.iteration.count
+        value = value_of(count, INDEX)
+        value = ops.ufuncs.maximum(value - self.first, 0) if self.first else value
+        most = self.nest.ranges.of(value)[1]
+        if type(count) is not Tracer:
+            # The guard on this is the only one that a new count meets. A very long loop needs checkpoints.
+            unknown = UNKNOWN_TRIPS if type(count) is int or count < VERY_MANY_STEPS else 16 * VERY_MANY_STEPS
+            return value, max(count - self.first, 1) if type(count) is int else unknown
+        return value, most // 2 + 1 if most < 1 << 40 else 16
+
+    def turns(self) -> Iterator[Turn]:
+        nest, state, rolling = self.nest, self.state, self.nest.trace.rolling
+        named = {state.variables[name]: name for name in self.site.assigned}
+        self.forms = {
+            entry: form_of(state.value(self.entry, entry))
+            for entry in named
+            if _can_hold(state.value(self.entry, entry))
+        }
+        key = self.site.source, tuple((named[entry], form) for entry, form in self.forms.items())
+        self.forms |= {state.variables[name]: form for name, form in rolling.forms.get(key, {}).items()}
+        for _ in range(MOST_TRACES):
+            rewind = Rewind(nest)
+            try:
+                if (yield from self._trace()):
+                    rolling.forms[key] = {
+                        named[e]: form
+                        for e, form in self.forms.items()
+                        if e in named and state.value(self.entry, e) is not UNSET
+                    }
+                    return
+            except Regrow as regrow:
+                if regrow.list.depth != len(rewind.spot.loops):
+                    raise
+                rewind()
+                state.restore(self.entry)
+                regrow.list.grow_into(regrow.form, regrow.more)
+                self.entry = state.snapshot()
+                continue
+            rewind()
+            state.restore(self.entry)
+        raise refuse("the types or the sizes of the loop's variables keep changing.")
+
+    def _trace(self) -> Iterator[Turn]:
+        nest, state, outside = self.nest, self.state, self.nest.here
+        holders = self.holders = {entry: Holder(form) for entry, form in self.forms.items()}
+        count, trips = self.count()
+        parts = [] if self.iteration is None else list(self.iteration.everything())
+        for part in parts:
+            part.before()
+        entering = self._transfer(self.entry, lambda storage: False)
+        self.sharers: Sharers = {}
+        entering.add_sharers(self.sharers, lambda storage: True)
+        entering.emit()
+        self._start_origins()
+        stop = Window.fresh((), BOOL)
+        nest.store(stop, flag(False))
+        loop = self.loop = For(Value((), INDEX), count, [], trips, source=self.site.source)
+        nest.emit(loop)
+        nest.enter(loop, loop.body, outside)
+        nest.ranges.count(loop.index, count)
+        nest.counts[loop] = None if self.iteration is None else self.iteration.count
+        operations, self.began = nest.trace.operations, mark()
+        for entry, holder in holders.items():
+            entry.owner.set(entry.key, holder.load(nest))
+        self._link()
+        self.origins_read = {entry: nest.load(window) for entry, window in self.origins.items()}
+        start, junction = state.snapshot(), Junction(nest, state)
+        packs = [(x, parts_of_pack(x)) for entry in holders if is_pack(x := state.value(start, entry))]
+        index = wrap(loop.index + self.first if self.first else loop.index, Kind.PYTHON)
+        turn = Turn(None if self.iteration is None else self.iteration.item(index), catches=True)
+        turn.junctions = junction, junction
+        yield turn
+        ending = turn.take_ending()
+        if isinstance(ending, Exception) and nest.here.block is loop.body:
+            raise ending
+        settle(nest, ending, junction)
+        nest.edges -= len(junction.edges)
+        self.operations, self.edges = nest.trace.operations - operations, junction.edges
+        if state.has_lost_track or any(
+            not all(map(is_same, parts_of_pack(x), parts)) or len(x) != len(parts) for x, parts in packs
+        ):
+            raise refuse("the loop changes an object that cannot be followed.")
+        self.changed = list(
+            dict.fromkeys(entry for edge in self.edges for entry in state.changed(start, edge.snapshot))
+        )
+        if self._widen() or self._end_steps(stop):
+            return False
+        nest.move(outside)
+        for part in parts:
+            part.after()
+        return True
+
+    def _transfer(self, snapshot: Any, is_own: Any) -> Transfer:
+        items = {holder: self.state.value(snapshot, entry) for entry, holder in self.holders.items()}
+        return Transfer(self.nest, items, self.state.values(snapshot, self.holders), is_own)
+
+    def _array_holders(self) -> dict[ArrayHolder, tuple[Entry, int]]:
+        return {
+            each.array: (entry, k)
+            for entry, holder in self.holders.items()
+            for k, each in enumerate(holder.everything())
+            if each.array is not None
+        }
+
+    def _link(self) -> None:
+        by_name = {name: holder for holder, name in self._array_holders().items()}
+        for name, others in self.shared.items():
+            self.sharers.setdefault(by_name[name], {}).update(
+                {by_name.get(other, other): None for other in others}
+            )
+        link(self.sharers)
+
+    def _widen(self) -> bool:
+        """Make room for all that a step leaves. True if the body must then be traced again."""
+        state, before = self.state, dict(self.forms)
+        sources = {id(source) for source in (self.iteration.sources if self.iteration else ())}
+        for entry in self.changed:
+            if any(id(x) in sources for x in vars(entry.owner).values()):
+                raise refuse("the loop changes the list that it goes through.")
+            if entry.owner not in state.dead:
+                items = [
+                    state.value(snapshot, entry)
+                    for snapshot in (self.entry, *[e.snapshot for e in self.edges])
+                ]
+                if any(type(x) in (list, dict) and id(x) in state.seen for x in items[1:]):
+                    raise refuse("a variable holds one of several lists or dicts, which cannot be compiled.")
+                is_fixed = functools.partial(self.is_fixed, entry)
+                self.forms[entry] = joined(
+                    [self.forms.get(entry, ()), *[form_of(x, is_fixed) for x in items]]
+                )
+        return self.forms != before
+
+    def _end_steps(self, stop: Window) -> bool:
+        """True if arrays turn out to be shared, and the body must be traced again to see whether that matters."""
+        nest, names, known = self.nest, self._array_holders(), sum(map(len, self.shared.values()))
+        is_older = lambda storage: storage.born < self.since
+        moved: list[dict[ArrayHolder, Any]] = []
+        for edge in self.edges:
+            nest.move(edge.spot)
+            transfer, sharers = self._transfer(edge.snapshot, lambda storage: not is_older(storage)), {}
+            transfer.add_sharers(sharers, is_older)
+            for holder, others in sharers.items():
+                new = {
+                    names.get(other, other) for other in others if other not in self.sharers.get(holder, ())
+                }
+                self.shared.setdefault(names[holder], set()).update(new)
+            moved.append(transfer.arrays)
+            self._pass_origins(edge)
+            transfer.emit()
+            ends = self._ends(edge)
+            if ends is not False:
+                self.loop.stop = stop.variable
+                nest.store(stop, flag(True) if ends is True else ends)
+        return known != sum(map(len, self.shared.values()))
+
+    def _ends(self, edge: Edge) -> Value | bool:
+        if edge.is_break or self.site.test is None:
+            return edge.is_break
+        test = truth_value(self.nest, self.state.value(edge.snapshot, self.state.variables[self.site.test]))
+        return not test if isinstance(test, bool) else ~test
+
+    def _start_origins(self) -> None:
+        """Arrays that only change places keep their identities, if the loop notes which is where."""
+        state, nest = self.state, self.nest
+        arrays = {
+            e: state.value(self.entry, e)
+            for e, h in self.holders.items()
+            if h.array and not h.tag and not h.array.lengths
+        }
+        self.entered = {
+            entry: x for entry, x in arrays.items() if type(x) is Tracer and nest.here is nest.root
+        }
+        self.origins = {entry: Window.fresh((), INDEX) for entry in self.entered}
+        self.permuted = set(self.entered)
+        for k, window in enumerate(self.origins.values()):
+            nest.store(window, integer(k))
+
+    def _pass_origins(self, edge: Edge) -> None:
+        sources = {id(self.holders[entry].array.loaded): entry for entry in self.entered}  # type: ignore[union-attr]
+        came_from = {entry: sources.get(id(self.state.value(edge.snapshot, entry))) for entry in self.entered}
+        for entry, source in came_from.items():
+            if source is not None:
+                self.nest.store(self.origins[entry], self.origins_read[source])
+        while (
+            closed := {e for e in self.permuted if came_from[e] in self.permuted}
+            & {came_from[e] for e in self.permuted}
+        ) != self.permuted:
+            self.permuted = closed
+
+    def swapped_arrays(self) -> set[Storage]:
+        """Those that the loop reaches only through variables that pass them round."""
+        nest, arrays = self.nest, [self.entered[entry].storage for entry in self.permuted]
+        is_touched = any(
+            max(nest.last_read.get(x, 0), nest.last_write.get(x, 0)) > self.began for x in arrays
+        )
+        if (
+            is_touched
+            or len(set(arrays)) < len(arrays)
+            or not nest.trace.scopes.open[:-1] == [s for s in nest.trace.scopes.open[:-1] if s.differentiated]
+        ):
+            self.permuted = set()
+        self.is_any_written = any(
+            self.holders[entry].array.loaded.storage in nest.last_write for entry in self.permuted
+        )
+        return {self.entered[entry].storage for entry in self.permuted}
+
+    def restore_identities(self, results: Mapping[Variable, Value], values: dict[Entry, Any]) -> None:
+        """Each of those gets its contents back, and the variables hold the arrays themselves again."""
+        trace, entered = self.nest.trace, list(self.entered.values())
+        for array in (self.entered[entry] for entry in self.permuted):
+            array.storage.twins = None
+        for entry in [entry for entry in self.entered if entry in self.permuted]:
+            original = entered[int(trace.force(results[self.origins[entry].variable]))]
+            if self.is_any_written:
+                original.write(values[entry].value)
+            entry.owner.set(entry.key, original)
+
+    def is_data_bound(self) -> bool:
+        """Whether the test of a `while` reads more than Python's own numbers."""
+        places, stop = Places(self.loop.body), self.loop.stop
+        ends = [x for each in places.users.get(stop, ()) for x in each.operands]
+        counters = {
+            h.payload.variable
+            for e, h in self.holders.items()
+            if h.payload and not varies(self.state.value(self.entry, e))
+        }
+        return any(
+            not counters.issuperset(places.maker[x].reads) for x in leaves_of(ends) if x in places.maker
+        )
+
+    def possible(self, entry: Entry, runs: bool) -> Form | None:
+        """The types that the variable may have after the loop. `runs`: there is at least one step."""
+        if not runs:
+            return None
+        is_fixed = functools.partial(self.is_fixed, entry)
+        return joined([form_of(self.state.value(edge.snapshot, entry), is_fixed) for edge in self.edges])
+
+    def leave(self, values: dict[Entry, object]) -> None:
+        self.state.restore(self.entry)
+        self._link()
+        for entry in (*self.changed, *values):
+            entry.owner.set(entry.key, values.get(entry, UNBOUND))
+
+
+def _can_hold(item: object) -> bool:
+    return item is UNSET or type(item) is Mixed or is_array(item) or number_type(item) is not None

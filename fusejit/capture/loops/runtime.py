@@ -1,0 +1,229 @@
+"""What rewritten code calls. Outside a trace, and wherever nothing varies, each does as Python would."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from fusejit.capture.environment import Environment
+from fusejit.capture.loops import junctions, progress, rewriting
+from fusejit.capture.loops.attempts import LoopSite
+from fusejit.capture.loops.driver import LoopDriver, can_roll, plain_turns, while_true
+from fusejit.capture.loops.iterations import MAKERS, Iteration
+from fusejit.capture.loops.state import State
+from fusejit.capture.loops.steps import DeadEnd, Turn
+from fusejit.ir import Source, Value
+from fusejit.rolling.builder import NestBuilder, flag
+from fusejit.rolling.holders import UNSET
+from fusejit.rolling.lists import GrowingList
+from fusejit.rolling.mixed import Mixed, for_each_type, number_type
+from fusejit.rolling.truth import truth_value
+from fusejit.tracing.locations import describe_problem, user_line
+from fusejit.tracing.nesting import RaisedInLoop
+from fusejit.tracing.trace import current
+from fusejit.tracing.tracer import Kind, wrap
+
+Thunk = Callable[[], object]
+DECIDED = {truth: (Turn(truth=truth),) for truth in (False, True)}
+STACKING = (np.array, np.asarray, np.stack, np.vstack, np.concatenate, np.sum, np.mean, np.std, np.var)
+
+
+def _nest() -> NestBuilder | None:
+    trace = current.get()
+    nest = None if trace is None else trace.memory.nest
+    return nest if isinstance(nest, NestBuilder) and nest.is_innermost and not nest.trace.depth else None
+
+
+def _environment(nest: NestBuilder) -> Environment:
+    return nest.trace.environment  # type: ignore[return-value]
+
+
+def _decide(test: object) -> tuple[Any, Value | bool]:
+    if type(test) is bool:
+        return None, test
+    nest = _nest()
+    return nest, bool(test) if nest is None else truth_value(nest, test)
+
+
+def unset() -> object:
+    return UNSET
+
+
+def truth(test: object) -> object:
+    """For the test of a `while`, it stays undecided: the loop may yet be rolled."""
+    trace = current.get()
+    if type(test) is bool or not can_roll(trace):
+        return bool(test)
+    found = truth_value(_nest(), test)
+    return found if isinstance(found, bool) else wrap(found, Kind.PYTHON)
+
+
+def negated(test: object) -> object:
+    found = _decide(test)[1]
+    return not found if isinstance(found, bool) else wrap(~found, Kind.PYTHON)
+
+
+def identical(a: object, b: object, expected: bool) -> object:
+    compare = operator.is_ if expected else operator.is_not
+    return (
+        for_each_type(_identical, compare, a, b) if Mixed in (type(a), type(b)) else _identical(compare, a, b)
+    )
+
+
+def _identical(compare: Callable[[object, object], bool], a: Any, b: Any) -> object:
+    """A traced bool of Python's is `True` or `False` itself."""
+    if all(number_type(x) == (Kind.PYTHON, np.dtype(bool)) for x in (a, b)):
+        return a == b if compare is operator.is_ else a != b
+    return compare(a, b)
+
+
+def branch(test: object, probe: Thunk, live: tuple[str, ...]) -> Iterable[Turn]:
+    nest, found = _decide(test)
+    return (
+        DECIDED[found]
+        if isinstance(found, bool)
+        else junctions.sides(nest, found, State(_environment(nest), probe, live))
+    )
+
+
+def choose(test: object, then: Thunk, otherwise: Thunk) -> object:
+    nest, found = _decide(test)
+    if isinstance(found, bool):
+        return then() if found else otherwise()
+    return junctions.chosen(
+        nest, found, State(_environment(nest), unset, None, then, otherwise), then, otherwise
+    )
+
+
+def both(first: object, second: Thunk) -> object:
+    return choose(first, second, lambda: first)
+
+
+def either(first: object, second: Thunk) -> object:
+    return choose(first, lambda: first, second)
+
+
+def call(probe: Thunk, live: tuple[str, ...]) -> Iterable[Turn]:
+    nest = _nest()
+    return (
+        (Turn(),)
+        if nest is None
+        else junctions.whole_call(nest, State(_environment(nest), probe, None).leaving(live))
+    )
+
+
+def _raised() -> Callable[[], Exception]:
+    message = describe_problem(user_line(), "the function raises an error here.")
+    return lambda: RaisedInLoop(message)
+
+
+def asserted(test: object) -> object:
+    nest, found = _decide(test)
+    if isinstance(found, bool):
+        return found or before_raise()
+    nest.require(found, _raised())
+    return True
+
+
+def before_raise() -> None:
+    """In a nest the error is not made, since its message may need values. Plain Python will make it."""
+    nest = _nest()
+    if nest is not None and not _environment(nest).catches_errors:
+        nest.require(flag(False), _raised())
+        raise DeadEnd
+
+
+def loop(
+    iterable: Any, site: tuple[int, tuple[str, ...], tuple[str, ...], str | None], probe: Any
+) -> Iterator[Turn]:
+    trace, (line, live, assigned, test) = current.get(), site
+    if trace is None or not can_roll(trace):
+        return plain_turns(iter(iterable) if test is None else while_true(probe, test))
+    is_ours = probe.__code__.co_filename == __file__
+    source = (is_ours and user_line()) or Source(probe.__code__.co_filename, line)
+    return LoopDriver(trace, iterable, LoopSite(source, live, assigned, test), probe).turns()
+
+
+def iterable(function: Any, /, *args: object, **kwargs: object) -> object:
+    def plain() -> Any:
+        return function(*[each.plain() if type(each) is Iteration else as_list(each) for each in args], **kwargs)
+
+    trace = current.get()
+    if trace is not None and can_roll(trace):
+        real = trace.environment.original(function)  # type: ignore[attr-defined]
+        make = next((make for known, make in MAKERS.items() if known is real), None)
+        if make is not None and (found := make(*args, **kwargs)) is not None:
+            return found
+        if progress.is_bar(real) and (found := progress.with_bar(real, args, kwargs, plain)) is not None:
+            return found
+    return plain()
+
+
+def growing(items: list[object]) -> object:
+    return GrowingList(items) if can_roll(current.get()) else items
+
+
+def as_list(items: object) -> object:
+    return items.as_list() if type(items) is GrowingList else items
+
+
+def consumed(function: Any, items: Any, /, *args: object, **kwargs: object) -> object:
+    """`function(items, ...)`, without a Python object for each item if that can be helped."""
+    if type(items) is not GrowingList or items.rows is None:
+        return function(as_list(items), *args, **kwargs)
+    real = current.get().environment.original(function)  # type: ignore[union-attr]
+    if real is builtins.len:
+        return items.count
+    if (
+        real is builtins.sum
+        and len(args) + len(kwargs) < 2
+        and (sys.version_info < (3, 12) or not items.has_python_floats)
+    ):
+        return _rewritten(_summed)(items, *args, **kwargs)
+    if not any(real is each for each in STACKING) or (stacked := items.stacked()) is None:
+        return function(as_list(items), *args, **kwargs)
+    if real in (np.stack, np.vstack, np.concatenate):
+        if args or kwargs or (real is np.concatenate and stacked.ndim < 2):
+            return function(as_list(items), *args, **kwargs)
+        if real is np.vstack and stacked.ndim < 3:
+            return stacked if stacked.ndim == 2 else stacked[:, None]
+        return stacked if real is np.stack else stacked.reshape(-1, *stacked.shape[2:])
+    return function(stacked, *args, **kwargs)
+
+
+def _summed(items: Any, /, start: Any = 0) -> object:
+    for item in items:
+        start = start + item
+    return start
+
+
+def _collected(items: Any, element: Any, keep: Any, count: int | None) -> object:
+    found = growing([])
+    for item in items:
+        parts = (item,) if count is None else _unpacked(item, count)
+        if keep is None or keep(*parts):
+            found.append(element(*parts))
+    return found
+
+
+def _unpacked(item: Any, count: int) -> tuple[object, ...]:
+    parts = tuple(item)
+    if len(parts) != count:
+        raise ValueError(f"wrong number of values to unpack (expected {count}, got {len(parts)})")
+    return parts
+
+
+def _rewritten(function: Any) -> Any:
+    code = rewriting.rewritten(function.__code__, __file__, sys.modules[__name__])
+    return function if code is None else FunctionType(code, globals(), None, function.__defaults__)
+
+
+def collected(items: object, element: Any, keep: Any, count: int | None) -> object:
+    """A comprehension with one `for`."""
+    return (_rewritten(_collected) if can_roll(current.get()) else _collected)(items, element, keep, count)

@@ -1,0 +1,1 @@
+"""Python's loops, traced once into a nest and not once for each step."""
