@@ -55,6 +55,9 @@ def loops_in(function, *arguments):
 
 
 def complex_step(function, arguments, position, direction):
-    moved = [np.array(x, complex) if isinstance(x, np.ndarray) and x.dtype.kind == "f" else copy.deepcopy(x) for x in arguments]
+    moved = [
+        np.array(x, complex) if isinstance(x, np.ndarray) and x.dtype.kind == "f" else copy.deepcopy(x)
+        for x in arguments
+    ]
     moved[position] = moved[position] + 1e-30j * direction
     return np.imag(function(*moved)) * 1e30

@@ -37,10 +37,17 @@ class Writer:
     def index(self, depth=1):
         if self.random.random() < 0.01 and not self.smooth:
             return self.integer(depth)
-        return self.pick(*self.indices, "-1", *[lambda: f"{self.integer(depth)} % {SIZE}{self.pick('', '', ' - 3')}"] * 2)
+        return self.pick(
+            *self.indices, "-1", *[lambda: f"{self.integer(depth)} % {SIZE}{self.pick('', '', ' - 3')}"] * 2
+        )
 
     def span(self):
-        return self.pick(f":{self.index(0)}", f"{self.index(0)}:", f"{self.index(0)}:{self.index(0)}", f"{self.index(0)}::-2")
+        return self.pick(
+            f":{self.index(0)}",
+            f"{self.index(0)}:",
+            f"{self.index(0)}:{self.index(0)}",
+            f"{self.index(0)}::-2",
+        )
 
     def number(self, depth=2):
         if depth == 0:
@@ -66,7 +73,9 @@ class Writer:
 
     def vector(self, depth=1):
         if depth == 0:
-            return self.pick(*VECTORS, lambda: f"g[{self.index()}]", lambda: f"g[:, {self.index()}]", "u[::-1]")
+            return self.pick(
+                *VECTORS, lambda: f"g[{self.index()}]", lambda: f"g[:, {self.index()}]", "u[::-1]"
+            )
         one = lambda: self.vector(depth - 1)
         return self.pick(
             lambda: f"np.sin({one()} {self.pick('+', '-', '*')} {one()})",

@@ -55,9 +55,9 @@ def _python_number(kind: type, /, *args: Any, **kwargs: object) -> object:
         return kind(*args, **kwargs)
     if all(type(part) is Number or not is_traced(part) for part in args):
         return on_host(kind, *args)
-    if active_trace().memory.nest is not None and all(map(number_type, args)):
-        if (number := rolling_numbers.converted(kind, args)) is not None:
-            return number
+    is_rolled = active_trace().memory.nest is not None and all(map(number_type, args))
+    if is_rolled and (number := rolling_numbers.converted(kind, args)) is not None:
+        return number
     if kind is float and len(args) == 1:
         return python_float(args[0])
     if kind is complex and all(np.ndim(part) == 0 for part in args) and len(args) == 1:

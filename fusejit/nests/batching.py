@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusejit.ir import Value
 from fusejit.nests.nest import LoopNest
 from fusejit.nests.scalars import Writer, integer, plus, times
 from fusejit.nests.statements import Assign, GraphCall, Load, Statement, Variable, expanded, walk
@@ -34,4 +33,6 @@ def batched(op: LoopNest, varying: Sequence[bool], size: int) -> LoopNest | None
                 writer.assign(stacks[x], plus(times(example, x.size), k), writer.load(x, k))
     inputs, outputs = (tuple(stacks.get(x, x) for x in group) for group in (routine.inputs, routine.outputs))
     types = tuple(((size, *shape), dtype) for shape, dtype in op.types)
-    return replace(op, routine=replace(routine, inputs=inputs, outputs=outputs, body=writer.block), types=types)
+    return replace(
+        op, routine=replace(routine, inputs=inputs, outputs=outputs, body=writer.block), types=types
+    )

@@ -1,4 +1,4 @@
-"""A nest together with its backward pass. A loop whose tape would be long is gone through again, in stretches."""
+"""A nest together with its backward pass. A loop whose tape would be long is run again, in stretches."""
 
 from __future__ import annotations
 
@@ -11,7 +11,19 @@ from fusejit import ops
 from fusejit.ir import Value
 from fusejit.nests.routine import Places, substituted
 from fusejit.nests.scalars import FLOAT64, UNREACHED, Writer, integer
-from fusejit.nests.statements import Block, Draw, For, Pop, Push, Statement, Tape, Variable, expanded, renamed, walk
+from fusejit.nests.statements import (
+    Block,
+    Draw,
+    For,
+    Pop,
+    Push,
+    Statement,
+    Tape,
+    Variable,
+    expanded,
+    renamed,
+    walk,
+)
 from fusejit.nests.taping import Taping
 
 LONGEST_TAPE = 128 << 20  # bytes
@@ -22,7 +34,7 @@ LARGE_STEP = 1024  # bytes of tape, from which on a loop of unknown length is ta
 def with_gradient(
     body: Block, sources: Sequence[Variable], seeds: Mapping[Variable, Variable]
 ) -> tuple[Block, dict[Variable, Variable]]:
-    """Statements that leave the gradient of each source in a variable, given those of the outputs in `seeds`."""
+    """Statements that leave the gradient of each source in a variable. `seeds` has the outputs'."""
     taping = Taping(body, sources, [*sources, *seeds])
     writer = Writer(list(taping.forward))
     gradients = {x: taping.adjoints[x] for x in sources if x in taping.places.users}
@@ -41,11 +53,13 @@ def with_gradient(
 
 def _tape_bytes(block: Block) -> int:
     own = sum(8 * len(each.values) for each in block if isinstance(each, Push))
-    return own + sum(getattr(each, "trips", 1) * max(map(_tape_bytes, each.blocks)) for each in block if each.blocks)
+    return own + sum(
+        getattr(each, "trips", 1) * max(map(_tape_bytes, each.blocks)) for each in block if each.blocks
+    )
 
 
 class Stretches:
-    """The first pass keeps only the state at the start of each. Each is then taped just before it is undone."""
+    """The first pass keeps only the state at the start of each. Each is taped just before it is undone."""
 
     def __init__(self, whole: Block, loop: For, twin: For, tape: Tape, step_bytes: int) -> None:
         self.whole, self.loop, self.twin, self.tape, self.step_bytes = whole, loop, twin, tape, step_bytes
@@ -54,11 +68,19 @@ class Stretches:
         read = dict.fromkeys(x for each in self.inside for x in each.reads)
         changed, own = {x for each in (*self.inside, *self.later) for x in each.writes}, set(self.inside)
         undoing = set(walk(twin.body))
-        self.state = [x for x in read if isinstance(x, Variable) and x in changed if not (own | undoing).issuperset(places.users[x])]
+        self.state = [
+            x
+            for x in read
+            if isinstance(x, Variable) and x in changed
+            if not (own | undoing).issuperset(places.users[x])
+        ]
 
     def pays(self) -> bool:
         loop, state_bytes = self.loop, 8 * sum(x.size for x in self.state)
-        if any(isinstance(each, Draw | Pop) or (isinstance(each, Push) and each.tape is not self.tape) for each in self.inside):
+        if any(
+            isinstance(each, Draw | Pop) or (isinstance(each, Push) and each.tape is not self.tape)
+            for each in self.inside
+        ):
             return False
         if ops.constant_of(loop.count) is None and self.step_bytes >= LARGE_STEP:
             return state_bytes < 64 * self.step_bytes
@@ -86,9 +108,13 @@ class Stretches:
         loop, writer = self.loop, Writer()
         written = {x for each in self.inside for x in each.writes} - {self.tape}
         rest = list(walk(self.whole[self.whole.index(self.twin) + 1 :]))
-        is_needed = loop.stop is not None or any(not written.isdisjoint(each.reads) for each in (*self.later, *rest))
+        is_needed = loop.stop is not None or any(
+            not written.isdisjoint(each.reads) for each in (*self.later, *rest)
+        )
         count = (loop.count + self.length - 1) // self.length
-        stretches = For(loop.index.placeholder(), count, [], math.isqrt(loop.trips) + 1, loop.stop, source=loop.source)
+        stretches = For(
+            loop.index.placeholder(), count, [], math.isqrt(loop.trips) + 1, loop.stop, source=loop.source
+        )
         writer.block.append(stretches)
         with writer.inside(stretches.body):
             for variable in self.state:
@@ -96,7 +122,11 @@ class Stretches:
                     writer.block.append(Push(self.saved, (writer.load(variable, k),)))
             first = stretches.index * self.length
             left = loop.count - first
-            steps = ops.ufuncs.minimum(left, self.length) if is_needed else ops.where(left > self.length, self.length, 0)
+            steps = (
+                ops.ufuncs.minimum(left, self.length)
+                if is_needed
+                else ops.where(left > self.length, self.length, 0)
+            )
             copy = self.steps(loop, first, steps, loop.stop)
             copy.body = expanded(copy.body, lambda each: [] if isinstance(each, Push) else [each])
             writer.block.append(copy)

@@ -89,7 +89,7 @@ def _pushed_callback(
         for y, t, at in zip(outputs, moved, callback.outputs, strict=True)
         if at in twins
     ]
-    return GraphCall(
-        rewrite(Graph([*graph.inputs, *stored.values()], [*outputs, *results])),
-        *[(*own, *[twins[x] for x in own if x in twins]) for own in (callback.inputs, callback.outputs)],
+    read, written = (
+        (*own, *[twins[x] for x in own if x in twins]) for own in (callback.inputs, callback.outputs)
     )
+    return GraphCall(rewrite(Graph([*graph.inputs, *stored.values()], [*outputs, *results])), read, written)

@@ -20,7 +20,7 @@ from fusejit.regions.region import Pruned, Region
 
 @dataclass(frozen=True)
 class LoopNest(Region):
-    """Python's loops. After the routine's outputs comes a status: the code of the `Assert` that failed, or 0."""
+    """Python's loops. The last output is a status: the code of the `Assert` that failed, or 0."""
 
     routine: Routine = field(repr=False)
     types: tuple[Type, ...] = field(repr=False)

@@ -49,7 +49,9 @@ class Routine:
             if isinstance(part, list | tuple):
                 return tuple(map(plain, part))
             if isinstance(part, Statement):
-                return type(part), plain([each for name, each in vars(part).items() if name != "source"])
+                return type(part).__name__, plain(
+                    [each for name, each in vars(part).items() if name != "source"]
+                )
             if isinstance(part, Variable):
                 return numbers.setdefault(part, len(numbers)), part.dtype, part.size
             return numbers.setdefault(part, len(numbers)) if isinstance(part, Value | Tape) else part
@@ -73,7 +75,7 @@ class Routine:
         for each in statements:
             for written in each.writes:
                 writers.setdefault(written, []).append(each)
-        pending = [each for each in statements if isinstance(each, Assert | Draw)]
+        pending: list[Statement] = [each for each in statements if isinstance(each, Assert | Draw)]
         pending += [each for each in statements if isinstance(each, GraphCall) and each.is_effect]
         pending += [each for output in self.outputs for each in writers.pop(output, ())]
         live: set[Statement] = set()

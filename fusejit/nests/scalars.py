@@ -102,9 +102,9 @@ def encoded(derivative: Cotangent | None) -> Value:
     if derivative is None:
         return ops.const(UNREACHED, FLOAT64, ())
     value, mask = ops.cast(derivative.value, FLOAT64), derivative.selected
-    if mask is not None and mask.operands and mask.operands[0].operands == (value,):
-        if isinstance(mask.operands[0].op, ops.Bitcast):  # as it was decoded
-            return value
+    bits = mask.operands[0] if mask is not None and mask.operands else None
+    if bits is not None and isinstance(bits.op, ops.Bitcast) and bits.operands == (value,):
+        return value  # as it was decoded
     reached = ADD(value, 0.0)  # never -0.0
     return reached if mask is None else WHERE(mask, reached, UNREACHED)
 

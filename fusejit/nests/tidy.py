@@ -1,4 +1,4 @@
-"""A nest made lean: equal values shared, memory traffic forwarded, and checks dropped or moved out of loops."""
+"""A nest made lean: equal values shared, memory traffic forwarded, and checks dropped or hoisted."""
 
 from __future__ import annotations
 

@@ -177,7 +177,10 @@ class Batch:
         if isinstance(op, Cond) and is_harmless(node):
             parameters = [value.placeholder() for value in node.inputs]
             return self.apply(Graph(parameters, op.selected(*parameters)), inputs)
-        if isinstance(op, LoopNest) and (nest := batched(op, [x.varies for x in inputs], self.size)) is not None:
+        if (
+            isinstance(op, LoopNest)
+            and (nest := batched(op, [x.varies for x in inputs], self.size)) is not None
+        ):
             *stacks, status = apply_many(nest, *[self._leading(x) if x.varies else x.value for x in inputs])
             return [*self._from_leading(stacks), Batched(status, False)]
         if isinstance(op, Loop) and (results := self._loop(op, node, inputs)) is not None:

@@ -22,7 +22,7 @@ class Raised(NamedTuple):
 
 
 class StreamMark(NamedTuple):
-    """The state of a generator before or after a rolled loop. Another try at the call may unroll that loop."""
+    """The state of a generator before or after a rolled loop. Another try at the call may unroll it."""
 
     state: Array
     is_end: bool

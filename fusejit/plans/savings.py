@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from fusejit import ops
 from fusejit.ir import Graph, Node
-from fusejit.ops.pointwise import Pointwise
 from fusejit.nests.independence import work_of
 from fusejit.nests.nest import LoopNest
+from fusejit.ops.pointwise import Pointwise
 from fusejit.regions.loop import Loop
 
 PER_OPERATION = 300  # NumPy's dispatch. Each element saves one unit more, a trip through memory.

@@ -26,7 +26,6 @@ from fusejit.tracing.trace import Trace, active_trace, refuse
 from fusejit.tracing.tracer import Kind, Tracer
 
 
-
 @dataclass(eq=False)
 class Spot:
     """A block, and the statement that holds it."""
@@ -62,7 +61,7 @@ class EmittingChecks(list[Check]):
     """A nest's checks are statements."""
 
     def __init__(self, emit: Callable[[Check], None]) -> None:
-        self.append = emit  # type: ignore[method-assign, assignment]
+        self.append = emit  # type: ignore[method-assign]
 
 
 class NestBuilder:
@@ -86,7 +85,7 @@ class NestBuilder:
         self.spoiled: list[Storage] = []
         self.conflicts: list[Storage] = []
         self.fillings: set[Statement] = set()  # the writes that `home` has put in
-        self.counts: dict[For, object] = {}  # as the function holds them
+        self.counts: dict[For, Any] = {}  # as the function holds them
         self.generator: Any = None
 
     @property

@@ -56,7 +56,7 @@ class ElementWriter(Writer):
     def concrete(self, window: Window) -> Window:
         """With scalars in the place of the traced values that describe it."""
         extents = tuple(
-            x if isinstance(x, int) else x._replace(count=self.element(x.count, ())) for x in window.extents
+            x if isinstance(x, int) else x._replace(value=self.element(x.value, ())) for x in window.extents
         )
         return window._replace(extents=extents, offset=self.scalar(window.offset))
 
@@ -111,15 +111,15 @@ class ElementWriter(Writer):
             self.pulled.append((value, index))
             return held.load(self, index)
         if all(isinstance(part, int) for part in index):
-            found: Value = held[index]  # type: ignore[index]
+            found: Value = held.item(*index) if index else held.item()  # type: ignore[arg-type]
             return found
         return self.spill(value, held).load(self, index)
 
     def spill(self, value: Value, elements: Elements) -> Window:
         if value not in self.spilled:
             window = self.spilled[value] = Window.fresh(value.shape, value.dtype)
-            for index in np.ndindex(value.shape):
-                window.store(Writer(self.ahead), index, elements[index])
+            for index, element in np.ndenumerate(elements):
+                window.store(Writer(self.ahead), index, element)
         return self.spilled[value]
 
     def computed(self, value: Value, index: Position) -> Value:

@@ -222,9 +222,10 @@ class Expansion(ElementWriter):
             isinstance(base.op, ops.Update)
             and isinstance(held, Window)
             and list(placement.roots[base]) == [node]
+            and base.node in placement.interval
+            and placement.interval[base.node] is placement.interval[node]
         ):
-            if base.node in placement.interval and placement.interval[base.node] is placement.interval[node]:
-                return held
+            return held
         return Window.fresh(base.shape, base.dtype) if ops.is_unset(base) else self.stored(base)
 
     def add_update(self, node: Node, op: ops.Update) -> None:

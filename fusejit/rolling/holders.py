@@ -1,4 +1,4 @@
-"""Variables of a nest for a Python name whose value depends on the way taken: after a branch, or in a loop."""
+"""Variables of a nest for a name whose value depends on the way taken: after a branch, or in a loop."""
 
 from __future__ import annotations
 
@@ -139,6 +139,10 @@ def _merged(a: Option, b: Option) -> Option | None:
     raise refuse("a variable holds arrays or sequences that change their type or layout from step to step.")
 
 
+def numbers_in(form: Form) -> list[NumberForm]:
+    return [option for option in form if isinstance(option, NumberForm)]
+
+
 def joined(forms: Sequence[Form]) -> Form:
     options: list[Option] = []
     for option in (option for form in forms for option in form):
@@ -196,14 +200,16 @@ class ArrayHolder:
         value = results[self.window.variable]
         for axis, window in self.lengths.items():
             value = ops.take_span(value, axis, range(int(active_trace().force(results[window.variable]))))
-        self.loaded = wrap(ops.transpose(value, inverse(self.form.order)), Kind.ARRAY, self.form.order)
-        return self.loaded
+        array = self.loaded = wrap(
+            ops.transpose(value, inverse(self.form.order)), Kind.ARRAY, self.form.order
+        )
+        return array
 
 
 class Holder:
     def __init__(self, form: Form) -> None:
         self.form = form
-        numbers = [option.dtype for option in form if isinstance(option, NumberForm)]
+        numbers = [option.dtype for option in numbers_in(form)]
         self.payload = Window.fresh((), np.result_type(*numbers)) if numbers else None
         self.tag = Window.fresh((), TAG) if len(form) > 1 else None
         self.array = next((ArrayHolder(option) for option in form if isinstance(option, ArrayForm)), None)
@@ -304,8 +310,12 @@ class Holder:
         if len(numbers) == len(keys) > 1 and self.payload is not None and not trace.scopes.can_force:
             # As in the body of a `scan`, which cannot branch, the types are promoted.
             is_weak = all(option.kind is Kind.PYTHON for option in numbers)
-            dtype = np.result_type(*[x.dtype.type(0).item() if x.kind is Kind.PYTHON else x.dtype for x in numbers])
-            return wrap(ops.cast(results[self.payload.variable], dtype), Kind.PYTHON if is_weak else Kind.SCALAR)
+            dtype = np.result_type(
+                *[x.dtype.type(0).item() if x.kind is Kind.PYTHON else x.dtype for x in numbers]
+            )
+            return wrap(
+                ops.cast(results[self.payload.variable], dtype), Kind.PYTHON if is_weak else Kind.SCALAR
+            )
         key = keys[0] if len(keys) == 1 or self.tag is None else int(trace.force(results[self.tag.variable]))
         option = self.form[key]
         if isinstance(option, NumberForm):

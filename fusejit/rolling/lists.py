@@ -13,7 +13,7 @@ from fusejit import ops
 from fusejit.nests.statements import For
 from fusejit.ops.sources import INDEX
 from fusejit.rolling.builder import NestBuilder, open_nest
-from fusejit.rolling.holders import ArrayForm, Form, Holder, NumberForm, PackForm, form_of, joined
+from fusejit.rolling.holders import ArrayForm, Form, Holder, NumberForm, PackForm, form_of, joined, numbers_in
 from fusejit.rolling.mixed import TAG, Mixed, as_one_type, narrowed
 from fusejit.tracing.conversion import asarray, value_of, varies
 from fusejit.tracing.scalars import Number
@@ -28,7 +28,7 @@ LONGEST_TRACED = 256  # a longer list leaves the function as one object
 
 
 class Regrow(BaseException):
-    """The loop must be traced again, once the list has rows for items of `form`, and room for `more` of them."""
+    """The loop must be traced again, once the list has rows for items of `form`, and room for `more`."""
 
     def __init__(self, list: GrowingList, form: Form, more: int) -> None:
         self.list, self.form, self.more = list, form, more
@@ -155,15 +155,17 @@ class GrowingList:
         index = self._index(index) if is_nested else range(self.count)[index]
         option, row = self.form[0], self.rows[index]
         if isinstance(option, PackForm):
-            return option.kind(wrap(row[k].value, part[0].kind) for k, part in enumerate(option.parts))
+            return option.kind(
+                wrap(row[k].value, numbers_in(part)[0].kind) for k, part in enumerate(option.parts)
+            )
         if isinstance(option, ArrayForm):
             row.frozen = row.frozen or is_nested
             return row
-        if self.tags is not None and not is_nested:
-            option = self.form[int(self.tags[index])]
+        numbers = numbers_in(self.form)
         if self.tags is None or not is_nested:
-            return wrap(ops.cast(value_of(row), option.dtype), option.kind)
-        options = {key: narrowed(row.value, *option) for key, option in enumerate(self.form)}
+            kind, dtype = numbers[0 if self.tags is None else int(self.tags[index])]
+            return wrap(ops.cast(value_of(row), dtype), kind)
+        options = {key: narrowed(row.value, *number) for key, number in enumerate(numbers)}
         return Mixed(options, self.tags[index].value, row.value)
 
     def __setitem__(self, index: Any, item: Any) -> None:
@@ -189,7 +191,7 @@ class GrowingList:
         return bool(self.items if self.rows is None else self.count)
 
     def __iter__(self) -> Iterator[object]:
-        return iter(self.as_list())
+        yield from self.as_list()
 
     @property
     def has_python_floats(self) -> bool:
@@ -198,13 +200,13 @@ class GrowingList:
     def stacked(self) -> Any:
         """As `np.array` would make it. None if it takes the items to tell."""
         if active_trace().memory.nest is not None:
-            is_uniform = self.tags is None or len({option.dtype for option in self.form}) == 1
+            is_uniform = self.tags is None or len({x.dtype for x in numbers_in(self.form)}) == 1
             if varies(self.count):
                 open_nest().doubt(value_of(self.count, INDEX) > 0, "an empty list has another dtype.")
             return self.rows[: self.count].copy() if is_uniform else None
         if not self.count:
             return None
-        dtypes = [option.dtype for option in self.form] if self.tags is not None else [self.rows.dtype]
+        dtypes = [x.dtype for x in numbers_in(self.form)] if self.tags is not None else [self.rows.dtype]
         if len(set(dtypes)) > 1:
             dtypes = [dtype for key, dtype in enumerate(dtypes) if np.any(self.tags == key)]
         return self.rows.astype(np.result_type(*dtypes))
@@ -225,7 +227,7 @@ class GrowingList:
         self.is_exposed |= is_exposing
         return self.items
 
-    def _on_host(self) -> object:
+    def _on_host(self) -> Any:
         trace = active_trace()
         arrays = [x.value for x in (self.rows, self.tags) if x is not None]
         if not isinstance(self.form[0], NumberForm | ArrayForm) or trace.scopes.open:
@@ -252,12 +254,12 @@ def _listed(
 
 def _row_type(form: Form) -> tuple[tuple[int, ...], np.dtype]:
     first = form[0]
-    if all(isinstance(option, NumberForm) for option in form):
-        return (), np.result_type(*[option.dtype for option in form])
+    if len(numbers_in(form)) == len(form):
+        return (), np.result_type(*[option.dtype for option in numbers_in(form)])
     if len(form) == 1 and isinstance(first, ArrayForm) and not any(first.varying):
         return first.room, first.dtype
     if len(form) == 1 and isinstance(first, PackForm) and first.kind is tuple:
-        if all(len(part) == 1 and isinstance(part[0], NumberForm) for part in first.parts):
-            if len(dtypes := {part[0].dtype for part in first.parts}) == 1:
-                return (len(first.parts),), dtypes.pop()
+        numbers = [part[0] for part in first.parts if len(part) == 1 and isinstance(part[0], NumberForm)]
+        if len(numbers) == len(first.parts) and len({each.dtype for each in numbers}) == 1:
+            return (len(numbers),), numbers[0].dtype
     raise refuse("a loop can append only numbers, tuples of like numbers, or arrays of one shape.")

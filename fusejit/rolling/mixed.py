@@ -179,9 +179,9 @@ def selected(outcomes: Sequence[tuple[Value, Any]]) -> object:
             result = result if value is result else ops.where(condition, value, result)
         return result
 
-    if all(type(item) is Tracer and item.kind is Kind.ARRAY for item in items):
-        if len({(item.shape, item.dtype) for item in items}) == 1:
-            return wrap(choice([item.value for item in items]), Kind.ARRAY, result_order(first))
+    are_arrays = all(type(item) is Tracer and item.kind is Kind.ARRAY for item in items)
+    if are_arrays and len({(item.shape, item.dtype) for item in items}) == 1:
+        return wrap(choice([item.value for item in items]), Kind.ARRAY, result_order(first))
     types = [own for item in items if (own := number_type(item))]
     if len(types) < len(items):
         raise refuse("the type of this result changes from step to step.")

@@ -53,7 +53,7 @@ class Ragged(Operand):
 
     @property
     def shape(self) -> tuple[object, ...]:
-        return tuple(x if isinstance(x, int) else wrap(x.count, Kind.PYTHON) for x in self.extents)
+        return tuple(x if isinstance(x, int) else wrap(x.value, Kind.PYTHON) for x in self.extents)
 
     @property
     def ndim(self) -> int:
@@ -263,7 +263,7 @@ def sliced(array: Sliceable, items: Sequence[Any]) -> Any:
             message = f"an index is out of bounds for axis {axis}"
             start = nest.position(value_of(item, INDEX), integer(count_of(extent)), message, is_signed=True)
         offset = plus(offset, times(start, stride))
-    extents, strides = (tuple(pair[k] for pair in kept) for k in (0, 1))
+    extents, strides = tuple(extent for extent, _ in kept), tuple(stride for _, stride in kept)
     return view(array, window._replace(extents=extents, strides=strides, offset=offset))
 
 

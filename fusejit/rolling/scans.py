@@ -14,7 +14,6 @@ from fusejit.nests.statements import UNKNOWN_TRIPS, Block, For, Statement
 from fusejit.nests.tidy import tidied
 from fusejit.ops.sources import INDEX
 from fusejit.passes.simplify import simplify
-from fusejit.plans.effects import has_effects
 from fusejit.regions.loop import Loop
 from fusejit.regions.scan import Scan
 from fusejit.regions.while_loop import RUNNING
@@ -24,18 +23,32 @@ from fusejit.rolling.windows import Interval, Window, WindowRead, WindowWrite
 
 SMALLEST_SPARED = 256  # elements
 SPARED_FACTOR = 8
-NATIVE = (*ELEMENTWISE, ops.View, ops.Gather, ops.Scatter, ops.Update, ops.Reduce, ops.Const, ops.Iota, ops.Table)
+NATIVE = (
+    *ELEMENTWISE,
+    ops.View,
+    ops.Gather,
+    ops.Scatter,
+    ops.Update,
+    ops.Reduce,
+    ops.Const,
+    ops.Iota,
+    ops.Table,
+)
 
 
 def touches_little(loop: Loop) -> bool:
-    """Whether a step of the loop's own op, or of its gradient, would cost a whole array for a few elements."""
+    """Whether a step of this op, or of its gradient, would cost a whole array for a few elements."""
     nodes = loop.body.nodes
     values = [*loop.body.inputs, *[y for node in nodes for y in node.outputs]]
     if not all(isinstance(node.op, NATIVE) or node.op.name == "matmul" for node in nodes):
         return False
     if any(x.size == 0 or (x.dtype.itemsize == 2 and ops.is_float(x.dtype)) for x in values):
         return False
-    indexed = [(node.inputs[0].size, node.inputs[-1].size) for node in nodes if isinstance(node.op, ops.Gather | ops.Scatter)]
+    indexed = [
+        (node.inputs[0].size, node.inputs[-1].size)
+        for node in nodes
+        if isinstance(node.op, ops.Gather | ops.Scatter)
+    ]
     return any(whole >= max(SMALLEST_SPARED, SPARED_FACTOR * part) for whole, part in indexed)
 
 
@@ -49,15 +62,27 @@ class LoopDraft:
         is_scan = isinstance(loop, Scan)
         length, stop = getattr(loop, "length", 0), Window.fresh((), body.outputs[RUNNING].dtype)
         steps = integer(length) if is_scan else ops.where(inputs[RUNNING], integer(MOST_STEPS), 0)
-        statement = For(Value((), INDEX), steps, [], length or UNKNOWN_TRIPS, None if is_scan else stop.variable)
+        statement = For(
+            Value((), INDEX), steps, [], length or UNKNOWN_TRIPS, None if is_scan else stop.variable
+        )
         self.emit(statement)
         self.block = statement.body
         index = length - 1 - statement.index if getattr(loop, "reverse", False) else statement.index
 
         def row(window: Window) -> Window:
-            return Window(window.variable, window.dtype, window.extents[1:], window.strides[1:], times(index, window.strides[0]))
+            return Window(
+                window.variable,
+                window.dtype,
+                window.extents[1:],
+                window.strides[1:],
+                times(index, window.strides[0]),
+            )
 
-        given = [*map(self.read, carries), *[self.read(row(x)) for x in sequences], *inputs[loop.first_capture :]]
+        given = [
+            *map(self.read, carries),
+            *[self.read(row(x)) for x in sequences],
+            *inputs[loop.first_capture :],
+        ]
         self.current = dict(zip(given, carries, strict=False))
         results = inline(body, given, self.copy)
         stacks = [Window.fresh((length, *y.shape), y.dtype) for y in results[count:]]
@@ -94,6 +119,8 @@ def as_nest(loop: Loop, inputs: Sequence[Value]) -> list[Value]:
     draft = LoopDraft(loop, inputs)
     outputs = tuple(window.variable for window in draft.outputs)
     expansion = Expansion(draft.top, outputs)
-    routine = Routine(tuple(window.variable for window in expansion.inputs.values()), outputs, expansion.block)
+    routine = Routine(
+        tuple(window.variable for window in expansion.inputs.values()), outputs, expansion.block
+    )
     op = LoopNest(tidied(routine, keep_rules=True), tuple((x.shape, x.dtype) for x in draft.outputs))
     return list(apply_many(op, *expansion.inputs)[:-1])

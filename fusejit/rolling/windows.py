@@ -21,7 +21,7 @@ RAGGED = 1_000_003_007
 
 
 class Length(NamedTuple):
-    count: Value
+    value: Value
     capacity: int
 
 
@@ -29,7 +29,7 @@ Extent: TypeAlias = int | Length
 
 
 def count_of(extent: Extent) -> Offset:
-    return extent.count if isinstance(extent, Length) else extent
+    return extent.value if isinstance(extent, Length) else extent
 
 
 def capacity_of(extent: Extent) -> int:

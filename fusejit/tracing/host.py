@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +28,7 @@ from fusejit.tracing.locations import user_line
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.reals import constant_array, read_only, to_read
 from fusejit.tracing.scalars import Number, pinned
-from fusejit.tracing.scopes import Check, describe_leak
+from fusejit.tracing.scopes import Check, Stretch, all_of, describe_leak
 from fusejit.tracing.texts import Template
 from fusejit.tracing.trace import Function, Trace
 from fusejit.tracing.tracer import Kind, Tracer, wrap_concrete
@@ -374,6 +375,16 @@ def host_effect(trace: Trace, request: Request) -> None:
         return
     trace.before_message()
     leaves, structure = request.flatten()
+    add = functools.partial(_add_effect, trace, stretch, request.name, structure)
+    if trace.memory.nest is None:
+        add(*leaves)
+    else:
+        trace.memory.nest.for_each_type(add, *leaves)
+
+
+def _add_effect(
+    trace: Trace, stretch: Stretch, name: str, structure: tree.Structure, *leaves: object
+) -> None:
     values: list[Value] = []
 
     def place(leaf: object) -> Constant | Identical | Kind:
@@ -386,11 +397,12 @@ def host_effect(trace: Trace, request: Request) -> None:
             return as_plan_constant(leaf)  # type: ignore[return-value]
         described = describe(content_of(leaf))
         if isinstance(leaf, Guest) or not isinstance(described, Identical) or described.value is None:
-            raise TraceError(f"{request.name} cannot be given this object in {stretch.name}.")
+            raise TraceError(f"{name} cannot be given this object in {stretch.name}.")
         trace.recording.steps.append(Admit(leaf.number, described))
         return described
 
     effect = NestedInvocation(Invocation(structure, (), ()), tuple(map(place, leaves)))
-    (done,) = apply_many(HostEffect(effect, request.name), trace.evaluator.gate(), *values)
+    gate = all_of([trace.evaluator.gate(), *(trace.memory.nest.assumed if trace.memory.nest else ())])
+    (done,) = apply_many(HostEffect(effect, name), gate, *values)
     stretch.checks.append(Check(done, None))
     stretch.has_effects = True

@@ -27,6 +27,8 @@ class RaisedInLoop(Doubt):
 class OpenNest(Protocol):
     """The loops that are being traced."""
 
+    assumed: list[Value]  # the conditions under which the types at hand are the variables' own
+
     @property
     def is_innermost(self) -> bool: ...
 

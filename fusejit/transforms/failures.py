@@ -14,8 +14,8 @@ from fusejit.capture.calls import TracedCall
 from fusejit.errors import TraceError
 from fusejit.ir import Source
 from fusejit.tracing.locations import describe_problem, is_users
-from fusejit.tracing.operand import Operand
 from fusejit.tracing.nesting import Caution, ClippedSlice, Doubt, RaisedInLoop
+from fusejit.tracing.operand import Operand
 from fusejit.tracing.storage import SHARED
 from fusejit.tracing.trace import Trace
 from fusejit.tracing.traps import Suspicion
@@ -75,6 +75,8 @@ def is_about_a_stand_in(error: Exception) -> bool:
         kinds.extend(kind.__subclasses__())
     is_named = any(kind.__name__ in words for kind in kinds if kind.__name__ not in ("Number", "Named"))
     return isinstance(error, SystemError) or (isinstance(error, TypeError | AttributeError) and is_named)
+
+
 def _grows_cautious(error: Exception, trace: Trace, caution: Caution, may_run_plain: bool) -> bool:
     """Whether a rolled loop may be to blame, and there is a more careful way to trace it."""
     rolling, failed = trace.rolling, trace.evaluator.failed_check

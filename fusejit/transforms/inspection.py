@@ -67,7 +67,9 @@ def _rehearsed(
         with call.current():
             call.ending(call.call(compiled.function, compiled.transform, arguments)).rehearse()
     except Exception as error:
-        if (spoiler := trace.rolling.spoiler) is not None and spoiler[0] not in trace.rolling.caution.unrolled:
+        if (spoiler := trace.rolling.spoiler) is not None and spoiler[
+            0
+        ] not in trace.rolling.caution.unrolled:
             trace.rolling.caution.unrolled.update([spoiler])
             call.environment.generators.rewind()
             return _rehearsed(compiled, arguments, backend, saved, hosted_calls)
@@ -91,6 +93,11 @@ def _rehearsed(
     segments = [Segment(each.graph, each.strides, options, each.overwrite) for each in traced]
     reason = trace.retrace_reason or compiled.history(arguments).retrace_reason
     return Inspection(
-        compiled.label, backend, segments, saved, retrace_reason=reason, steps=trace.recording.steps,
+        compiled.label,
+        backend,
+        segments,
+        saved,
+        retrace_reason=reason,
+        steps=trace.recording.steps,
         unrolled=list((trace.rolling.caution.unrolled | trace.rolling.refusals).values()),
     )

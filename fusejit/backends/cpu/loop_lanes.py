@@ -1,7 +1,8 @@
-"""Innermost loops in vector lanes, where LLVM would not get there: with costly functions, tapes or stencils."""
+"""Innermost loops in vector lanes, where LLVM would not get there: costly functions, tapes, stencils."""
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
@@ -16,7 +17,18 @@ from fusejit.lowering.arithmetic import from_memory, memory_dtype, to_memory
 from fusejit.nests.ranges import LinearSum
 from fusejit.nests.routine import leaves_of
 from fusejit.nests.scalars import Accumulate
-from fusejit.nests.statements import Assert, Assign, For, Load, Pop, Push, Statement, Tape, Variable, value_graph
+from fusejit.nests.statements import (
+    Assert,
+    Assign,
+    For,
+    Load,
+    Pop,
+    Push,
+    Statement,
+    Tape,
+    Variable,
+    value_graph,
+)
 from fusejit.ops.pointwise import TRANSCENDENTAL
 from fusejit.ops.sources import INDEX
 
@@ -39,7 +51,10 @@ class Accesses:
     def __init__(self, loop: For) -> None:
         self.loop, self.graph = loop, value_graph(loop.body)
         self.own = {loop.index, *self.graph.inputs}
-        self.readers = Counter([x for node in self.graph.nodes for x in node.inputs] + [x for each in loop.body for x in each.operands])
+        self.readers = Counter(
+            [x for node in self.graph.nodes for x in node.inputs]
+            + [x for each in loop.body for x in each.operands]
+        )
         self.by_variable: dict[Variable, list[Load | Assign]] = {}
         for each in loop.body:
             if isinstance(each, Load | Assign):
@@ -67,7 +82,9 @@ class Accesses:
 
     def keeps_apart(self, accesses: Sequence[Load | Assign]) -> bool:
         first = LinearSum.of(accesses[0].index)
-        return bool(self.stride(accesses[0].index)) and all(LinearSum.of(each.index) == first for each in accesses)
+        return bool(self.stride(accesses[0].index)) and all(
+            LinearSum.of(each.index) == first for each in accesses
+        )
 
     def suit_lanes(self) -> bool:
         body = self.loop.body
@@ -79,10 +96,10 @@ class Accesses:
         if len(set(tapes)) < len(tapes) or not all(map(self.only_adds, sums)):
             return False
         is_costly = any(
-            isinstance(node.op, ops.Pointwise) and node.op.cost >= TRANSCENDENTAL and ops.is_float(node.output.dtype)
-            and not self.own.isdisjoint(leaves_of(node.inputs))
+            ops.is_float(node.output.dtype) and not self.own.isdisjoint(leaves_of(node.inputs))
             for node in self.graph.nodes
-        )  # fmt: skip
+            if isinstance(node.op, ops.Pointwise) and node.op.cost >= TRANSCENDENTAL
+        )
         is_dense = all(self.stride(x.index) in (-1, 0, 1) for each in self.by_variable.values() for x in each)
         return is_costly or (is_dense and (bool(tapes) or any(len(accesses) > 2 for accesses in sums)))
 
@@ -100,7 +117,9 @@ class WideValues(Values):
     def admit(self, values: Sequence[Value]) -> None:
         known = self.outer.known
         read = [x for node in nodes_behind(values, known.__contains__) for x in node.inputs]
-        self.known.update({x: self.lanes.splat(known[x]) for x in dict.fromkeys([*values, *read]) if x in known})
+        self.known.update(
+            {x: self.lanes.splat(known[x]) for x in dict.fromkeys([*values, *read]) if x in known}
+        )
 
 
 class LaneLoop:
@@ -129,10 +148,18 @@ class LaneLoop:
         scalars, lanes, loop = self.scalars, self.lanes, self.loop
         self.values.admit(self.accesses.graph.outputs)
         counter = StackVariable(start)
+
+        def has_steps(reach: int) -> Lane:
+            return counter.get() + reach < stop
+
         # With mask registers one body serves for the last steps too. Without them masked memory is slow.
         for is_masked in (True,) if lanes.target.has_avx512 else (False, True):
-            reach = 0 if is_masked else self.width - 1
-            with loop_while(scalars.lanes, lambda: counter.get() + reach < stop), scalars.scope(), self.values.scope():
+            goes_on = functools.partial(has_steps, 0 if is_masked else self.width - 1)
+            with (
+                loop_while(scalars.lanes, goes_on),
+                scalars.scope(),
+                self.values.scope(),
+            ):
                 first = scalars.known[loop.index] = counter.get()
                 index = self.values.known[loop.index] = lanes.splat(first) + lanes.counting(INDEX)
                 self.mask = index < lanes.splat(stop) if is_masked else None
@@ -148,7 +175,9 @@ class LaneLoop:
             total = Lane.__add__(*lanes.halves(total))  # type: ignore[attr-defined]
         scalars = self.scalars.lanes
         at = self.function.address(store.variable, self.scalars.of(store.index))
-        scalars.store(at, scalars.load(at, total.dtype, has_run) + Lane(scalars, total.dtype, total.text), has_run)
+        scalars.store(
+            at, scalars.load(at, total.dtype, has_run) + Lane(scalars, total.dtype, total.text), has_run
+        )
 
     def statement(self, statement: Statement) -> None:
         values, lanes = self.values, self.lanes
@@ -177,12 +206,16 @@ class LaneLoop:
                 end = self.scalars.lanes.advance(self.function.move_top(tape, -words), INDEX, words)
                 for k, x in enumerate(popped):
                     dtype, at = memory_dtype(x.dtype), lanes.advance(end, INDEX, k - len(popped))
-                    values.known[x] = from_memory(self.load(at, -len(popped) * 8 // dtype.itemsize, dtype), x.dtype)
+                    values.known[x] = from_memory(
+                        self.load(at, -len(popped) * 8 // dtype.itemsize, dtype), x.dtype
+                    )
 
     def place(self, variable: Variable, index: Value) -> tuple[str, int | Lane]:
         """The first lane's address and the stride, or else the variable's and each lane's index."""
         if (stride := self.accesses.stride(index)) is None:
-            return self.function.address(variable, self.scalars.lanes.literal(0, INDEX)), self.values.of(index)
+            return self.function.address(variable, self.scalars.lanes.literal(0, INDEX)), self.values.of(
+                index
+            )
         return self.function.address(variable, self.scalars.of(index)), stride
 
     def pointers(self, at: str, spread: int | Lane, dtype: DType) -> str:

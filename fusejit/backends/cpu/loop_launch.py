@@ -36,7 +36,7 @@ def _free() -> Callable[[int], None]:
 
 def _array_at(address: int, like: Value) -> Array:
     memory = (ctypes.c_char * like.nbytes).from_address(address)
-    return np.frombuffer(memory, like.dtype).reshape(like.shape)
+    return np.frombuffer(memoryview(memory), like.dtype).reshape(like.shape)
 
 
 class NestLaunch(Scheduled):

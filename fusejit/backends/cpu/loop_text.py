@@ -321,8 +321,8 @@ class MainFunction(NestFunction):
         for k, variable in enumerate(given):
             self.place(variable, self.pointer_at("%buffers", k))
         workspace, self.frame = (self.pointer_at("%buffers", len(given) + k) for k in (0, 1))
-        for variable in nest.independence.places.users:
-            if not isinstance(variable, Variable) or variable in self.pointers:
+        for variable in [x for x in nest.independence.places.users if isinstance(x, Variable)]:
+            if variable in self.pointers:
                 continue
             if variable.size <= LARGEST_ON_STACK and (
                 variable.size <= 16 or code.has_room(_bytes_of(variable))
@@ -435,11 +435,14 @@ class MainFunction(NestFunction):
                 self.reserve(tape, greatest(count, self.integer(0)) * words)
             self.reserved.update(pushes)
         work = work_of(loop.body)
-        if work * loop.trips >= THREADED_WORK and independence.holds(loop):
-            if sum(map(_bytes_of, independence.private(loop))) <= MOST_PRIVATE_BYTES:
-                self.share(loop, count, work)
-                return
-        super().start_loop(loop)
+        if (
+            work * loop.trips >= THREADED_WORK
+            and independence.holds(loop)
+            and sum(map(_bytes_of, independence.private(loop))) <= MOST_PRIVATE_BYTES
+        ):
+            self.share(loop, count, work)
+        else:
+            super().start_loop(loop)
 
     def share(self, loop: For, count: Lane, work: int) -> None:
         nest, code, inside = self.nest, self.code, list(walk(loop.body))
@@ -457,12 +460,13 @@ class MainFunction(NestFunction):
         tasks = (count < self.values.number(THREADED_WORK // work + 1, loop)).select(1, most)
         words = self.packed([
             f"ptr {self.frame}", f"i64 {count.text}", f"i64 {tasks.text}",
-            *[f"ptr {self.pointer(x)}" for x in variables], *[self.lanes.typed(self.values.of(x)) for x in given],
+            *[f"ptr {self.pointer(x)}" for x in variables],
+            *[self.lanes.typed(self.values.of(x)) for x in given],
         ])  # fmt: skip
         scratch_bytes = self.integer_at(self.frame, Frame.SCRATCH_BYTES)
         record = self.packed([
-            f"ptr {name}", "ptr %numbers", f"i64 {threads.text}", "i64 1", "i64 1", f"i64 {scratch_bytes.text}",
-            "i64 1", f"i64 {tasks.text}",
+            f"ptr {name}", "ptr %numbers", f"i64 {threads.text}", "i64 1", "i64 1",
+            f"i64 {scratch_bytes.text}", "i64 1", f"i64 {tasks.text}",
         ])  # fmt: skip
         run = self.pointer_at(self.frame, Frame.RUN_PHASES)
         code.line(f"call void {run}(ptr {record}, ptr {words}, ptr %scratch, ptr %watch)")

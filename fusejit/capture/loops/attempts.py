@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fusejit import ops
 from fusejit.capture.loops.iterations import Iteration
 from fusejit.capture.loops.junctions import Edge, Junction, is_same, settle
-from fusejit.capture.loops.state import Entry, State
+from fusejit.capture.loops.permutations import Permutation
+from fusejit.capture.loops.state import Entry, Snapshot, State
 from fusejit.capture.loops.steps import Turn
 from fusejit.ir import Source, Value, mark
 from fusejit.nests.ranges import MOST_STEPS
 from fusejit.nests.routine import Places, leaves_of
 from fusejit.nests.scalars import integer
-from fusejit.nests.statements import UNKNOWN_TRIPS, For, Variable
+from fusejit.nests.statements import UNKNOWN_TRIPS, For
 from fusejit.ops.sources import INDEX
 from fusejit.rolling.builder import NestBuilder, Windowed, flag
 from fusejit.rolling.holders import (
@@ -38,7 +39,6 @@ from fusejit.rolling.truth import truth_value
 from fusejit.rolling.windows import Window
 from fusejit.tracing.conversion import value_of, varies
 from fusejit.tracing.lenses import Picked
-from fusejit.tracing.scalars import Number
 from fusejit.tracing.storage import Storage
 from fusejit.tracing.trace import refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
@@ -46,6 +46,7 @@ from fusejit.tracing.tracer import Kind, Tracer, wrap
 MOST_TRACES = 10  # of one body, until the types of what it carries have settled
 VERY_MANY_STEPS = 1 << 24
 BOOL = np.dtype(bool)
+ArrayName = tuple[Entry, int]  # it lasts from one trace of a body to the next, as its holder does not
 
 
 class LoopSite(NamedTuple):
@@ -85,11 +86,9 @@ class RolledLoop:
         self.entry, self.since = state.snapshot(), mark()
         self.forms: dict[Entry, Form] = {}
         self.holders: dict[Entry, Holder] = {}
-        self.shared: dict[
-            Entry, set[Entry | Storage]
-        ] = {}  # what each may share memory with when a step begins
+        # What each array may share memory with when a step begins.
+        self.shared: dict[ArrayName, set[ArrayName | Storage]] = {}
         self.operations = 0  # in one step
-        self.origins: dict[Entry, Window] = {}
 
     def is_fixed(self, entry: Entry, item: object) -> bool:
         """An older array that the loop only hands out, as by `return`, stays itself."""
@@ -153,7 +152,8 @@ class RolledLoop:
             state.restore(self.entry)
         raise refuse("the types or the sizes of the loop's variables keep changing.")
 
-    def _trace(self) -> Iterator[Turn]:
+    def _trace(self) -> Generator[Turn, None, bool]:
+        """False if the body must be traced again."""
         nest, state, outside = self.nest, self.state, self.nest.here
         holders = self.holders = {entry: Holder(form) for entry, form in self.forms.items()}
         count, trips = self.count()
@@ -164,7 +164,7 @@ class RolledLoop:
         self.sharers: Sharers = {}
         entering.add_sharers(self.sharers, lambda storage: True)
         entering.emit()
-        self._start_origins()
+        self.permutation = Permutation(nest, holders, functools.partial(state.value, self.entry))
         stop = Window.fresh((), BOOL)
         nest.store(stop, flag(False))
         loop = self.loop = For(Value((), INDEX), count, [], trips, source=self.site.source)
@@ -172,11 +172,11 @@ class RolledLoop:
         nest.enter(loop, loop.body, outside)
         nest.ranges.count(loop.index, count)
         nest.counts[loop] = None if self.iteration is None else self.iteration.count
-        operations, self.began = nest.trace.operations, mark()
+        operations = nest.trace.operations
         for entry, holder in holders.items():
             entry.owner.set(entry.key, holder.load(nest))
         self._link()
-        self.origins_read = {entry: nest.load(window) for entry, window in self.origins.items()}
+        self.permutation.begin_step()
         start, junction = state.snapshot(), Junction(nest, state)
         packs = [(x, parts_of_pack(x)) for entry in holders if is_pack(x := state.value(start, entry))]
         index = wrap(loop.index + self.first if self.first else loop.index, Kind.PYTHON)
@@ -190,7 +190,8 @@ class RolledLoop:
         nest.edges -= len(junction.edges)
         self.operations, self.edges = nest.trace.operations - operations, junction.edges
         if state.has_lost_track or any(
-            not all(map(is_same, parts_of_pack(x), parts)) or len(x) != len(parts) for x, parts in packs
+            not all(map(is_same, parts_of_pack(x), parts)) or len(parts_of_pack(x)) != len(parts)
+            for x, parts in packs
         ):
             raise refuse("the loop changes an object that cannot be followed.")
         self.changed = list(
@@ -203,11 +204,11 @@ class RolledLoop:
             part.after()
         return True
 
-    def _transfer(self, snapshot: Any, is_own: Any) -> Transfer:
+    def _transfer(self, snapshot: Snapshot, is_own: Callable[[Storage], bool]) -> Transfer:
         items = {holder: self.state.value(snapshot, entry) for entry, holder in self.holders.items()}
         return Transfer(self.nest, items, self.state.values(snapshot, self.holders), is_own)
 
-    def _array_holders(self) -> dict[ArrayHolder, tuple[Entry, int]]:
+    def _array_holders(self) -> dict[ArrayHolder, ArrayName]:
         return {
             each.array: (entry, k)
             for entry, holder in self.holders.items()
@@ -219,7 +220,7 @@ class RolledLoop:
         by_name = {name: holder for holder, name in self._array_holders().items()}
         for name, others in self.shared.items():
             self.sharers.setdefault(by_name[name], {}).update(
-                {by_name.get(other, other): None for other in others}
+                {x if isinstance(x, Storage) else by_name[x]: None for x in others}
             )
         link(self.sharers)
 
@@ -244,21 +245,24 @@ class RolledLoop:
         return self.forms != before
 
     def _end_steps(self, stop: Window) -> bool:
-        """True if arrays turn out to be shared, and the body must be traced again to see whether that matters."""
+        """True if arrays turn out to be shared, so that the body must be traced again."""
         nest, names, known = self.nest, self._array_holders(), sum(map(len, self.shared.values()))
-        is_older = lambda storage: storage.born < self.since
-        moved: list[dict[ArrayHolder, Any]] = []
+        is_older: Callable[[Storage], bool] = lambda storage: storage.born < self.since
         for edge in self.edges:
             nest.move(edge.spot)
-            transfer, sharers = self._transfer(edge.snapshot, lambda storage: not is_older(storage)), {}
+            transfer, sharers = (
+                self._transfer(edge.snapshot, lambda storage: not is_older(storage)),
+                Sharers(),
+            )
             transfer.add_sharers(sharers, is_older)
             for holder, others in sharers.items():
                 new = {
-                    names.get(other, other) for other in others if other not in self.sharers.get(holder, ())
+                    x if isinstance(x, Storage) else names[x]
+                    for x in others
+                    if x not in self.sharers.get(holder, ())
                 }
                 self.shared.setdefault(names[holder], set()).update(new)
-            moved.append(transfer.arrays)
-            self._pass_origins(edge)
+            self.permutation.end_step(functools.partial(self.state.value, edge.snapshot))
             transfer.emit()
             ends = self._ends(edge)
             if ends is not False:
@@ -272,66 +276,10 @@ class RolledLoop:
         test = truth_value(self.nest, self.state.value(edge.snapshot, self.state.variables[self.site.test]))
         return not test if isinstance(test, bool) else ~test
 
-    def _start_origins(self) -> None:
-        """Arrays that only change places keep their identities, if the loop notes which is where."""
-        state, nest = self.state, self.nest
-        arrays = {
-            e: state.value(self.entry, e)
-            for e, h in self.holders.items()
-            if h.array and not h.tag and not h.array.lengths
-        }
-        self.entered = {
-            entry: x for entry, x in arrays.items() if type(x) is Tracer and nest.here is nest.root
-        }
-        self.origins = {entry: Window.fresh((), INDEX) for entry in self.entered}
-        self.permuted = set(self.entered)
-        for k, window in enumerate(self.origins.values()):
-            nest.store(window, integer(k))
-
-    def _pass_origins(self, edge: Edge) -> None:
-        sources = {id(self.holders[entry].array.loaded): entry for entry in self.entered}  # type: ignore[union-attr]
-        came_from = {entry: sources.get(id(self.state.value(edge.snapshot, entry))) for entry in self.entered}
-        for entry, source in came_from.items():
-            if source is not None:
-                self.nest.store(self.origins[entry], self.origins_read[source])
-        while (
-            closed := {e for e in self.permuted if came_from[e] in self.permuted}
-            & {came_from[e] for e in self.permuted}
-        ) != self.permuted:
-            self.permuted = closed
-
-    def swapped_arrays(self) -> set[Storage]:
-        """Those that the loop reaches only through variables that pass them round."""
-        nest, arrays = self.nest, [self.entered[entry].storage for entry in self.permuted]
-        is_touched = any(
-            max(nest.last_read.get(x, 0), nest.last_write.get(x, 0)) > self.began for x in arrays
-        )
-        if (
-            is_touched
-            or len(set(arrays)) < len(arrays)
-            or not nest.trace.scopes.open[:-1] == [s for s in nest.trace.scopes.open[:-1] if s.differentiated]
-        ):
-            self.permuted = set()
-        self.is_any_written = any(
-            self.holders[entry].array.loaded.storage in nest.last_write for entry in self.permuted
-        )
-        return {self.entered[entry].storage for entry in self.permuted}
-
-    def restore_identities(self, results: Mapping[Variable, Value], values: dict[Entry, Any]) -> None:
-        """Each of those gets its contents back, and the variables hold the arrays themselves again."""
-        trace, entered = self.nest.trace, list(self.entered.values())
-        for array in (self.entered[entry] for entry in self.permuted):
-            array.storage.twins = None
-        for entry in [entry for entry in self.entered if entry in self.permuted]:
-            original = entered[int(trace.force(results[self.origins[entry].variable]))]
-            if self.is_any_written:
-                original.write(values[entry].value)
-            entry.owner.set(entry.key, original)
-
     def is_data_bound(self) -> bool:
         """Whether the test of a `while` reads more than Python's own numbers."""
-        places, stop = Places(self.loop.body), self.loop.stop
-        ends = [x for each in places.users.get(stop, ()) for x in each.operands]
+        places = Places(self.loop.body)
+        ends = [x for each in places.number if self.loop.stop in each.writes for x in each.operands]
         counters = {
             h.payload.variable
             for e, h in self.holders.items()

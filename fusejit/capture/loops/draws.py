@@ -1,4 +1,4 @@
-"""Draws inside a rolled loop: NumPy's own samplers, on a copy of the generator that the nest takes and gives."""
+"""Draws inside a rolled loop: NumPy's own samplers, on a copy of the generator."""
 
 from __future__ import annotations
 

@@ -180,9 +180,7 @@ class LoopDriver:
                 )
             return
         except (Exception, DeadEnd) as error:
-            is_final = (
-                trace.evaluator.failed_check or trace.evaluator.run_error or self.is_closed
-            )
+            is_final = trace.evaluator.failed_check or trace.evaluator.run_error or self.is_closed
             if is_final or isinstance(error, MemoryError) or is_interrupt(error):
                 raise
             refusal = error if isinstance(error, NotRolled) else NotRolled(self.describe(error))
@@ -241,13 +239,15 @@ class LoopDriver:
             loop = RolledLoop(nest, self.site, state, self.iteration, done)
             yield from loop.turns()
             self.judge(loop, done)
-            swapped = loop.swapped_arrays()
+            swapped = loop.permutation.arrays()
             if any(storage not in swapped for storage in nest.conflicts):
                 raise refuse(SHARED, source=self.site.source)
             nest.spoiled = [storage for storage in nest.spoiled if storage not in swapped]
             windows = [window for holder in loop.holders.values() for window in holder.windows()]
             stream = draws.Stream(environment, nest)
-            closed = Closed(nest, [*windows, *loop.origins.values(), *stream.windows], stream.start())
+            closed = Closed(
+                nest, [*windows, *loop.permutation.origins.values(), *stream.windows], stream.start()
+            )
         if not closed.run():
             raise refuse("a check fails in one of the loop's steps.", source=self.site.source)
         self.is_closed = True
@@ -260,12 +260,12 @@ class LoopDriver:
             for entry, holder in loop.holders.items()
         }
         loop.leave(values)
-        loop.restore_identities(closed.results, values)
+        loop.permutation.restore(closed.results, values)
         for growing in state.lists:
             growing.settle()
 
     @contextlib.contextmanager
-    def opened(self, nest: NestBuilder) -> Iterator[None]:
+    def opened(self, nest: TracedNest) -> Iterator[None]:
         trace, token = self.trace, current_source.set(self.site.source)
         trace.memory.nest = nest
         self.environment.repeated.append("a loop")

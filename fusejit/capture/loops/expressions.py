@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from types import CodeType
+from typing import Any
 
 from fusejit.capture.loops.jumps import PREFIX, at, load, own_nodes, runtime
 from fusejit.capture.loops.liveness import Names
@@ -25,7 +26,7 @@ def _is_append(node: ast.AST) -> bool:
 
 
 def lists_that_grow(definition: ast.FunctionDef, code: CodeType) -> Names:
-    """The variables that a loop appends to, that no other function sees, and that only literals are bound to."""
+    """The variables that a loop appends to, that no other function sees, and that hold only literals."""
     nodes = list(own_nodes(definition.body))
     loops = [node for node in nodes if isinstance(node, ast.For | ast.While)]
     names = {node.value.id for node in own_nodes(loops) if _is_append(node)}  # type: ignore[attr-defined]
@@ -69,7 +70,7 @@ class Expressions(ast.NodeTransformer):
         self.growing = growing
         self.started: set[ast.expr] = set()
 
-    def visit(self, node: ast.AST) -> ast.AST:
+    def visit(self, node: ast.AST) -> Any:
         return at(super().visit(node), node)
 
     def is_growing(self, node: ast.AST) -> bool:
@@ -79,9 +80,8 @@ class Expressions(ast.NodeTransformer):
         """For a place that can take a growing list as it is."""
         if self.is_growing(node):
             return node
-        return (
-            self.collected(node) or self.visit(node) if isinstance(node, ast.ListComp) else self.visit(node)
-        )
+        found: ast.expr = (isinstance(node, ast.ListComp) and self.collected(node)) or self.visit(node)
+        return found
 
     def test(self, node: ast.expr) -> ast.expr:
         """For a place where only its truth counts."""

@@ -16,7 +16,7 @@ from fusejit.ops.sources import INDEX
 from fusejit.rolling.lists import GrowingList
 from fusejit.rolling.mixed import as_one_type, number_type
 from fusejit.rolling.ragged import Ragged
-from fusejit.tracing.conversion import asarray, value_of, varies
+from fusejit.tracing.conversion import value_of, varies
 from fusejit.tracing.scalars import Number, on_host
 from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Kind, Tracer, wrap

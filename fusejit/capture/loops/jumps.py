@@ -1,4 +1,4 @@
-"""The first rewriting: `return` in a loop, `else` after one, and `while`'s test all become flags and `break`."""
+"""The first rewriting: `return` in a loop, `else` after one, and `while`'s test become flags."""
 
 from __future__ import annotations
 

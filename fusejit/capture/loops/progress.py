@@ -30,12 +30,12 @@ class Bar:
     depth: int
 
     def __call__(self, done: Array, total: Array, is_last: Array) -> None:
-        bars = vars(_bars)
+        bars: dict[Bar, Any] = vars(_bars).setdefault("open", {})
         if self not in bars or not (done or is_last):
-            bars[self] = self.make(**{"total": int(total), **dict(self.options)})  # type: ignore[index]
-        bars[self].update(int(done) - bars[self].n + getattr(bars[self], "initial", 0))  # type: ignore[index]
+            bars[self] = self.make(**{"total": int(total), **dict(self.options)})
+        bars[self].update(int(done) - bars[self].n + getattr(bars[self], "initial", 0))
         if is_last:
-            bars.pop(self).close()  # type: ignore[call-overload]
+            bars.pop(self).close()
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,9 @@ def is_bar(function: object) -> bool:
     return getattr(function, "__module__", "").partition(".")[0] == "tqdm"
 
 
-def with_bar(real: Any, args: Sequence[Any], options: Mapping[str, object], plain: Callable[[], Any]) -> Iteration | None:
+def with_bar(
+    real: Any, args: Sequence[Any], options: Mapping[str, object], plain: Callable[[], Any]
+) -> Iteration | None:
     is_range = real.__name__ in ("trange", "tnrange")
     inner = over_range(*args) if is_range else iteration_of(args[0]) if len(args) == 1 else None
     if inner is None or not are_atoms(list(options.values())) or not (is_range or isinstance(real, type)):

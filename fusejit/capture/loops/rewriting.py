@@ -5,7 +5,7 @@
                                         x = step.item
                                         total += x
 
-The driver may run the body once for all steps, or both sides of an `if`. The lambda gives it the variables' cells.
+The driver may run the body once for all steps, or both sides of an `if`. The lambda gives it the cells.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def has_loops(code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def rewritten(code: CodeType, file: str, module: object) -> CodeType | None:
-    """With calls of `module`. None if its source is not to be had. Equal code may come from another `file`."""
+    """With calls of `module`. None if its source is missing. Equal code may come from another `file`."""
     definition = definition_of(code)
     if definition is None:
         return None
@@ -78,7 +78,7 @@ def rewrite_function(
     nodes = list(own_nodes(definition.body))
     for inner in nodes:
         if isinstance(inner, ast.FunctionDef):
-            first = min(each.lineno for each in (inner, *inner.decorator_list))
+            first = min([inner.lineno, *[each.lineno for each in inner.decorator_list]])
             if (inner.name, first) in codes:
                 rewrite_function(inner, codes[inner.name, first], codes)
     is_generator = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes)

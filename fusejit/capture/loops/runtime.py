@@ -126,7 +126,9 @@ def _raised() -> Callable[[], Exception]:
 def asserted(test: object) -> object:
     nest, found = _decide(test)
     if isinstance(found, bool):
-        return found or before_raise()
+        if not found:
+            before_raise()
+        return found
     nest.require(found, _raised())
     return True
 
@@ -152,7 +154,9 @@ def loop(
 
 def iterable(function: Any, /, *args: object, **kwargs: object) -> object:
     def plain() -> Any:
-        return function(*[each.plain() if type(each) is Iteration else as_list(each) for each in args], **kwargs)
+        return function(
+            *[each.plain() if type(each) is Iteration else as_list(each) for each in args], **kwargs
+        )
 
     trace = current.get()
     if trace is not None and can_roll(trace):
@@ -165,7 +169,7 @@ def iterable(function: Any, /, *args: object, **kwargs: object) -> object:
     return plain()
 
 
-def growing(items: list[object]) -> object:
+def growing(items: list[object]) -> GrowingList | list[object]:
     return GrowingList(items) if can_roll(current.get()) else items
 
 

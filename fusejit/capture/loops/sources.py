@@ -1,6 +1,6 @@
 """The syntax tree of a function, and code compiled from a changed one.
 
-The source may have been edited since it was imported, so it counts only if it compiles to the same instructions.
+The source may have been edited since its import, so it counts only if it compiles to the same instructions.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import __future__
 import ast
 import dis
 import inspect
+import itertools
 import linecache
 import tokenize
 import warnings
@@ -45,9 +46,7 @@ def _instructions(code: CodeType) -> list[object]:
 def compiled(definition: ast.FunctionDef, like: CodeType) -> CodeType:
     """In surroundings that give it the free variables and the private names of `like`."""
     scopes = like.co_qualname.split(".")
-    classes = [
-        name for name, inner in zip(scopes, scopes[1:], strict=False) if "<locals>" not in (name, inner)
-    ]
+    classes = [name for name, inner in itertools.pairwise(scopes) if "<locals>" not in (name, inner)]
     free = ", ".join(name for name in like.co_freevars if name != "__class__")
     text = f"def _({free}):\n class {classes[-1]}: pass" if classes else f"def _({free}): pass"
     module = ast.parse(text)
