@@ -23,6 +23,7 @@ lint: $(VENV)/.test
 bench: $(VENV)/.bench
 	$(BIN)/python bench/run.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python bench/derivatives.py)
+	$(if $(ARGS),,$(BIN)/python bench/loops.py)
 
 # Uses the machine's own Python and CUDA packages, and installs nothing.
 gpu-check:

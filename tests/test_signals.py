@@ -29,7 +29,21 @@ LOOPS = """
         i = np.arange(int(n**0.5))
         return np.sin(i[:, None] * x + i)
 
+    def plain(x, n):
+        level = 0.0
+        for _ in range(n):
+            level = np.sin(level + x[0])
+        return level
+
+    def plain_on_threads(x, n):
+        out = np.empty(len(x))
+        for i in range(len(x)):
+            out[i] = plain(x[i:], n)
+        return out
+
     LOOPS = {
+        "python": plain,
+        "python_on_threads": plain_on_threads,
         "scan": lambda x, n: scan(np.sin, x[:4], n),
         "scan_on_threads": lambda x, n: scan(np.sin, x, n),
         "scan_on_a_tape": lambda x, n: scan(lambda s: np.sin(s / s.sum()), x[:99], n),
@@ -64,7 +78,7 @@ def test_what_a_handler_raises_stops_any_loop_and_leaves_the_function_usable(tmp
             print(np.allclose(compiled(x, 25), loop(x, 25)) or name)
     """
 
-    assert run_script(script, tmp_path, FUSEJIT_NUM_THREADS="3") == ["True"] * 10
+    assert run_script(script, tmp_path, FUSEJIT_NUM_THREADS="3") == ["True"] * 12
 
 
 def test_ctrl_c_stops_a_long_scan(tmp_path):

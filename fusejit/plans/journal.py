@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
 
 from fusejit.backends.cpu.generators import same_state
@@ -21,11 +22,13 @@ class Raised(NamedTuple):
     error: Exception
 
 
-class StreamMark(NamedTuple):
+@dataclass
+class StreamMark:
     """The state of a generator before or after a rolled loop. Another try at the call may unroll it."""
 
     state: Array
     is_end: bool
+    is_void: bool = False  # another thread has drawn meanwhile, so the loop's draws do not count
 
 
 class Journal:
@@ -39,7 +42,11 @@ class Journal:
 
     @property
     def is_at_mark(self) -> bool:
-        return self.position < len(self.outcomes) and type(self.outcomes[self.position]) is StreamMark
+        while self.position < len(self.outcomes) and type(mark := self.outcomes[self.position]) is StreamMark:
+            if not mark.is_void:
+                return True
+            del self.outcomes[self.position]
+        return False
 
     @property
     def is_replaying(self) -> bool:

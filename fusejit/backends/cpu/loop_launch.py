@@ -49,10 +49,13 @@ class NestLaunch(Scheduled):
 
     def describe(self) -> str:
         nest = self.nest
+        lines = sorted({loop.source.line for loop in nest.threaded if loop.source})
         notes = [
             "native loop",
-            f"{nest.threaded_loops} on all threads" if nest.threaded_loops else "one thread",
-            f"{nest.lane_loops} in vector lanes" if nest.lane_loops else "",
+            *[f"the steps of line {line} on all threads" for line in lines],
+            "array operations on all threads" if any(not loop.source for loop in nest.threaded) else "",
+            "" if nest.threaded else "one thread",
+            "inner loops in vector lanes" if nest.lane_loops else "",
             f"{len(nest.callbacks)} calls back into Python" if nest.callbacks else "",
         ]
         return ", ".join(filter(None, notes))

@@ -106,7 +106,8 @@ class NestText:
         self.callbacks = [x for x in statements if isinstance(x, GraphCall)]
         self.swapped = {variable for x in statements if isinstance(x, Swap) for variable in x.writes}
         self.tags: dict[Variable | Tape, int] = {}
-        self.workspace_bytes = self.scratch_bytes = self.threaded_loops = self.lane_loops = 0
+        self.workspace_bytes = self.scratch_bytes = self.lane_loops = 0
+        self.threaded: list[For] = []
         self.functions: list[str] = []
         self.declarations: dict[str, None] = dict.fromkeys([GROW] * bool(self.tapes))
         MainFunction(self).finish(f"define void @kernel{SIGNATURE}")
@@ -450,8 +451,8 @@ class MainFunction(NestFunction):
         used = dict.fromkeys(x for each in inside for x in (*each.reads, *each.writes))
         variables = [x for x in used if isinstance(x, Variable) and x not in own]
         given = [x for x in leaves_of([x for each in inside for x in each.operands]) if x not in own]
-        nest.threaded_loops += 1
-        name = f"@task{nest.threaded_loops}"
+        nest.threaded.append(loop)
+        name = f"@task{len(nest.threaded)}"
         Task(nest, loop, variables, given).finish(f"define internal void {name}{SIGNATURE}")
 
         threads = self.integer_at(self.frame, Frame.THREADS)

@@ -11,21 +11,30 @@ from typing import Any
 import numpy as np
 
 from fusejit import ops
-from fusejit.backends.cpu.generators import KNOWN_BITS, LEGACY_NORMAL, packed, state_of, take_state
+from fusejit.backends.cpu.generators import (
+    KNOWN_BITS,
+    LEGACY_NORMAL,
+    packed,
+    same_state,
+    state_of,
+    take_state,
+)
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust
+from fusejit.forks import renewed_lock
 from fusejit.ir import Array, DType, Value
 from fusejit.nests.scalars import FLOAT64, integer
 from fusejit.nests.statements import Draw, For, Variable
 from fusejit.ops.sources import INDEX
 from fusejit.plans.journal import Journal, StreamMark
 from fusejit.plans.steps import constant
-from fusejit.rolling.builder import NestBuilder
+from fusejit.rolling.builder import NestBuilder, flag
 from fusejit.rolling.mixed import as_one_type, number_type
 from fusejit.rolling.windows import Window
 from fusejit.surface.functions.support import static
 from fusejit.tracing.conversion import asarray, value_of
 from fusejit.tracing.locations import user_line
+from fusejit.tracing.nesting import RaisedInLoop
 from fusejit.tracing.trace import refuse
 from fusejit.tracing.tracer import Kind, wrap
 
@@ -35,6 +44,8 @@ POSITIVE = {
     **{"poisson": ("lam",), "weibull": ("a",), "pareto": ("a",), "standard_cauchy": ()},
 }
 LARGEST_PARAMETER = 1e18
+CONTENDED = "another thread draws from the generator of a compiled loop. Give each thread its own."
+_ending = renewed_lock()
 
 
 class Sampler:
@@ -199,9 +210,12 @@ def _start(generator: Any) -> StreamMark:
     return StreamMark(packed(state_of(generator)), is_end=False)
 
 
-def _end(generator: Any, state: Array) -> StreamMark:
-    take_state(generator, state)
-    return StreamMark(state, is_end=True)
+def _end(generator: Any, start: StreamMark, state: Array) -> StreamMark:
+    with _ending:
+        start.is_void = not same_state(start.state, packed(state_of(generator)))
+        if not start.is_void:
+            take_state(generator, state)
+    return StreamMark(state, is_end=True, is_void=start.is_void)
 
 
 def _state_in(mark: StreamMark) -> Array:
@@ -237,7 +251,8 @@ class Stream:
             recording.journal.is_replaying or recording.journal.drawn_already()
         ):
             raise refuse("the call has made the draws of this loop already.")
-        return recording.bind(recording.call(_state_in, self._effect(_start)), (1,)), self.windows[0]
+        self.mark = self._effect(_start)
+        return recording.bind(recording.call(_state_in, self.mark), (1,)), self.windows[0]
 
     def finish(self, results: Mapping[Variable, Value]) -> None:
         """The checks come first: a loop that fails is run again, and draws then."""
@@ -245,7 +260,11 @@ class Stream:
             if self.generator.trust is Trust.SEEDED:
                 take_state(self.generator.real, self.trace.force(results[window.variable], is_lasting=True))
             else:
-                self._effect(_end, *self.trace.evaluator.evaluate([results[window.variable]]))
+                end = self._effect(
+                    _end, self.mark, *self.trace.evaluator.evaluate([results[window.variable]])
+                )
+                if self.trace.recording.guard(getattr, end, constant("is_void")):
+                    self.trace.require(flag(False), lambda: RaisedInLoop(CONTENDED))
 
 
 @contextlib.contextmanager

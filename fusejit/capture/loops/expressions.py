@@ -66,8 +66,9 @@ def _can_move(*nodes: ast.AST) -> bool:
 
 
 class Expressions(ast.NodeTransformer):
-    def __init__(self, growing: Names) -> None:
-        self.growing = growing
+    def __init__(self, growing: Names, unsure: Names) -> None:
+        """The `unsure` variables may be read before they are bound."""
+        self.growing, self.unsure = growing, unsure
         self.started: set[ast.expr] = set()
 
     def visit(self, node: ast.AST) -> Any:
@@ -141,7 +142,11 @@ class Expressions(ast.NodeTransformer):
         return runtime("growing", node) if node in self.started else node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        return runtime("as_list", node) if self.is_growing(node) and isinstance(node.ctx, ast.Load) else node
+        if not isinstance(node.ctx, ast.Load):
+            return node
+        if self.is_growing(node):
+            return runtime("as_list", node)
+        return runtime("bound", node) if node.id in self.unsure else node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         if not self.is_growing(node.value) or isinstance(node.ctx, ast.Del):

@@ -58,7 +58,7 @@ class Liveness:
         closures = [x for x in own_nodes(definition.body) if isinstance(x, (*SCOPES, ast.GeneratorExp))]
         self.always = frozenset(free).union(*[mentioned([x]) - _own_names(x) for x in closures])
         self.after: dict[ast.stmt, Names] = {}
-        self.block(definition.body, frozenset(), Exits())
+        self.at_entry = self.block(definition.body, frozenset(), Exits())
 
     def block(self, statements: Sequence[ast.stmt], live: Names, exits: Exits) -> Names:
         for statement in reversed(statements):

@@ -66,7 +66,8 @@ def with_bar(
     def show(steps: Value, is_last: bool) -> None:
         bar = Bar(make, tuple(options.items()), depth[0])
         given = steps, value_of(inner.count, INDEX), flag(is_last)
-        open_nest().emit(Effect(apply_many(Progress(bar, "tqdm"), flag(True), *given)[0]))
+        if not (nest := open_nest()).trace.is_rehearsal:
+            nest.emit(Effect(apply_many(Progress(bar, "tqdm"), flag(True), *given)[0]))
 
     def before() -> None:
         depth[0] = len(open_nest().here.loops)

@@ -98,7 +98,8 @@ class Statements:
             stored(definition.body) | parameters | _defined(definition)
         )
         self.variables = frozenset({*own, *code.co_freevars, *flags} - declared - {"__class__"})
-        self.expressions, self.numbers = Expressions(growing), itertools.count()
+        unsure = (self.liveness.at_entry & own) - parameters
+        self.expressions, self.numbers = Expressions(growing, unsure), itertools.count()
         body = definition.body
         self.has_call = not is_watched(body, (ast.Return,)) and any(
             isinstance(x, ast.If) for x in own_nodes(body)

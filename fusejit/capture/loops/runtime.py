@@ -22,7 +22,7 @@ from fusejit.ir import Source, Value
 from fusejit.rolling.builder import NestBuilder, flag
 from fusejit.rolling.holders import UNSET
 from fusejit.rolling.lists import GrowingList
-from fusejit.rolling.mixed import Mixed, for_each_type, number_type
+from fusejit.rolling.mixed import UNBOUND, Mixed, for_each_type, number_type
 from fusejit.rolling.truth import truth_value
 from fusejit.tracing.locations import describe_problem, user_line
 from fusejit.tracing.nesting import RaisedInLoop
@@ -53,6 +53,10 @@ def _decide(test: object) -> tuple[Any, Value | bool]:
 
 def unset() -> object:
     return UNSET
+
+
+def bound(item: object) -> object:
+    return item.without(lambda option: option is UNBOUND) if type(item) is Mixed else item
 
 
 def truth(test: object) -> object:

@@ -1,0 +1,508 @@
+"""Python's loops as native loops: what they capture, and that they mean what Python means."""
+
+import collections
+import dataclasses
+import io
+import itertools
+import math
+import operator
+import threading
+
+import numpy as np
+import pytest
+from like_python import like_python, loops_in
+from random_loops import defined
+
+import fusejit
+
+X = np.random.default_rng(0).normal(size=400)
+GRID = np.random.default_rng(1).normal(size=(30, 40))
+Pair = collections.namedtuple("Pair", "low high")
+ROLLED = []
+
+
+def rolled(*argument_lists):
+    def register(function):
+        lists = [list(each) for each in argument_lists] or [[X], [-X]]
+        ROLLED.append(pytest.param(function, lists, id=function.__name__))
+        return function
+
+    return register
+
+
+@rolled()
+def zipped_and_reversed(x):
+    total = 0
+    for i, (a, b) in enumerate(zip(x, reversed(x), strict=True), 3):
+        total += i * a * b
+    return total, i
+
+
+@rolled([GRID])
+def over_all_indices(g):
+    for i, j in np.ndindex(g.shape):
+        g[i, j] += g[i - 1, j - 2] * 0.5
+    for i, j in itertools.product(range(30), range(1, 40, 2)):
+        g[i, j] *= 2
+
+
+@rolled([X], [np.abs(X)])
+def search_with_else(x):
+    for i in range(len(x)):
+        if x[i] > 0:
+            continue
+        if x[i] < -2:
+            break
+    else:
+        return None
+    return i
+
+
+@rolled([GRID], [GRID * 0])
+def early_return_from_two_loops(g):
+    for i, row in enumerate(g):
+        for j, value in enumerate(row):
+            if value > 2.5 and j > 3:
+                return Pair(i, j)
+    return "none"
+
+
+@rolled()
+def comprehensions(x):
+    kept = [v * i for i, v in enumerate(x) if v > 0 or i % 7 == 0]
+    return kept, sum(v * v for v in x)
+
+
+@rolled()
+def math_and_builtins(x):
+    total, count = 0.0, 0
+    for v in x:
+        total += math.sqrt(abs(v)) + math.hypot(v, 1) + max(v, 0, -v / 2) + float(v) ** 2
+        count += int(v * 10) + round(v) + math.floor(v) + divmod(count, 3)[1]
+    return total, count
+
+
+@rolled([X], [X.astype(np.float32)], [np.abs(X) + 9])
+def a_type_that_depends_on_the_data(x):
+    least = 0
+    for v in x:
+        if v < least:
+            least = v
+    return least
+
+
+@rolled()
+def none_until_found(x):
+    previous, steps = None, 0.0
+    for v in x:
+        if previous is not None:
+            steps += abs(v - previous)
+        previous = v
+    return steps
+
+
+@rolled([27], [97])
+def collatz(n):
+    steps = 0
+    while n != 1:
+        n = n // 2 if n % 2 == 0 else 3 * n + 1
+        steps += 1
+        if steps > 1000:
+            break
+    return steps
+
+
+@rolled([np.arange(400, dtype=np.uint8)])
+def numpy_integers_wrap(x):
+    total = np.uint8(0)
+    for v in x:
+        total = total * np.uint8(3) + v
+    return total
+
+
+@rolled([X, X[::-1].copy(), 100], [X, X[::-1].copy(), 101])
+def swapped_arguments(a, b, steps):
+    first = a
+    for _ in range(steps):
+        b[1:] = 0.5 * (a[1:] + a[:-1])
+        a, b = b, a
+    return a is first, a
+
+
+@rolled()
+def overlapping_slices(x):
+    for i in range(1, 200):
+        x[i : 2 * i] += 0.01 * x[i - 1 : 2 * i - 1]
+        x[-i:] = x[-i:][::-1]
+
+
+@rolled()
+def windows_that_run_off_the_end(x):
+    return np.array([x[i : i + 5].sum() for i in range(len(x))])
+
+
+@rolled()
+def a_stack(x):
+    stack = []
+    for v in x:
+        while stack and stack[-1] < v:
+            stack.pop()
+        stack.append(v)
+    return stack
+
+
+@rolled()
+def a_history_of_arrays(x):
+    state, history = np.zeros(3), []
+    for v in x:
+        state = 0.5 * state + v
+        history.append(state)
+    return np.stack(history), history[-2]
+
+
+@rolled([GRID[:3, :3] + 3 * np.eye(3), X])
+def small_matrices(a, x):
+    total = 0.0
+    for v in x:
+        b = a @ a.T + v * v * np.eye(3)
+        total += np.linalg.det(b) + np.linalg.inv(b)[0, 1] + np.linalg.cholesky(b)[2, 1]
+        total += np.linalg.solve(b, a[0]).sum()
+    return total
+
+
+@rolled([GRID])
+def a_library_call_in_each_step(g):
+    for _ in range(50):
+        g = np.fft.irfft(np.fft.rfft(g) * 0.99) + np.sort(g, axis=0) * 0.01
+    return g
+
+
+@dataclasses.dataclass
+class Smoother:
+    level: float = 0.0
+    seen: int = 0
+
+    def update(self, v):
+        if v > 2:
+            return self.level
+        self.level += 0.1 * (v - self.level)
+        self.seen += 1
+        return self.level
+
+
+@rolled([Smoother(), X])
+def a_method_that_changes_its_object(smoother, x):
+    return np.array([smoother.update(v) for v in x])
+
+
+@rolled()
+def a_closure_and_a_dict(x):
+    count, sums = 0, {"up": 0.0, "down": 0.0}
+
+    def note(v):
+        nonlocal count
+        count += 1
+        if v > 0:
+            sums["up"] += v
+        else:
+            sums["down"] -= v
+
+    for v in x:
+        note(v)
+    return count, sums
+
+
+@rolled([X, np.random.default_rng(3)], [X, np.random.RandomState(3)])
+def draws(x, generator):
+    for i in range(len(x)):
+        if generator.random() < 0.5:
+            x[i] += generator.normal(1, 2) + generator.uniform(-1, 1, 3).sum() + generator.exponential()
+    return generator.normal()
+
+
+@rolled([np.random.default_rng(3)], [np.random.Generator(np.random.MT19937(1))])
+def more_draws(generator):
+    total = 0
+    for i in range(1, 300):
+        total += generator.integers(i) + generator.poisson(3.0) + generator.gamma(2.0) + generator.choice(5)
+    return total
+
+
+@pytest.mark.parametrize(("function", "argument_lists"), ROLLED)
+def test_a_rolled_loop_does_what_python_does(function, argument_lists):
+    compiled = like_python(function, *argument_lists)
+
+    assert loops_in(compiled, *argument_lists[0])
+
+
+def out_of_bounds(x, k):
+    for i in range(len(x)):
+        x[i + k] += 1
+
+
+def divides(x, k):
+    for i in range(len(x)):
+        x[i] = 1 / (i - k)
+
+
+def unbound(x, k):
+    for i in range(len(x)):
+        if i == -k:
+            found = i
+        x[i] = 2
+    return found
+
+
+def unbound_in_a_step(x, k):
+    for i in range(len(x)):
+        if i >= k:
+            found = i
+        x[i] = 2
+        copied = found
+    return copied
+
+
+def asserts(x, k):
+    for i in range(len(x)):
+        x[i] = 3
+        assert i != k, f"at {i}"
+
+
+def raises(x, k):
+    for i in range(len(x)):
+        if i == k:
+            raise KeyError(i)
+        x[i] = 4
+
+
+def leaves_the_domain(x, k):
+    for i in range(len(x)):
+        x[i] = math.log(abs(k - i))
+
+
+def catches(x, k):
+    for i in range(len(x)):
+        try:
+            x[i] = 1 // (i - k)
+        except ZeroDivisionError:
+            x[i] = 7
+
+
+@pytest.mark.parametrize(
+    "function",
+    [out_of_bounds, divides, unbound, unbound_in_a_step, asserts, raises, leaves_the_domain, catches],
+)
+def test_an_error_comes_after_the_earlier_writes_and_before_the_later(function):
+    like_python(function, [X, -3], [X, 250], rounds=2)
+
+
+def test_integers_never_wrap():
+    def factorial(n):
+        product = 1
+        for k in range(1, n + 1):
+            product *= k
+        return product
+
+    compiled = fusejit.jit(factorial, strict=True)
+
+    assert [compiled(n) for n in (20, 500, 21, 400)] == [*map(math.factorial, (20, 500, 21, 400))]
+
+
+def test_a_failed_loop_draws_once():
+    def walk(x, k, generator):
+        for i in range(len(x)):
+            x[i + k] += generator.normal()
+
+    like_python(walk, [X, 0, np.random.default_rng(0)], [X, 100, np.random.default_rng(0)])
+
+
+def test_threads_that_share_a_generator_share_no_draw():
+    def sample(generator):
+        out = np.empty(200_000)
+        for i in range(len(out)):
+            out[i] = generator.random()
+        return out
+
+    compiled, generator, found = fusejit.jit(sample, strict=True), np.random.default_rng(0), []
+    found += [compiled(generator) for _ in range(2)]
+    threads = [threading.Thread(target=lambda: found.append(compiled(generator))) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+    np.testing.assert_array_equal(np.sort(found, None), np.sort(np.random.default_rng(0).random(1_200_000)))
+
+
+def test_the_global_generator_keeps_its_stream():
+    def noisy(n):
+        total = 0.0
+        for _ in range(n):
+            total += np.random.randn() + np.random.randint(5) * np.random.rand()
+        return total
+
+    def run(function):
+        np.random.seed(4)
+        return [function(301) for _ in range(3)], np.random.randn()
+
+    assert run(fusejit.jit(noisy, strict=True)) == run(noisy)
+    assert loops_in(noisy, 301)
+
+
+def test_a_new_count_compiles_nothing():
+    def decay(rate, steps):
+        level = 1.0
+        for _ in range(steps):
+            level = level * rate + 1
+        return level
+
+    compiled = fusejit.jit(decay, strict=True)
+    compiled(0.5, 1000), compiled(0.5, 1001)
+    before = fusejit.stats()
+
+    assert [compiled(0.5, steps) for steps in (5000, 10**6)] == [2.0, 2.0]
+    assert fusejit.stats() == before
+
+
+def test_a_new_length_compiles_nothing():
+    compiled = fusejit.jit(none_until_found, strict=True)
+    compiled(X)
+    before = fusejit.stats().compiles
+
+    assert compiled(np.tile(X, 5)) == none_until_found(np.tile(X, 5))
+    assert fusejit.stats().compiles == before
+
+
+def test_a_total_is_added_in_order():
+    def total_of(x):
+        total = 0.0
+        for v in x:
+            total += np.sqrt(abs(v)) * v
+        return total
+
+    x = np.tile(X, 1000) * np.geomspace(1e-8, 1e8, 400_000)
+
+    assert fusejit.jit(total_of, strict=True)(x) == total_of(x)
+
+
+def test_a_print_now_and_then_leaves_the_body_compiled(capsys):
+    def chatty(x):
+        total = 0
+        for i, v in enumerate(x):
+            if i % 100 == 0:
+                print(f"step {i}: {total:.3f}", total)
+            total += v
+        return total
+
+    chatty(X)
+    wanted, compiled = capsys.readouterr().out, fusejit.jit(chatty, strict=True)
+    for call in (compiled, compiled, compiled, fusejit.grad(chatty)):
+        call(X)
+        assert capsys.readouterr().out == wanted
+    assert loops_in(compiled, X)
+
+
+def test_a_progress_bar_leaves_the_body_compiled(capsys):
+    from tqdm import tqdm, trange
+
+    def shown(x):
+        total = 0.0
+        for v in tqdm(x, desc="sweep"):
+            total += v
+        for i in trange(len(x)):
+            total += x[i]
+        return total
+
+    compiled = fusejit.jit(shown, strict=True)
+    for _ in range(3):
+        assert compiled(X) == pytest.approx(2 * X.sum())
+        assert capsys.readouterr().err.count("400/400") >= 2
+    assert len(loops_in(compiled, X)) == 2
+    assert capsys.readouterr().err == ""
+
+
+def test_a_function_from_a_notebook_cell():
+    text = "def program(x):\n    t = 0\n    for v in x:\n        t = t * 0.5 + v\n    return t\n"
+
+    assert loops_in(like_python(defined(text, "cell"), [X]), X)
+
+
+def test_source_that_has_been_edited_is_not_believed():
+    text = "def program(x):\n    t = 0\n    for v in x:\n        t = t * 0.5 + v\n    return t\n"
+    old = defined(text, "edited cell")
+    defined(text.replace("0.5", "0.7"), "edited cell")
+
+    report = fusejit.explain(like_python(old, [X]), X)
+
+    assert "the source of program is not to be found" in report.unrolled[0]
+
+
+def test_explain_names_the_line_that_keeps_a_loop_from_rolling():
+    def distinct(g):
+        total = 0
+        for row in g:
+            total += len(np.unique(row > 0))
+        return total
+
+    report = fusejit.explain(like_python(distinct, [GRID]), GRID)
+
+    assert f"test_python_loops.py:{distinct.__code__.co_firstlineno + 3}" in report.unrolled[0]
+    assert "A loop is unrolled" in repr(report)
+
+
+def test_a_loop_too_long_to_unroll_is_refused_after_a_few_steps():
+    def labelled(x):
+        names = {}
+        for i in range(10**6):
+            names[i] = x[i % 400] * 2
+        return names[5]
+
+    with pytest.raises(fusejit.TraceError, match="would be unrolled"):
+        fusejit.jit(labelled, strict=True)(X)
+
+
+def test_a_list_that_others_hold_gets_its_items():
+    def record(x, log):
+        for v in x:
+            log.append(v * 2)
+
+    like_python(record, [X, [1]])
+
+
+def test_a_file_gets_each_line_once():
+    def dump(x, file):
+        for v in x:
+            file.write(f"{v * 2}\n")
+
+    files = io.StringIO(), io.StringIO()
+    dump(X[:50], files[0]), fusejit.jit(dump)(X[:50], files[1])
+
+    assert files[0].getvalue() == files[1].getvalue()
+
+
+def test_arguments_that_share_memory():
+    def shift(a, b):
+        for i in range(len(a)):
+            a[i] += b[i]
+
+    ours, theirs = X.copy(), X.copy()
+    fusejit.jit(shift)(ours[1:], ours[:-1]), shift(theirs[1:], theirs[:-1])
+
+    np.testing.assert_array_equal(ours, theirs)
+
+
+def test_independent_steps_go_to_threads():
+    def norms(g):
+        out = np.empty(len(g))
+        for i in range(len(g)):
+            out[i] = math.sqrt(sum(map(operator.mul, g[i, :3], g[i, :3]))) + g[i].sum()
+        return out
+
+    def running(g):
+        for i in range(1, len(g)):
+            g[i, 0] = g[i - 1, 0] + g[i].sum()
+
+    g = np.tile(GRID, (300, 5))
+    schedules = [loops_in(like_python(f, [g], rounds=1), g)[0].schedule for f in (norms, running)]
+
+    assert ["the steps of line" in schedule for schedule in schedules] == [True, False]
