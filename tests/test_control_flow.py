@@ -181,7 +181,7 @@ def test_tracing_stops_at_the_limit_and_points_to_scan(monkeypatch):
     monkeypatch.setattr("fusejit.tracing.trace.MAX_OPERATIONS", 500)
 
     def forever(x):
-        while True:
+        for _ in itertools.count():
             x = x + 1
 
     with pytest.raises(fusejit.TraceError, match=r"(?s)over 500 array operations.*fusejit\.scan"):

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusejit.nests.nest import LoopNest
-from fusejit.nests.scalars import Writer, integer, plus, times
+from fusejit.nests.scalars import BlockWriter, integer, plus, times
 from fusejit.nests.statements import Assign, GraphCall, Load, Statement, Variable, expanded, walk
 
 
 def batched(op: LoopNest, varying: Sequence[bool], size: int) -> LoopNest | None:
     """The varying inputs and all the outputs get a first axis. The status is that of the whole batch."""
-    routine, writer = op.routine, Writer()
+    routine, writer = op.routine, BlockWriter()
     moving = [*[x for x, varies in zip(routine.inputs, varying, strict=True) if varies], *routine.outputs]
     stacks = {x: Variable(x.dtype, x.size * size) for x in moving}
     if routine.generator or any(isinstance(each, GraphCall) for each in walk(routine.body)):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from fusejit import ops
 from fusejit.ir import Value
 from fusejit.nests.routine import Places, substituted
-from fusejit.nests.scalars import FLOAT64, UNREACHED, Writer, integer
+from fusejit.nests.scalars import FLOAT64, UNREACHED, BlockWriter, integer
 from fusejit.nests.statements import (
     Block,
     Draw,
@@ -36,7 +36,7 @@ def with_gradient(
 ) -> tuple[Block, dict[Variable, Variable]]:
     """Statements that leave the gradient of each source in a variable. `seeds` has the outputs'."""
     taping = Taping(body, sources, [*sources, *seeds])
-    writer = Writer(list(taping.forward))
+    writer = BlockWriter(list(taping.forward))
     gradients = {x: taping.adjoints[x] for x in sources if x in taping.places.users}
     for gradient in gradients.values():
         writer.fill(gradient, UNREACHED)
@@ -105,7 +105,7 @@ class Stretches:
         return replace(loop, index=index, count=count, body=body, stop=stop, is_unordered=False)
 
     def first_pass(self) -> Block:
-        loop, writer = self.loop, Writer()
+        loop, writer = self.loop, BlockWriter()
         written = {x for each in self.inside for x in each.writes} - {self.tape}
         rest = list(walk(self.whole[self.whole.index(self.twin) + 1 :]))
         is_needed = loop.stop is not None or any(
@@ -133,7 +133,7 @@ class Stretches:
         return writer.block
 
     def second_pass(self) -> Block:
-        loop, twin, writer = self.loop, self.twin, Writer()
+        loop, twin, writer = self.loop, self.twin, BlockWriter()
         count = (twin.count + self.length - 1) // self.length
         with writer.each(count, math.isqrt(loop.trips) + 1, is_unordered=False) as back:
             for variable in reversed(self.state):

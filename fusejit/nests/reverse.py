@@ -16,7 +16,7 @@ from fusejit.autodiff.totals import added
 from fusejit.ir import Cotangent, Graph, Node, Value, rewrite
 from fusejit.ir.graph import nodes_behind
 from fusejit.nests.routine import Places, varying
-from fusejit.nests.scalars import FLOAT64, UNREACHED, Writer, accumulated, decoded, encoded, integer
+from fusejit.nests.scalars import FLOAT64, UNREACHED, BlockWriter, accumulated, decoded, encoded, integer
 from fusejit.nests.statements import (
     Assign,
     Block,
@@ -69,7 +69,7 @@ class Adjoints:
         return BackwardBlock(self, forward).block
 
 
-class BackwardBlock(Writer):
+class BackwardBlock(BlockWriter):
     def __init__(self, adjoints: Adjoints, forward: Block) -> None:
         super().__init__()
         self.adjoints, self.active = adjoints, adjoints.active
@@ -91,7 +91,7 @@ class BackwardBlock(Writer):
         own = [
             adjoints.shared[value] for each in forward for value in each.results if value in adjoints.shared
         ]
-        start = Writer()
+        start = BlockWriter()
         for variable in (*adjoints.locals.get(id(forward), ()), *own):
             start.fill(variable, UNREACHED)
         self.block[:0] = start.block
@@ -197,7 +197,7 @@ def counting_trips(statement: Statement) -> tuple[list[Statement], Value | None]
     """A loop that may stop early, and after it the number of steps that it made."""
     if not isinstance(statement, For) or statement.stop is None:
         return [statement], None
-    writer, trips = Writer(), Variable(INDEX)
+    writer, trips = BlockWriter(), Variable(INDEX)
     writer.assign(trips, 0, integer(0))
     writer.block.append(statement)
     statement.body.append(Assign(trips, integer(0), statement.index + 1))

@@ -109,7 +109,7 @@ def encoded(derivative: Cotangent | None) -> Value:
     return reached if mask is None else WHERE(mask, reached, UNREACHED)
 
 
-class Writer:
+class BlockWriter:
     """Appends statements to a block."""
 
     def __init__(self, block: Block | None = None) -> None:

@@ -17,9 +17,9 @@ from fusejit.ir import Node, Shape, Value, apply, apply_many
 from fusejit.nests.ranges import LinearSum
 from fusejit.nests.scalars import (
     FLOAT64,
+    BlockWriter,
     Offset,
     Surrogate,
-    Writer,
     accumulated,
     folded,
     integer,
@@ -41,7 +41,7 @@ LONGEST_UNROLLED = 8  # terms of a reduction
 FAR = 8  # a stride from which on every element is on a cache line of its own
 
 
-class ElementWriter(Writer):
+class ElementWriter(BlockWriter):
     def __init__(self) -> None:
         super().__init__()
         self.held: dict[Value, Window | Elements] = {}
@@ -119,7 +119,7 @@ class ElementWriter(Writer):
         if value not in self.spilled:
             window = self.spilled[value] = Window.fresh(value.shape, value.dtype)
             for index, element in np.ndenumerate(elements):
-                window.store(Writer(self.ahead), index, element)
+                window.store(BlockWriter(self.ahead), index, element)
         return self.spilled[value]
 
     def computed(self, value: Value, index: Position) -> Value:

@@ -18,7 +18,7 @@ from fusejit.passes import small_linalg
 from fusejit.passes.scalarise import Elements
 from fusejit.plans.effects import has_effects
 from fusejit.rolling.elements import ElementWriter, Position
-from fusejit.rolling.placement import ELEMENTWISE, Placement, is_small
+from fusejit.rolling.placement import ELEMENTWISE, ArrayPlacement, is_small
 from fusejit.rolling.windows import (
     RAGGED,
     Effect,
@@ -41,7 +41,7 @@ class Expansion(ElementWriter):
     def __init__(self, body: Block, kept: Sequence[Variable]) -> None:
         super().__init__()
         self.kept = kept
-        self.placement = Placement(body)
+        self.placement = ArrayPlacement(body)
         self.inputs = {x: Window.fresh(x.shape, x.dtype) for x in self.placement.outer}
         self.in_place = {
             each.value: each

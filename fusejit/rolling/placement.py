@@ -30,7 +30,7 @@ def is_constant(value: Value) -> bool:
     return isinstance(value.op, SOURCES) or (isinstance(value.op, ops.Table) and is_small(value))
 
 
-class Placement:
+class ArrayPlacement:
     """`inlined` nodes have no place. `outer` values come from before the nest. `copied` reads cannot wait."""
 
     def __init__(self, body: Block) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from fusejit import ops
 from fusejit.ir import DType, Node, Op, Shape, Type, Value
 from fusejit.ir.affine import row_major_strides
-from fusejit.nests.scalars import Offset, Writer, plus, times
+from fusejit.nests.scalars import BlockWriter, Offset, plus, times
 from fusejit.nests.statements import Statement, Variable
 from fusejit.tracing.lenses import Lens, Picked, Reshaped, Sliced, Stretched, Strided
 
@@ -66,13 +66,13 @@ class Window(NamedTuple):
             position = plus(position, times(part, stride))
         return position
 
-    def load(self, writer: Writer, index: Sequence[Offset]) -> Value:
+    def load(self, writer: BlockWriter, index: Sequence[Offset]) -> Value:
         at = self.position(index)
         if self.dtype.kind != "c":
             return writer.load(self.variable, at)
         return ops.make_complex(*[writer.load(self.variable, plus(times(at, 2), k)) for k in (0, 1)])
 
-    def store(self, writer: Writer, index: Sequence[Offset], value: Value) -> None:
+    def store(self, writer: BlockWriter, index: Sequence[Offset], value: Value) -> None:
         at = self.position(index)
         if self.dtype.kind != "c":
             writer.assign(self.variable, at, value)

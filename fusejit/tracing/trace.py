@@ -174,8 +174,9 @@ class Trace:
         # Only a whole operation can be made again on real arrays.
         if self.operations > MAX_OPERATIONS and (self.depth or not self.is_committed) and not self.is_eager:
             raise refuse(
-                f"the function runs over {MAX_OPERATIONS:,} array operations, and tracing unrolls loops.",
-                "Write the long loop with fusejit.scan or fusejit.while_loop.",
+                f"the function runs over {MAX_OPERATIONS:,} array operations outside of native loops.",
+                *self.rolling.refusals.values(),
+                "Loop over a range or an array, or use fusejit.scan or fusejit.while_loop.",
             )
 
     def leave_library(self, cause: str, *, even_if_needed: bool = False) -> None:

@@ -11,7 +11,7 @@ from .threads import Threads
 
 Step = Callable[[Threads], None]
 Reader = Callable[[Threads], Array]
-Writer = Callable[[Threads, Array], None]
+BlockWriter = Callable[[Threads, Array], None]
 Function = Callable[..., Any]
 
 PREDICATE = TYPES["pred"]
@@ -81,7 +81,7 @@ class Decoder:
 
         return read_register
 
-    def writer(self, operand: Operand) -> Writer:
+    def writer(self, operand: Operand) -> BlockWriter:
         if operand is None:
             return lambda threads, value: None
         if not isinstance(operand, Register):
