@@ -10,7 +10,7 @@ import threading
 
 import numpy as np
 import pytest
-from like_python import like_python, loops_in
+from like_python import assert_same, like_python, loops_in
 from random_loops import defined
 
 import fusejit
@@ -149,6 +149,32 @@ def a_stack(x):
             stack.pop()
         stack.append(v)
     return stack
+
+
+@rolled()
+def parts_of_a_list(x):
+    seen = [0]
+    for v in x:
+        seen.append(seen[-1] * 0.5 + v)
+    tail, mean = seen[-3:], np.mean(seen[100:])
+    seen.reverse()
+    return np.array(seen[::2]), tail, mean, seen
+
+
+@rolled()
+def searches_and_medians(x):
+    table = np.sort(x)
+    places = [np.searchsorted(table, 2 * v, "right") for v in x]
+    return places, [np.median(x[i : i + 6]) for i in range(300)]
+
+
+@rolled([GRID], [GRID.astype(np.float32).round()])
+def vectors_times_shrinking_matrices(g):
+    out = np.zeros((30, 40), g.dtype)
+    for i in range(30):
+        out[i, i:] = g[i:, i] @ g[i:, i:]
+        out[i, :20] += g[:i, :20].sum(axis=0)
+    return out
 
 
 @rolled()
@@ -371,6 +397,33 @@ def test_a_new_length_compiles_nothing():
 
     assert compiled(np.tile(X, 5)) == none_until_found(np.tile(X, 5))
     assert fusejit.stats().compiles == before
+
+
+def test_a_returned_list_costs_no_trace_for_a_new_length():
+    def peaks(x, least):
+        places, values = [], []
+        for i in range(len(x)):
+            if x[i] > least:
+                places.append(i)
+                values.append(x[i])
+        return np.array(places), values
+
+    compiled = like_python(peaks, [X, 0.0])
+    traces = fusejit.stats().traces
+    for least in (1.0, 2.0, 9.0):
+        assert_same(compiled(X, least), peaks(X, least))
+
+    assert fusejit.stats().traces == traces
+
+
+def test_a_loop_runs_once_whatever_python_then_needs():
+    def counted(x):
+        count, is_armed, least = 0, False, 0
+        for v in x:
+            count, is_armed, least = count + is_armed, v > 1, min(least, v)
+        return x[:count] * least
+
+    assert len(loops_in(like_python(counted, [X]), X)) == 1
 
 
 def test_a_total_is_added_in_order():

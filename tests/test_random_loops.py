@@ -13,7 +13,7 @@ from fusejit.capture.loops.driver import Limits
 
 @pytest.fixture(autouse=True)
 def rolling_all(monkeypatch):
-    for limit in ("steps", "operations", "operations_on_large_arrays"):
+    for limit in ("steps", "operations"):
         monkeypatch.setattr(Limits, limit, 0)
 
 

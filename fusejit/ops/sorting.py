@@ -111,14 +111,29 @@ def search_sorted(table: Value, values: Value, side: str) -> Value:
     count = table.size
     if values.size < FEWEST_BISECTED or not 0 < count <= LONGEST_BISECTED or table.dtype.kind == "c":
         return apply(Searchsorted(side), table, values)
+    return bisected(table, values, side)
+
+
+def bisected(table: Value, values: Value, side: str) -> Value:
     # Every entry before `low` belongs before the value, and the answer is at most `low + length`.
-    low, length = const(0, INDEX, values.shape), count
+    low, length = const(0, INDEX, values.shape), table.size
     while length:
         step = max(length // 2, 1)
         entry = gather(table, [low + (step - 1)])
         passes = _precedes(entry, values) if side == "left" else ~_precedes(values, entry)
         low, length = where(passes, low + step, low), length - step
     return low
+
+
+def in_order(numbers: Sequence[Value]) -> list[Value]:
+    """A stable sort of a few numbers, with no branch."""
+    row = list(numbers)
+    for sweep in range(len(row)):
+        for k in range(sweep % 2, len(row) - 1, 2):
+            a, b = row[k : k + 2]
+            swaps = _precedes(b, a)
+            row[k : k + 2] = where(swaps, b, a), where(swaps, a, b)
+    return row
 
 
 def _precedes(a: Value, b: Value) -> Value:

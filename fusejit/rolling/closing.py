@@ -84,6 +84,8 @@ class Closed:
     def commit(self) -> None:
         nest, trace = self.nest, self.nest.trace
         trace.rolling.has_rolled = True
+        if trace.scopes.can_force:
+            trace.evaluator.loop_results += [self.status, *self.results.values()]
         for storage in self.storages:
             twins, storage.twins = storage.twins, None
             trace.memory.assign(storage, self.results[nest.homes[storage].variable])

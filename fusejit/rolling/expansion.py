@@ -14,6 +14,7 @@ from fusejit.nests.scalars import FLOAT64, accumulated, plus
 from fusejit.nests.statements import Block, For, GraphCall, If, Statement, Variable
 from fusejit.ops.cumulative import Cumulative
 from fusejit.ops.matmul import Matmul
+from fusejit.ops.sorting import Searchsorted, Sort, bisected, in_order
 from fusejit.passes import small_linalg
 from fusejit.passes.scalarise import Elements
 from fusejit.plans.effects import has_effects
@@ -133,6 +134,8 @@ class Expansion(ElementWriter):
             visit(index)
 
     def write(self, window: Window, value: Value) -> None:
+        if RAGGED in value.shape:
+            self.add_ragged_sum(window, value)
         clashing = [] if is_small(value) else self.clashes(window, value)
         if any(x.shape.count(RAGGED) >= value.shape.count(RAGGED) and x.size >= value.size for x in clashing):
             whole = value.placeholder()
@@ -164,7 +167,9 @@ class Expansion(ElementWriter):
             raise TraceError(f"{op.name} cannot be compiled for a slice whose length changes.")
         if all(value.size == 0 for value in node.outputs):
             self.held |= {value: np.empty(value.shape, object) for value in node.outputs}
-        elif isinstance(op, ops.Reduce) and op.kind == "add" and self.sums_across(node):
+        elif (
+            isinstance(op, ops.Reduce | RaggedReduce) and op.kind == "add" and self.sums_across(node, y.shape)
+        ):
             return
         elif isinstance(op, PULLED):
             for value in node.outputs:
@@ -177,6 +182,10 @@ class Expansion(ElementWriter):
             self.add_cumulative(node, op)
         elif isinstance(op, Matmul) and _is_written_out(node, op):
             self.add_product(node, op)
+        elif isinstance(op, Searchsorted) and node.inputs[0].size and node.inputs[0].dtype.kind in "iuf":
+            self.add_written_out(y, bisected(node.inputs[0], node.inputs[1], op.side))
+        elif isinstance(op, Sort) and is_small(y) and y.dtype.kind in "iuf":
+            self.held[y] = np.apply_along_axis(in_order, op.axis, self.listed(node.inputs[0]))
         elif node.inputs and y.ndim <= 2 and node.inputs[0].ndim == 2 and self.is_small_routine(node):
             matrices = [self.listed(x).tolist() for x in node.inputs]
             for value, part in zip(node.outputs, small_linalg.written_out(op, *matrices), strict=True):
@@ -188,32 +197,46 @@ class Expansion(ElementWriter):
     def is_small_routine(self, node: Node) -> bool:
         return small_linalg.can_write_out(node.op, node.inputs[0]) and all(map(is_small, node.inputs))
 
-    def sums_across(self, node: Node) -> bool:
+    def sums_across(self, node: Node, kept: Sequence[Extent]) -> bool:
         """Where memory runs along an axis that stays, all the sums grow side by side."""
-        (x,), y = node.inputs, node.output
+        x, y = node.inputs[0], node.output
         if y.size < 4 or x.size <= 64 or not ops.is_float(x.dtype):
             return False
-        order = self.best_order(x.shape, lambda index: self.element(x, index))
+        extents = [own if swept == 1 else swept for own, swept in zip(kept, self.swept(node), strict=True)]
+        order = self.best_order(extents, lambda index: self.element(x, index))
         if y.shape[order[-1]] == 1:
             return False
-        totals = Window.fresh(y.shape, FLOAT64)
-        self.fill(totals.variable, 0)
-        with self.over(x.shape, order) as index:
-            at = [part if extent > 1 else 0 for part, extent in zip(index, y.shape, strict=True)]
+        totals = Window.fresh(kept, FLOAT64)
+        with self.over(kept) as at:
+            totals.store(self, at, ops.const(0, FLOAT64))
+        with self.over(extents, order) as index:
+            at = tuple(part if extent > 1 else 0 for part, extent in zip(index, y.shape, strict=True))
             term = ops.cast(self.element(x, index), FLOAT64)
             totals.store(self, at, accumulated(totals.load(self, at), term))
         if y.dtype != FLOAT64:
-            wide, totals = totals, Window.fresh(y.shape, y.dtype)
-            self.copy(totals.variable, wide.variable)
+            wide, totals = totals, Window.fresh(kept, y.dtype)
+            with self.over(kept) as at:
+                totals.store(self, at, ops.cast(wide.load(self, at), y.dtype))
         self.hold(y, totals)
         return True
+
+    def add_ragged_sum(self, window: Window, value: Value) -> None:
+        """Only the window that it is written to tells the lengths of such a sum."""
+        total = value.operands[0] if isinstance(value.op, ops.Reshape) else value
+        if isinstance(total.op, RaggedReduce) and total.op.kind == "add" and total not in self.held:
+            lengths = iter([extent for extent in window.extents if extent != 1])
+            assert total.node is not None
+            self.sums_across(total.node, [1 if n == 1 else next(lengths) for n in total.shape])
 
     def add_product(self, node: Node, op: Matmul) -> None:
         product = op.written_out(*node.inputs)
         for inner in Graph(node.inputs, [product]).nodes:
             if isinstance(inner.op, ops.Reduce):
                 self.add_node(inner)
-        self.held[node.output] = self.listed(product) if is_small(product) else self.stored(product)
+        self.add_written_out(node.output, product)
+
+    def add_written_out(self, value: Value, form: Value) -> None:
+        self.held[value] = self.listed(form) if is_small(form) else self.stored(form)
 
     def taken_over(self, base: Value, node: Node) -> Window:
         """Memory that holds `base`, and that `node` may change."""

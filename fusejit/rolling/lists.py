@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fusejit import ops
+from fusejit.ir import Array
 from fusejit.nests.statements import For
 from fusejit.ops.sources import INDEX
 from fusejit.rolling.builder import NestBuilder, open_nest
@@ -25,6 +26,7 @@ from fusejit.tracing.tracer import Kind, wrap
 UNBOUNDED_BYTES = 64 << 20
 LARGEST_BYTES = 2 << 30
 LONGEST_TRACED = 256  # a longer list leaves the function as one object
+NumberTypes = tuple[tuple[bool, np.dtype], ...]  # for each, whether it is Python's own
 
 
 class Regrow(BaseException):
@@ -77,6 +79,7 @@ class GrowingList:
         return nest if isinstance(nest, NestBuilder) and len(nest.here.loops) > self.depth else None
 
     def append(self, item: Any) -> None:
+        self.settle()
         nest = self._rolling()
         if nest is None and (self.rows is None or active_trace().memory.nest is None):
             self.as_list(is_exposing=False).append(item)
@@ -133,9 +136,13 @@ class GrowingList:
         for k, item in enumerate(old if self.head is None else ()):
             self._put(k, item)
 
+    @property
+    def is_unsettled(self) -> bool:
+        return self.rows is not None and self.rows is not self.head and active_trace().memory.nest is None
+
     def settle(self) -> None:
-        """After a nest, the list has one length."""
-        if self.rows is not None and self.rows is not self.head:
+        """After a nest the list has one length, on which the plan is guarded once something needs it."""
+        if self.is_unsettled:
             self.count = operator.index(self.count)
             self.rows = self.head = self.rows[: self.count]
             self.tags = self.head_tags = None if self.tags is None else self.tags[: self.count]
@@ -149,6 +156,9 @@ class GrowingList:
         return wrap(position, Kind.PYTHON)
 
     def __getitem__(self, index: Any) -> Any:
+        self.settle()
+        if type(index) is slice and self.rows is not None and active_trace().memory.nest is None:
+            return self._part(index)
         if self.rows is None or type(index) is slice:
             return self.as_list(is_exposing=False)[index]
         is_nested = active_trace().memory.nest is not None
@@ -167,6 +177,20 @@ class GrowingList:
             return wrap(ops.cast(value_of(row), dtype), kind)
         options = {key: narrowed(row.value, *number) for key, number in enumerate(numbers)}
         return Mixed(options, self.tags[index].value, row.value)
+
+    def _part(self, span: slice) -> GrowingList:
+        part = GrowingList([])
+        part.form, part.rows = self.form, self.rows[span]
+        part.head, part.count = part.rows, len(part.rows)
+        part.tags = part.head_tags = None if self.tags is None else self.tags[span]
+        return part
+
+    def reverse(self) -> None:
+        self.settle()
+        if self.rows is None or active_trace().memory.nest is not None:
+            self.as_list(is_exposing=False).reverse()
+        else:
+            vars(self).update(vars(self._part(slice(None, None, -1))))
 
     def __setitem__(self, index: Any, item: Any) -> None:
         if self.rows is None or active_trace().memory.nest is None:
@@ -199,6 +223,7 @@ class GrowingList:
 
     def stacked(self) -> Any:
         """As `np.array` would make it. None if it takes the items to tell."""
+        self.settle()
         if active_trace().memory.nest is not None:
             is_uniform = self.tags is None or len({x.dtype for x in numbers_in(self.form)}) == 1
             if varies(self.count):
@@ -213,10 +238,11 @@ class GrowingList:
 
     def as_list(self, *, is_exposing: bool = True) -> Any:
         trace = active_trace()
+        self.settle()
         if self.rows is not None:
             if trace.memory.nest is not None:
                 raise refuse("Python needs the items of a list whose length changes.")
-            if is_exposing and self.count > LONGEST_TRACED and (whole := self._on_host()) is not None:
+            if is_exposing and self.count > LONGEST_TRACED and (whole := self._on_host(_listed)) is not None:
                 self.items = whole
             else:
                 if self.tags is not None:
@@ -227,9 +253,16 @@ class GrowingList:
         self.is_exposed |= is_exposing
         return self.items
 
-    def _on_host(self) -> Any:
+    def handed_back(self, *, as_array: bool) -> Any:
+        """As the call's result it needs no guard on its length. None if it cannot go that way."""
+        whole = self._on_host(_arrayed if as_array else _listed) if self.is_unsettled else None
+        if whole is not None and not as_array:
+            self.items, self.rows, self.tags, self.head, self.head_tags = whole, None, None, None, None
+        return whole
+
+    def _on_host(self, convert: Callable[..., object]) -> Any:
         trace = active_trace()
-        arrays = [x.value for x in (self.rows, self.tags) if x is not None]
+        arrays = [value_of(self.count, INDEX), *[x.value for x in (self.rows, self.tags) if x is not None]]
         if not isinstance(self.form[0], NumberForm | ArrayForm) or trace.scopes.open:
             return None
         types = tuple(
@@ -237,13 +270,16 @@ class GrowingList:
             for option in self.form
             if isinstance(option, NumberForm)
         )
-        slot = trace.recording.call(_listed, types, *trace.evaluator.evaluate(arrays))
+        slot = trace.recording.call(convert, types, *trace.evaluator.evaluate(arrays))
         return trace.environment.hosted(slot, "a list", False)
 
 
-def _listed(
-    types: tuple[tuple[bool, np.dtype], ...], rows: np.ndarray, tags: np.ndarray | None = None
-) -> list[object]:
+def _arrayed(types: NumberTypes, count: Array, rows: Array, tags: Array | None = None) -> Array:
+    return rows[:count].copy() if count and tags is None else np.array(_listed(types, count, rows, tags))
+
+
+def _listed(types: NumberTypes, count: Array, rows: Array, tags: Array | None = None) -> list[object]:
+    rows, tags = rows[:count], None if tags is None else tags[:count]
     if not types:
         return list(rows.copy())
     with np.errstate(all="ignore"):

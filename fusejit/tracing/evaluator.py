@@ -22,6 +22,8 @@ class Evaluator:
         self.recording: Recording = memory.recording
         self.scopes: Scopes = memory.scopes
         self.checks: list[Check] = []
+        # A native loop runs for its checks alone, so its results are computed with whatever comes first.
+        self.loop_results: list[Value] = []
         # These come from an earlier line than the running one, so no `except` there is meant for them.
         self.failed_check: Exception | None = None
         self.run_error: Exception | None = None
@@ -49,7 +51,8 @@ class Evaluator:
         if with_held is None:
             with_held = bool(missing) and self.scopes.can_force
         held = self.memory.pending() if with_held else []
-        outputs = list(dict.fromkeys([*missing, *[storage.value for storage in held]]))
+        due = [value for value in self.loop_results if value not in computed and (missing or self.checks)]
+        outputs = list(dict.fromkeys([*missing, *[storage.value for storage in held], *due]))
         try:
             slots = self.run(outputs)
         except Unbound:
@@ -63,6 +66,8 @@ class Evaluator:
             raise
         for output, slot in zip(outputs, slots, strict=True):
             computed[output] = slot, row_major_strides(output.shape)
+        if due:
+            self.loop_results = []
         if not self.scopes.open:
             # Cutting the graph here frees earlier segments' arrays. A gradient needs the whole of it.
             fresh = {output: self.recording.bind(*computed[output]) for output in outputs}

@@ -97,7 +97,7 @@ class NestLaunch(Scheduled):
     def _run_with_services(self, launch: Callable[..., None], buffers: list[Array], frame: Array) -> None:
         routine, errors = self.routine, list[BaseException]()
         if self.callbacks:
-            callback = CALLBACK(functools.partial(self._call_back, errors))
+            callback = CALLBACK(functools.partial(self._call_back, errors, functools.cache(_array_at)))
             frame[Frame.CALLBACK] = ctypes.cast(callback, ctypes.c_void_p).value
         if routine.generator:
             before, after = (buffers[(*routine.inputs, *routine.outputs).index(x)] for x in routine.generator)
@@ -132,10 +132,16 @@ class NestLaunch(Scheduled):
             }
             after[...] = packed(bits.state | (kept if "gauss" in state else {}))
 
-    def _call_back(self, errors: list[BaseException], which: int, addresses: Sequence[int]) -> int:
+    def _call_back(
+        self,
+        errors: list[BaseException],
+        array_at: Callable[[int, Value], Array],
+        which: int,
+        addresses: Sequence[int],
+    ) -> int:
         try:
             graph, run = self.callbacks[which]
-            arrays = [_array_at(addresses[k], x) for k, x in enumerate((*graph.inputs, *graph.outputs))]
+            arrays = [array_at(addresses[k], x) for k, x in enumerate((*graph.inputs, *graph.outputs))]
             for target, result in zip(
                 arrays[len(graph.inputs) :], run(*arrays[: len(graph.inputs)]), strict=True
             ):

@@ -53,6 +53,7 @@ class LoopSite(NamedTuple):
     source: Source
     live: Sequence[str]
     assigned: Sequence[str]  # those of the live variables that the body binds
+    spent: Sequence[str]  # those of these that nothing reads after the loop
     test: str | None  # the variable that holds the test of a `while`
 
 
@@ -288,6 +289,10 @@ class RolledLoop:
         return any(
             not counters.issuperset(places.maker[x].reads) for x in leaves_of(ends) if x in places.maker
         )
+
+    def lasting(self) -> dict[Entry, Holder]:
+        spent = {self.state.variables[name] for name in self.site.spent} - self.permutation.permuted
+        return {entry: holder for entry, holder in self.holders.items() if entry not in spent}
 
     def possible(self, entry: Entry, runs: bool) -> Form | None:
         """The types that the variable may have after the loop. `runs`: there is at least one step."""

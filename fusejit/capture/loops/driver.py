@@ -34,8 +34,6 @@ class Limits:
 
     steps = 4
     operations = 300  # in all the steps of a loop without branches
-    operations_on_large_arrays = 2000
-    large_array = 4096  # elements
     peeled_steps = 2  # a loop that will not roll is tried again after this many steps, and each one before
 
 
@@ -212,11 +210,9 @@ class LoopDriver:
         statements = list(walk(loop.loop.body))
         if type(self.count) is Tracer or any(isinstance(each, If | For) for each in statements):
             return
-        sizes = [each.result.size for each in statements if isinstance(each, WindowRead)]
-        is_large = any(Limits.large_array <= size < RAGGED for size in sizes)
-        most = (Limits.operations_on_large_arrays if is_large else Limits.operations) // max(
-            loop.operations, 1
-        )
+        if any(isinstance(each, WindowRead) and RAGGED in each.result.shape for each in statements):
+            return  # each step would need kernels of its own
+        most = Limits.operations // max(loop.operations, 1)
         if self.site.test is not None:
             is_short = (
                 done == 0
@@ -243,11 +239,9 @@ class LoopDriver:
             if any(storage not in swapped for storage in nest.conflicts):
                 raise refuse(SHARED, source=self.site.source)
             nest.spoiled = [storage for storage in nest.spoiled if storage not in swapped]
-            windows = [window for holder in loop.holders.values() for window in holder.windows()]
+            windows = [window for holder in loop.lasting().values() for window in holder.windows()]
             stream = draws.Stream(environment, nest)
-            closed = Closed(
-                nest, [*windows, *loop.permutation.origins.values(), *stream.windows], stream.start()
-            )
+            closed = Closed(nest, [*windows, *loop.permutation.windows(), *stream.windows], stream.start())
         if not closed.run():
             raise refuse("a check fails in one of the loop's steps.", source=self.site.source)
         self.is_closed = True
@@ -257,12 +251,10 @@ class LoopDriver:
         runs = self.runs_at_least_once(done)
         values = {
             entry: holder.export(closed.results, loop.possible(entry, runs))
-            for entry, holder in loop.holders.items()
+            for entry, holder in loop.lasting().items()
         }
         loop.leave(values)
         loop.permutation.restore(closed.results, values)
-        for growing in state.lists:
-            growing.settle()
 
     @contextlib.contextmanager
     def opened(self, nest: TracedNest) -> Iterator[None]:

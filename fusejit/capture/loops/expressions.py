@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
-from fusejit.capture.loops.jumps import PREFIX, at, load, own_nodes, runtime
+from fusejit.capture.loops.jumps import PREFIX, RUNTIME, at, load, own_nodes, runtime
 from fusejit.capture.loops.liveness import Names
 
 ITERABLES = ("range", "enumerate", "zip", "reversed", "ndindex", "product", "tqdm", "trange")
@@ -21,8 +21,21 @@ def _callee(node: ast.AST) -> str | None:
     return node.func.id if isinstance(node.func, ast.Name) else getattr(node.func, "attr", None)
 
 
+def _is_runtime(node: ast.AST | None, name: str) -> bool:
+    function = node.func if isinstance(node, ast.Call) else None
+    return (
+        isinstance(function, ast.Attribute)
+        and function.attr == name
+        and getattr(function.value, "value", None) == RUNTIME
+    )
+
+
 def _is_append(node: ast.AST) -> bool:
     return isinstance(node, ast.Attribute) and node.attr == "append" and isinstance(node.value, ast.Name)
+
+
+def _unsliced(node: ast.expr) -> ast.expr:
+    return node.value if isinstance(node, ast.Subscript) else node
 
 
 def lists_that_grow(definition: ast.FunctionDef, code: CodeType) -> Names:
@@ -80,6 +93,9 @@ class Expressions(ast.NodeTransformer):
     def kept(self, node: ast.expr) -> ast.expr:
         """For a place that can take a growing list as it is."""
         if self.is_growing(node):
+            return node
+        if isinstance(node, ast.Subscript) and self.is_growing(node.value):
+            node.slice = self.visit(node.slice)
             return node
         found: ast.expr = (isinstance(node, ast.ListComp) and self.collected(node)) or self.visit(node)
         return found
@@ -151,28 +167,23 @@ class Expressions(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         if not self.is_growing(node.value) or isinstance(node.ctx, ast.Del):
             return self.generic_visit(node)
-        node.slice = self.visit(node.slice)
-        return node
+        return runtime("as_list", self.kept(node)) if isinstance(node.ctx, ast.Load) else self.kept(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         callee, first = _callee(node), node.args[0] if node.args else None
         if (
-            callee in ("append", "pop")
+            callee in ("append", "pop", "reverse")
             and isinstance(node.func, ast.Attribute)
             and self.is_growing(node.func.value)
         ):
             node.args = [self.visit(each) for each in node.args]
             return node
-        if (
-            callee == "truth"
-            and isinstance(node.func, ast.Attribute)
-            and isinstance(node.func.value, ast.Constant)
-        ):
+        if _is_runtime(node, "truth"):
             node.args = [self.test(node.args[0])]
             return node
         items = None
-        if callee in CONSUMERS and first is not None and self.is_growing(first):
-            items = first
+        if callee in CONSUMERS and first is not None and self.is_growing(_unsliced(first)):
+            items = self.kept(first)
         elif (callee in CONSUMERS and isinstance(first, ast.ListComp)) or (
             callee == "sum" and isinstance(node.func, ast.Name) and isinstance(first, ast.GeneratorExp)
         ):
@@ -184,6 +195,15 @@ class Expressions(ast.NodeTransformer):
             [self.visit(each) for each in node.keywords],
         )
         return runtime("consumed", self.visit(node.func), items, *rest, keywords=keywords)
+
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        self.generic_visit(node)
+        for part in getattr(node.value, "elts", [node.value]):
+            if _is_runtime(part, "as_list"):
+                part.func.attr, part.args = "handed_back", [at(ast.Constant(None), node), *part.args]
+            elif _is_runtime(part, "consumed") and len(part.args) + len(part.keywords) == 2:
+                part.func.attr = "handed_back"
+        return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         if not _can_move(node):

@@ -128,6 +128,7 @@ def iteration_of(thing: Any) -> Iteration | None:
     if (kind is Tracer and thing.shape) or kind is Ragged:
         return Iteration(thing.shape[0], thing.__getitem__, lambda: thing)
     if kind is GrowingList and thing.rows is not None:
+        thing.settle()
         return Iteration(thing.count, thing.__getitem__, thing.as_list, source=thing)
     if kind is GrowingList:
         return iteration_of(thing.items)

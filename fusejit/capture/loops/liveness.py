@@ -58,6 +58,7 @@ class Liveness:
         closures = [x for x in own_nodes(definition.body) if isinstance(x, (*SCOPES, ast.GeneratorExp))]
         self.always = frozenset(free).union(*[mentioned([x]) - _own_names(x) for x in closures])
         self.after: dict[ast.stmt, Names] = {}
+        self.beyond: dict[ast.stmt, Names] = {}  # after each loop alone
         self.at_entry = self.block(definition.body, frozenset(), Exits())
 
     def block(self, statements: Sequence[ast.stmt], live: Names, exits: Exits) -> Names:
@@ -96,7 +97,7 @@ class Liveness:
             body = self.block(node.body, head, Exits(live, head))
             wider = head | (body - _targets(node.target) if isinstance(node, ast.For) else body)
             if wider == head:
-                self.after[node] = head | self.always
+                self.after[node], self.beyond[node] = head | self.always, live | self.always
                 return head | _read(getattr(node, "iter", None)) if is_for else head
             head = wider
 

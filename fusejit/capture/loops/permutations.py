@@ -68,6 +68,9 @@ class Permutation:
         self.is_any_written = any(self.holders[x].loaded.storage in nest.last_write for x in self.permuted)
         return {self.entered[entry].storage for entry in self.permuted}
 
+    def windows(self) -> list[Window]:
+        return [window for entry, window in self.origins.items() if entry in self.permuted]
+
     def restore(self, results: Mapping[Variable, Value], values: Mapping[Entry, Any]) -> None:
         """Each of those gets its contents back, and the variables hold the arrays themselves again."""
         entered = list(self.entered.values())

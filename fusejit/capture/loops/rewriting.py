@@ -157,7 +157,7 @@ class Statements:
             owner, method, values = (
                 CALL,
                 "returning",
-                [self.expressions.visit(node.value)] if node.value else [],
+                [self.expressions.visit(node).value] if node.value else [],
             )
         else:
             owner, method, values = str(step), "breaking" if isinstance(node, ast.Break) else "continuing", []
@@ -179,7 +179,10 @@ class Statements:
         inside = [node.target if isinstance(node, ast.For) else node.test, *node.body]
         names = mentioned(inside) & self.variables
         live = self.liveness.after[node] & names
-        site = ast.Constant((node.lineno, tuple(sorted(live)), tuple(sorted(live & stored(inside))), test))  # type: ignore[arg-type]
+        spent = tuple(sorted((live & stored(inside)) - self.liveness.beyond[node]))
+        site = ast.Constant(
+            (node.lineno, tuple(sorted(live)), tuple(sorted(live & stored(inside))), spent, test)
+        )  # type: ignore[arg-type]
         body = self.block(node.body, name)
         if isinstance(node, ast.While):
             return self.driven(name, runtime("loop", ast.Constant(None), site, _probe(names)), body, node)

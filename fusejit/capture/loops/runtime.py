@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusejit.capture.environment import Environment
+from fusejit.capture.environment import Environment, Globals
 from fusejit.capture.loops import junctions, progress, rewriting
 from fusejit.capture.loops.attempts import LoopSite
 from fusejit.capture.loops.driver import LoopDriver, can_roll, plain_turns, while_true
@@ -24,12 +24,13 @@ from fusejit.rolling.holders import UNSET
 from fusejit.rolling.lists import GrowingList
 from fusejit.rolling.mixed import UNBOUND, Mixed, for_each_type, number_type
 from fusejit.rolling.truth import truth_value
-from fusejit.tracing.locations import describe_problem, user_line
+from fusejit.tracing.locations import describe_problem, user_frame, user_line
 from fusejit.tracing.nesting import RaisedInLoop
 from fusejit.tracing.trace import current
 from fusejit.tracing.tracer import Kind, wrap
 
 Thunk = Callable[[], object]
+Names = tuple[str, ...]
 DECIDED = {truth: (Turn(truth=truth),) for truth in (False, True)}
 STACKING = (np.array, np.asarray, np.stack, np.vstack, np.concatenate, np.sum, np.mean, np.std, np.var)
 
@@ -145,15 +146,13 @@ def before_raise() -> None:
         raise DeadEnd
 
 
-def loop(
-    iterable: Any, site: tuple[int, tuple[str, ...], tuple[str, ...], str | None], probe: Any
-) -> Iterator[Turn]:
-    trace, (line, live, assigned, test) = current.get(), site
+def loop(iterable: Any, site: tuple[int, Names, Names, Names, str | None], probe: Any) -> Iterator[Turn]:
+    trace, (line, live, assigned, spent, test) = current.get(), site
     if trace is None or not can_roll(trace):
         return plain_turns(iter(iterable) if test is None else while_true(probe, test))
     is_ours = probe.__code__.co_filename == __file__
     source = (is_ours and user_line()) or Source(probe.__code__.co_filename, line)
-    return LoopDriver(trace, iterable, LoopSite(source, live, assigned, test), probe).turns()
+    return LoopDriver(trace, iterable, LoopSite(source, live, assigned, spent, test), probe).turns()
 
 
 def iterable(function: Any, /, *args: object, **kwargs: object) -> object:
@@ -187,6 +186,7 @@ def consumed(function: Any, items: Any, /, *args: object, **kwargs: object) -> o
         return function(as_list(items), *args, **kwargs)
     real = current.get().environment.original(function)  # type: ignore[union-attr]
     if real is builtins.len:
+        items.settle()
         return items.count
     if (
         real is builtins.sum
@@ -203,6 +203,19 @@ def consumed(function: Any, items: Any, /, *args: object, **kwargs: object) -> o
             return stacked if stacked.ndim == 2 else stacked[:, None]
         return stacked if real is np.stack else stacked.reshape(-1, *stacked.shape[2:])
     return function(stacked, *args, **kwargs)
+
+
+def handed_back(function: Any, items: Any) -> object:
+    """`function(items)`, or the list if that is None, in a `return`."""
+    trace, caller = current.get(), user_frame(sys._getframe(2))
+    is_last = trace is not None and not (caller and isinstance(caller.f_globals, Globals))
+    if is_last and type(items) is GrowingList:
+        real = function and trace.environment.original(function)  # type: ignore[union-attr]
+        if any(real is each for each in (None, np.array, np.asarray)):
+            whole = items.handed_back(as_array=real is not None)
+            if whole is not None:
+                return whole
+    return as_list(items) if function is None else consumed(function, items)
 
 
 def _summed(items: Any, /, start: Any = 0) -> object:

@@ -186,7 +186,6 @@ class State:
         self.environment = environment
         self.owners: dict[tuple[int, type], Owner] = {}
         self.seen: dict[int, object] = {}
-        self.lists: list[GrowingList] = []
         self.trackers = self._trackers()
         cells = dict(zip(probe.__code__.co_freevars, probe.__closure__ or (), strict=True))
         self.variables = {name: Entry(self._own(CellOwner, cell), None) for name, cell in cells.items()}
@@ -249,7 +248,7 @@ class State:
             is_ours = getattr(thing.func, "__module__", "").startswith("fusejit.")
             return [] if is_ours else [thing.func, thing.args, thing.keywords]
         if kind is GrowingList:
-            self.lists.append(thing)
+            thing.settle()
         elif kind.__module__.startswith("fusejit."):
             return [getattr(thing, "function", None)] if "function" in raw.slots_of(kind) else []
         parts = None
