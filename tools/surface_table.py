@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from fusejit.ops import ELEMENTWISE, complex_forms, composites, ufunc_calls
+from fusejit.ops import ELEMENTWISE, complex_forms, composites, special_calls, ufunc_calls
 from fusejit.surface import registry
 
 PAGE = pathlib.Path(__file__).parent.parent / "docs" / "numpy.md"
@@ -18,7 +18,7 @@ NEWER = {"unstack", "cumulative_sum", "cumulative_prod", "matvec", "vecmat"}
 
 def registered_names():
     """NumPy's without `numpy.`, SciPy's in full, and array methods with a leading dot."""
-    names = {name.removeprefix("numpy.") for name in registry.NAMED} | {
+    names = {name.removeprefix("numpy.") for name in registry.NAMED if "._" not in name} | {
         f".{name}" for name in registry.METHODS
     }
     for module in MODULES:
@@ -37,7 +37,8 @@ def rows():
     yield "of complex numbers, fused", (complex_forms.FORMS.keys() - ufunc_calls.COMPLEX_SLOPES.keys())
     yield "of complex numbers, between kernels", ufunc_calls.COMPLEX_SLOPES
     yield "`scipy.special` ufuncs, fused", ufuncs - numpys - calls
-    yield "`scipy.special` ufuncs, between kernels", calls
+    yield "`scipy.special` ufuncs, between kernels", calls | special_calls.REAL.keys()
+    yield "`scipy.special` of complex numbers, between kernels", special_calls.COMPLEX
     modules = defaultdict(set)
     for dotted in registered_names():
         module, dot, name = dotted.rpartition(".")

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusejit.errors import TraceError
 from fusejit.ir import DType, Value, apply
-from fusejit.ops import complex_forms, composites
+from fusejit.ops import complex_forms, composites, special_calls
 from fusejit.ops.pointwise import ELEMENTWISE, cast
 from fusejit.ops.promotion import common_shape, conform, where
 from fusejit.ops.sources import const
@@ -49,7 +49,10 @@ def call(ufunc: np.ufunc, *operands: Any) -> Any:
     ):
         return broadcast(result, shape)
     values = [conform(operand, dtype, shape) for operand, dtype in zip(operands, dtypes, strict=False)]
-    if any(value.dtype.kind == "c" for value in values):
+    is_complex = any(value.dtype.kind == "c" for value in values)
+    if (form := special_calls.form_of(name, is_complex)) is not None:
+        return form(*[cast(value, dtypes[-1]) for value in values])
+    if is_complex:
         if name not in complex_forms.FORMS:
             raise TraceError(f"{name} of complex numbers cannot be compiled.")
         return complex_forms.FORMS[name](*values)

@@ -30,6 +30,10 @@ class UfuncCall(Op):
     def name(self) -> str:
         return self.function
 
+    @property
+    def slopes(self) -> Sequence[Rule | None]:
+        return (COMPLEX_SLOPES | SPECIAL_SLOPES)[self.function]
+
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
@@ -45,7 +49,7 @@ class UfuncCall(Op):
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         gradients: list[Cotangent | None] = []
-        for rule, is_wanted in zip((COMPLEX_SLOPES | SPECIAL_SLOPES)[self.function], wanted, strict=True):
+        for rule, is_wanted in zip(self.slopes, wanted, strict=True):
             if not is_wanted:
                 gradients.append(None)
             elif rule is None:

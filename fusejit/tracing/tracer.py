@@ -355,6 +355,11 @@ class Tracer(Operand):
     def __array_namespace__(self, *, api_version: str | None = None) -> object:
         return self._trace.substitute(np.empty(0).__array_namespace__(api_version=api_version))  # type: ignore[arg-type]
 
+    def __array_wrap__(
+        self, array: Array, context: object = None, return_scalar: bool | None = None
+    ) -> object:
+        return array[()] if return_scalar and not array.ndim else array
+
     def _contents(self) -> Array:
         if self.kind is not Kind.ARRAY:
             return np.array(self.forced())

@@ -32,10 +32,24 @@ MOVING = (
     "tril",
     "triu",
 )
+FITS = ("CubicSpline", "interp1d", "make_interp_spline", "InterpolatedUnivariateSpline")
+TABULATED = ("BSpline", "PPoly", "RegularGridInterpolator")
+INTERPOLANTS = (
+    *FITS,
+    *TABULATED,
+    "CubicHermiteSpline",
+    "PchipInterpolator",
+    "Akima1DInterpolator",
+    "UnivariateSpline",
+    "LSQUnivariateSpline",
+)
 # The module and the rule for each function, which is the rule's first argument.
 RULES = {
     **{f"scipy.sparse.{name}": ("sparse_functions", "construct") for name in MATRICES},
     **{f"scipy.sparse.{name}": ("sparse_functions", "moving") for name in MOVING},
+    **{f"scipy.interpolate.{name}": ("interpolants", "fit") for name in FITS},
+    **{f"scipy.interpolate.{name}": ("interpolants", "from_coefficients") for name in TABULATED},
+    "scipy.interpolate.splev": ("interpolants", "splev"),
     "scipy.sparse.kron": ("sparse_functions", "kron"),
     **{
         f"scipy.sparse.linalg.{name}": ("sparse_functions", name)
@@ -54,6 +68,8 @@ def _adapter(item: Any) -> tuple[str, str] | None:
         return None
     if kind.__name__ in MATRICES and item.ndim == 2:
         return "matrices", "TracedMatrix"
+    if kind.__name__ in INTERPOLANTS:
+        return "interpolants", "Interpolant"
     return ("sparse_functions", "Factorisation") if kind.__name__ == "SuperLU" else None
 
 
@@ -78,14 +94,15 @@ class ScipyObjects(ArrayLibrary):
         args: Sequence[object],
         kwargs: Mapping[str, object],
     ) -> object:
-        if type(owner).__name__ not in MATRICES:
+        adapter = _adapter(owner)
+        if adapter is None or adapter[1] == "Factorisation":
             return NotImplemented
 
         def rule() -> object:
-            matrix = _module("matrices").lifted(trace, owner, Trust.HOSTED if slot else Trust.PURE, slot)
-            if name in matrix._changing or name == "__setattr__":
+            stand_in = _module(adapter[0]).lifted(trace, owner, slot)
+            if name in stand_in._changing or name == "__setattr__":
                 raise NoRule
-            return matrix._rule(name, args, kwargs)
+            return stand_in._rule(name, args, kwargs)
 
         return operation(by_rule)(trace, rule)
 

@@ -71,7 +71,9 @@ def as_matrix(thing: object) -> TracedMatrix | None:
         return thing
     if not is_foreign(thing) or not scipy.sparse.issparse((subject := subject_of(thing)).real):
         return None
-    return lifted(active_trace(), subject.real, subject.trust, subject.slot)
+    if subject.real.ndim != 2 or subject.trust not in (Trust.PURE, Trust.HOSTED):
+        raise NoRule
+    return lifted(active_trace(), subject.real, subject.slot)
 
 
 def as_operand(thing: object, dtype: object = None) -> TracedMatrix | Tracer:
@@ -79,9 +81,7 @@ def as_operand(thing: object, dtype: object = None) -> TracedMatrix | Tracer:
     return asarray(thing, dtype) if matrix is None else matrix
 
 
-def lifted(trace: Trace, real: Any, trust: Trust, slot: Slot | None) -> TracedMatrix:
-    if real.ndim != 2 or trust not in (Trust.PURE, Trust.HOSTED):
-        raise NoRule
+def lifted(trace: Trace, real: Any, slot: Slot | None) -> TracedMatrix:
     if slot is not None:
         return TracedMatrix.given(trace, slot)
     stored: Any = _compact(real.copy())

@@ -77,7 +77,9 @@ def solved(op: linalg.Fallible, a: ArrayLike, b: ArrayLike) -> Value:
     return result if right.ndim > 1 else ops.reshape(result, result.shape[:-1])
 
 
-@implements(np.linalg.solve)
+@implements(
+    np.linalg.solve, *[f"scipy.{x}.array_api_compat.numpy.linalg.solve" for x in ("_lib", "_external")]
+)
 def solve(a: ArrayLike, b: ArrayLike) -> Tracer:
     return new_array(solved(linalg.Solve(), a, b))
 

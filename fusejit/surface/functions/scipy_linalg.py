@@ -34,7 +34,7 @@ from fusejit.tracing.trace import refuse
 from fusejit.tracing.tracer import Tracer, wrap
 
 
-def _finite(a: ArrayLike, check_finite: bool) -> Tracer:
+def finite(a: ArrayLike, check_finite: bool) -> Tracer:
     x = traced(a)
     if x.ndim > 2 or x.dtype.itemsize < 4:
         raise refuse(
@@ -45,11 +45,18 @@ def _finite(a: ArrayLike, check_finite: bool) -> Tracer:
     return inexact(x)
 
 
-def _square(a: ArrayLike, check_finite: bool) -> Tracer:
-    x = _finite(a, check_finite)
+def square(a: ArrayLike, check_finite: bool) -> Tracer:
+    x = finite(a, check_finite)
     if x.ndim != 2 or x.shape[0] != x.shape[1]:
         raise ValueError(f"expected a square matrix, not an array of shape {x.shape}")
     return x
+
+
+def from_triangle(x: Tracer, lower: bool, *, is_hermitian: bool) -> Tracer:
+    """The symmetric or Hermitian matrix that LAPACK reads in one triangle."""
+    strict = tnp.tril(x, -1) if lower else tnp.triu(x, 1)
+    diagonal = tnp.diag(tnp.diagonal(x).real if is_hermitian else tnp.diagonal(x))
+    return traced(strict + (strict.conj() if is_hermitian else strict).T + diagonal)
 
 
 def _laid_out(x: Tracer, function: str, *sample: object) -> Tracer:
@@ -62,7 +69,7 @@ def _laid_out(x: Tracer, function: str, *sample: object) -> Tracer:
 def cholesky(
     a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Tracer:
-    factor = linalg.cholesky(_square(a, check_finite), upper=not static(lower))
+    factor = linalg.cholesky(square(a, check_finite), upper=not static(lower))
     return _laid_out(factor, "cholesky", np.eye(2))
 
 
@@ -86,7 +93,7 @@ def solve_triangular(
     overwrite_b: bool = False,
     check_finite: bool = True,
 ) -> Tracer:
-    x, trans, lower = _square(a, check_finite), static(trans), bool(static(lower))
+    x, trans, lower = square(a, check_finite), static(trans), bool(static(lower))
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
     if trans not in (0, "N"):
@@ -94,7 +101,7 @@ def solve_triangular(
     if static(unit_diagonal):
         x = x.copy()
         tnp.fill_diagonal(x, 1)
-    result = new_array(linalg.solved(SolveTriangular(lower), x, _finite(b, check_finite)))
+    result = new_array(linalg.solved(SolveTriangular(lower), x, finite(b, check_finite)))
     return _laid_out(result, "solve_triangular", np.eye(2), np.eye(2))
 
 
@@ -123,25 +130,28 @@ def solve(
         return cho_solve(
             (cholesky(a, lower, check_finite=check_finite), lower), b, check_finite=check_finite
         ).copy()
+    if assume_a in ("sym", "symmetric", "her", "hermitian"):
+        whole = from_triangle(square(a, check_finite), static(lower), is_hermitian=assume_a.startswith("h"))
+        return solve(whole, b, check_finite=check_finite, assume_a="gen")
     only_defaults("scipy.linalg.solve", assume_a=assume_a not in (None, "gen", "general"))
     op = Solve() if assume_a else StructuredSolve()
-    return new_array(linalg.solved(op, _square(a, check_finite), _finite(b, check_finite)))
+    return new_array(linalg.solved(op, square(a, check_finite), finite(b, check_finite)))
 
 
 @implements("scipy.linalg.inv")
 def inv(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
-    return new_array(linalg.checked(StructuredInv(), "Singular matrix", _square(a, check_finite).value)[0])
+    return new_array(linalg.checked(StructuredInv(), "Singular matrix", square(a, check_finite).value)[0])
 
 
 @implements("scipy.linalg.det")
 def det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
-    x = _square(a, check_finite)
+    x = square(a, check_finite)
     return wrap(apply(ProductDet(), ops.cast(x.value, np.result_type(x.dtype, np.float64))))
 
 
 @implements("scipy.linalg.expm")
 def expm(A: ArrayLike) -> Tracer:
-    x = _finite(A, check_finite=False)
+    x = finite(A, check_finite=False)
     if x.ndim != 2 or x.shape[0] != x.shape[1]:
         raise refuse("scipy.linalg.expm is compiled only for a square matrix.")
     return new_array(apply(Expm(), x.value))

@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusejit import ops
+from fusejit.ir import apply
+from fusejit.ops.special_calls import SpecialCall
 from fusejit.surface.functions.axes import broadcast_arrays
 from fusejit.surface.functions.elementwise import operand
 from fusejit.surface.functions.support import (
     converted,
     like,
     new_array,
+    only_defaults,
     require,
     some_axes,
     static,
@@ -114,3 +117,10 @@ def multigammaln(a: ArrayLike, d: int) -> Tracer:
     require(~(x <= 0.5 * (d - 1)), ValueError, "condition a > 0.5 * (d-1) not met")
     start = ops.full_like(x.value, d * (d - 1) * 0.25 * math.log(math.pi))
     return wrap(sum((ops.ELEMENTWISE["gammaln"](x.value - j / 2) for j in range(int(d))), start))
+
+
+@implements("scipy.special.lambertw")
+def lambertw(z: ArrayLike, k: int = 0) -> Tracer:
+    only_defaults("lambertw", k=np.ndim(k) > 0, z=traced(z).dtype.char in "efF")
+    x = converted(traced(z), np.complex128)
+    return like(apply(SpecialCall("lambertw", int(static(k))), x.value), x)

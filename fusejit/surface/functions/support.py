@@ -126,6 +126,12 @@ def require(condition: ArrayLike | Value, error: type[Exception], message: str) 
     active_trace().require(value, lambda: error(message))
 
 
+def needs_rule(*values: Value) -> bool:
+    """Whether a host call will not do: in a loop's body, or under a gradient."""
+    scopes = active_trace().scopes
+    return not scopes.can_force or any(map(scopes.is_differentiated, values))
+
+
 def only_defaults(function: str, **given: bool) -> None:
     """Refuse each named option that is true."""
     for option, is_given in given.items():
