@@ -117,6 +117,7 @@ SHAPES = {
     "resize": lambda f, m: [f(m, (3, 9)), f(m, 4)],
     "broadcast_arrays meshgrid": lambda f, v, i: f(v[:, None], i),
     "meshgrid": lambda f, v, w, i: [f(v, w[:3], i, indexing="ij"), f(v, i, sparse=True), f(v, i, copy=False)],
+    "lib.stride_tricks.as_strided": lambda f, v: f(v, (3, 3), (16, 8)) * 2,
     "lib.stride_tricks.sliding_window_view": lambda f, v, m: [f(v, 3), f(m, (2, 3)), f(m, 2, axis=0).sum(-1)],
     "concatenate stack hstack vstack dstack column_stack": lambda f, v, w, m, fortran, small: [
         f([v, w, v]), f((m, small)), f([fortran, fortran * 2]), f([v, [1, 2, 3, 4, 5, 6, 7]])],

@@ -99,7 +99,9 @@ class SolveBanded(Equation):
         return "solve_banded"
 
     def solve(self, *arrays: Array) -> Array:
-        return routine("linalg.solve_banded")((self.below, self.above), *arrays, check_finite=False)
+        return np.asarray(
+            routine("linalg.solve_banded")((self.below, self.above), *arrays, check_finite=False)
+        )
 
     def gradients(self, inputs: Sequence[Value], solution: Value, g: Value) -> Sequence[Value]:
         bands = inputs[0]
@@ -118,7 +120,7 @@ class Sylvester(Equation):
     def solve(self, *arrays: Array) -> Array:
         if not all(np.isfinite(array).all() for array in arrays[:2]):
             raise np.linalg.LinAlgError
-        return routine("linalg.solve_sylvester")(*arrays)
+        return np.asarray(routine("linalg.solve_sylvester")(*arrays))
 
     def gradients(self, inputs: Sequence[Value], solution: Value, g: Value) -> Sequence[Value]:
         of_q = self(adjoint(inputs[0]), adjoint(inputs[1]), g)
@@ -133,7 +135,7 @@ class Sqrtm(Equation):
         root = routine("linalg.sqrtm")(*arrays)
         if root.dtype.kind == "c" and arrays[0].dtype.kind != "c":
             raise np.linalg.LinAlgError
-        return root
+        return np.asarray(root)
 
     def gradients(self, inputs: Sequence[Value], solution: Value, g: Value) -> Sequence[Value]:
         return [Sylvester()(adjoint(solution), adjoint(solution), g)]
@@ -223,7 +225,10 @@ class LinearFilter(OnHost):
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         (b, a, x), backwards = node.inputs, flipped(dense(g), [1])
-        through = lambda top: flipped(apply(self, conjugate(top), conjugate(a), backwards), [1])
+
+        def through(top: Value) -> Value:
+            return flipped(apply(self, conjugate(top), conjugate(a), backwards), [1])
+
         residual = through(table(np.ones(1, b.dtype)))
 
         def at_lags(signal: Value, count: int) -> Value:

@@ -185,7 +185,9 @@ class Expansion(ElementWriter):
         elif isinstance(op, Searchsorted) and node.inputs[0].size and node.inputs[0].dtype.kind in "iuf":
             self.add_written_out(y, bisected(node.inputs[0], node.inputs[1], op.side))
         elif isinstance(op, Sort) and is_small(y) and y.dtype.kind in "iuf":
-            self.held[y] = np.apply_along_axis(in_order, op.axis, self.listed(node.inputs[0]))
+            self.held[y] = np.apply_along_axis(
+                lambda row: in_order(list(row)), op.axis, self.listed(node.inputs[0])
+            )
         elif node.inputs and y.ndim <= 2 and node.inputs[0].ndim == 2 and self.is_small_routine(node):
             matrices = [self.listed(x).tolist() for x in node.inputs]
             for value, part in zip(node.outputs, small_linalg.written_out(op, *matrices), strict=True):

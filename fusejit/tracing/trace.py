@@ -175,8 +175,7 @@ class Trace:
         if self.operations > MAX_OPERATIONS and (self.depth or not self.is_committed) and not self.is_eager:
             raise refuse(
                 f"the function runs over {MAX_OPERATIONS:,} array operations outside of native loops.",
-                *self.rolling.refusals.values(),
-                "Loop over a range or an array, or use fusejit.scan or fusejit.while_loop.",
+                next(reversed(self.rolling.refusals.values()), "Loop over a range, or use fusejit.scan."),
             )
 
     def leave_library(self, cause: str, *, even_if_needed: bool = False) -> None:

@@ -179,10 +179,9 @@ class Statements:
         inside = [node.target if isinstance(node, ast.For) else node.test, *node.body]
         names = mentioned(inside) & self.variables
         live = self.liveness.after[node] & names
-        spent = tuple(sorted((live & stored(inside)) - self.liveness.beyond[node]))
-        site = ast.Constant(
-            (node.lineno, tuple(sorted(live)), tuple(sorted(live & stored(inside))), spent, test)
-        )  # type: ignore[arg-type]
+        assigned = live & stored(inside)
+        groups = [tuple(sorted(each)) for each in (live, assigned, assigned - self.liveness.beyond[node])]
+        site = ast.Constant((node.lineno, *groups, test))  # type: ignore[arg-type]
         body = self.block(node.body, name)
         if isinstance(node, ast.While):
             return self.driven(name, runtime("loop", ast.Constant(None), site, _probe(names)), body, node)

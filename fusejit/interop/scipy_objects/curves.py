@@ -20,7 +20,7 @@ def _interval(knots: Tracer, x: Tracer, first: int, last: int, side: str = "righ
 
 def _spread(x: Tracer, like: Tracer) -> Tracer:
     """With axes for those of the values at a point."""
-    return asarray(x).reshape(*x.shape, *[1] * (like.ndim - x.ndim))  # type: ignore[no-any-return]
+    return asarray(x).reshape(*x.shape, *[1] * (like.ndim - x.ndim))
 
 
 def placed(values: Tracer, points: int, axis: int) -> Tracer:
@@ -29,7 +29,7 @@ def placed(values: Tracer, points: int, axis: int) -> Tracer:
 
 
 def _wrapped(x: Tracer, low: Tracer, high: Tracer, extrapolate: object) -> Tracer:
-    return low + (x - low) % (high - low) if extrapolate == "periodic" else x  # type: ignore[no-any-return]
+    return low + (x - low) % (high - low) if extrapolate == "periodic" else x
 
 
 def _bounded(values: Tracer, x: Tracer, low: Tracer, high: Tracer, extrapolate: object) -> Tracer:
@@ -42,7 +42,8 @@ def piecewise(knots: Tracer, c: Tracer, x: Tracer, order: int, extrapolate: obje
     x = _wrapped(x, knots[0], knots[-1], extrapolate)
     cell = _interval(knots, x, 0, len(knots) - 2)
     total = tnp.zeros_like(asarray(c[0][cell]))
-    offset, power = _spread(x - knots[cell], total), 1.0
+    offset = _spread(x - knots[cell], total)
+    power: Tracer | float = 1.0
     for degree in range(order, len(c)):
         total, power = total + c[-1 - degree][cell] * power * math.perm(degree, order), power * offset
     return _bounded(total, x, knots[0], knots[-1], extrapolate)
@@ -95,7 +96,7 @@ def multilinear(grid: Sequence[Tracer], values: Tracer, points: Sequence[Tracer]
     total = asarray(0.0)
     for corner in itertools.product(*ends):
         sample = asarray(values[tuple(cell for cell, _ in corner)])
-        total = total + sample * _spread(math.prod(weight for _, weight in corner), sample)
+        total = total + sample * _spread(asarray(math.prod(weight for _, weight in corner)), sample)
     return total
 
 

@@ -200,7 +200,7 @@ def _folded(index: Tracer, extent: int, mode: str) -> Tracer:
     if mode in ("nearest", "grid-constant") or extent == 1:
         return tnp.clip(index, 0, extent - 1)
     if mode == "grid-wrap":
-        return index % extent  # type: ignore[no-any-return]
+        return index % extent
     period = 2 * extent if mode in ("reflect", "grid-mirror") else 2 * extent - 2
     return tnp.minimum(index % period, period - (period == 2 * extent) - index % period)
 
@@ -234,7 +234,7 @@ def _resampled(image: Tracer, points: Tracer, order: int, mode: str, cval: Trace
         if mode == "grid-constant":
             inside = functools.reduce(tnp.logical_and, [(index >= 0) & (index < n) for index, n in places])
             sample = tnp.where(inside, sample, cval)
-        total = total + sample * math.prod(weight for _, weight in corner)  # type: ignore[arg-type]
+        total = total + sample * math.prod(weight for _, weight in corner)
     return tnp.where(is_inside, total, cval)
 
 
