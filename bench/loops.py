@@ -64,7 +64,7 @@ def check_values(compiled: Function, function: Function, args: Sequence[object])
     for got, want in zip([compiled(*ours), *ours], [function(*theirs), *theirs], strict=True):
         if isinstance(want, np.random.Generator):
             got, want = got.random(), want.random()
-        np.testing.assert_allclose(got, want, rtol=1e-7, atol=1e-9 * np.abs(want).max(), strict=True)
+        np.testing.assert_allclose(got, want, rtol=1e-7, atol=1e-9 * np.nanmax(np.abs(want)), strict=True)
 
 
 def check_gradient(gradient: Function, loss: Function, args: Sequence[object], argnum: int) -> None:

@@ -49,7 +49,7 @@ def like_python(function, *argument_lists, rtol=1e-9, rounds=3):
 
 def loops_in(function, *arguments):
     """The kernels that are native loops. No loop may have been unrolled against the tracer's will."""
-    report = fusejit.explain(function, *copy.deepcopy(arguments))
+    report = fusejit.explain(function, *arguments)
     assert (report.unrolled, report.fallback) == ([], None)
     return [kernel for kernel in report.kernels if kernel.schedule.startswith("native loop")]
 

@@ -101,6 +101,7 @@ def test_the_code_for_device_arrays_runs_against_a_stand_in_for_cupy():
         folder / "test_gpu.py",
         folder / "test_device_arrays.py",
         folder / "test_edge_cases.py",
+        folder / "test_python_loops_on_cuda.py",
     ]
 
     run = subprocess.run(

@@ -48,9 +48,9 @@ class Device(ABC):
     @abstractmethod
     def schedule(self, launch: Launch) -> Scheduled: ...
 
+    @abstractmethod
     def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool) -> Scheduled:
         """What it loads takes the op's inputs and gives its outputs."""
-        op.bind(host)
 
     @abstractmethod
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:

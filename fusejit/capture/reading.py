@@ -215,7 +215,7 @@ class Capture(Environment):
         self.unrewritten.append(copy)
         if self.trace.memory.nest is not None:
             self.rewrite_all()
-        elif rewriting.has_loops(copy.__code__) and self.trace.options.backend == "cpu":
+        elif rewriting.has_loops(copy.__code__) and self.trace.options.backend != "numpy":
             self._rewrite(self.unrewritten.pop())
 
     def rewrite_all(self) -> None:

@@ -28,18 +28,20 @@ class Independence:
         ]
 
     def holds(self, loop: For) -> bool:
-        inside = list(walk(loop.body))
-        if loop.stop is not None or not all(isinstance(x, Load | Assign | Assert | For | If) for x in inside):
-            return False
-        inner = {x for each in inside for x in each.results}
-        written = {x for each in inside for x in each.writes} - set(self.private(loop))
-        accesses = [each for each in inside if isinstance(each, Load | Assign)]
-        return all(
-            self._keeps_apart(
+        is_plain = all(isinstance(each, Load | Assign | Assert | For | If) for each in walk(loop.body))
+        return loop.stop is None and is_plain and not self.conflicts(loop)
+
+    def conflicts(self, loop: For) -> set[Variable]:
+        """The variables in which one step may write what another reads or writes."""
+        inner = {x for each in walk(loop.body) for x in each.results}
+        accesses = [each for each in walk(loop.body) if isinstance(each, Load | Assign)]
+        return {
+            variable
+            for variable in {x.variable for x in accesses if x.writes} - set(self.private(loop))
+            if not self._keeps_apart(
                 loop.index, [LinearSum.of(x.index) for x in accesses if x.variable is variable], inner
             )
-            for variable in written
-        )
+        }
 
     def _keeps_apart(self, index: Value, positions: list[LinearSum], inner: set[Value]) -> bool:
         """Whether each step keeps to elements of its own: a row, or else a column."""

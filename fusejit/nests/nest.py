@@ -34,7 +34,7 @@ class LoopNest(Region):
         return [*self.types, ((), INDEX)]
 
     def bind(self, host: Host) -> NoReturn:
-        raise TraceError("a compiled Python loop runs only on the CPU back end.")
+        raise TraceError("a compiled Python loop cannot run on the NumPy back end.")
 
     def pruned(self, used: Sequence[bool]) -> Pruned:
         whole = self.routine

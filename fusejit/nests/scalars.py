@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -90,6 +90,15 @@ def times(a: Offset, factor: int) -> Offset:
 
 def accumulated(total: Value, term: Value) -> Value:
     return apply(Accumulate() if ops.is_float(total.dtype) else ADD, total, term)
+
+
+def added_terms(total: Value, readers: Mapping[Value, int]) -> tuple[Value, list[Value]]:
+    """What `total` starts from, and the terms. There are none if something else reads a partial sum."""
+    terms = []
+    while isinstance(total.op, Accumulate) and readers[total] == 1:
+        total, last = total.operands
+        terms.append(last)
+    return total, terms * (readers[total] == 1)
 
 
 def decoded(stored: Value, dtype: DType) -> Cotangent:

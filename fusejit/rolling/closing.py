@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusejit import ops
-from fusejit.ir import Value, apply_many, sourced
+from fusejit.ir import Value, apply_many, current_source, sourced
 from fusejit.nests.nest import LoopNest
+from fusejit.nests.phases import objection
 from fusejit.nests.routine import Routine
-from fusejit.nests.statements import For, Swap, has_effects, walk
+from fusejit.nests.statements import Assert, For, Swap, has_effects, walk
 from fusejit.nests.tidy import tidied
 from fusejit.rolling.builder import NestBuilder
 from fusejit.rolling.expansion import Expansion
@@ -45,8 +46,11 @@ class Closed:
             generator = inputs[state[0]].variable, state[1].variable
         variables = [tuple(window.variable for window in group) for group in (inputs.values(), outputs)]
         routine = tidied(Routine(variables[0], variables[1], expansion.block, generator), keep_rules=True)
+        if trace.is_for_gpu and (cause := objection(routine)) is not None:
+            raise refuse(cause, source=current_source.get())
         self.op = LoopNest(routine, tuple((window.shape, window.dtype) for window in outputs))
         self.inputs, self.wanted = list(inputs), wanted
+        self.can_fail = any(isinstance(each, Assert) for each in walk(routine.body))
         self.has_effects = has_effects(routine.body)
         if self.has_effects and any(
             each.conditional and each is not nest.stretch for each in trace.scopes.open
@@ -76,6 +80,10 @@ class Closed:
                     *results, _ = apply_many(self.op.without_effects(), *self.inputs)
         self.results = {window.variable: value for window, value in zip(self.wanted, results, strict=True)}
         is_wary = trace.early_errors or trace.rolling.caution.checks_at_once
+        if trace.on_device and self.can_fail:  # later checks do not wait for a GPU
+            if not trace.scopes.can_force:
+                raise refuse("on a GPU, a loop with checks cannot run inside a compiled loop or branch.")
+            is_wary = True
         if self.has_effects or not is_wary or not trace.scopes.can_force:
             return True
         trace.evaluator.evaluate([self.status, *results], with_held=False)
@@ -99,4 +107,5 @@ class Closed:
 
     def check(self) -> None:
         for ok, make_error in self.checks:
-            self.nest.trace.require(ok, make_error)
+            if self.can_fail:
+                self.nest.trace.require(ok, make_error)

@@ -160,7 +160,7 @@ def _pick(x: Tracer, axis: int, index: Any) -> Tracer:
         index = wrap(value_of(index, INDEX), Kind.PYTHON)
     if type(index) is Number:
         position = value_of(on_host(_position, index, axis, extent), INDEX)
-    elif trace.on_device:
+    elif trace.on_device and (trace.memory.nest is None or index.kind is not Kind.PYTHON):
         position = value_of(index, INDEX) % extent
     elif (nest := trace.memory.nest) is not None:
         position = nest.position(value_of(index, INDEX), extent, message, is_signed=index.dtype.kind != "u")

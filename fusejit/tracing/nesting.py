@@ -66,6 +66,7 @@ class Rolling:
     caution: Caution = field(default_factory=Caution)
     has_rolled: bool = False
     suspensions: int = 0
+    planned_backend: str | None = None  # that of a report, which computes its values elsewhere
     refusals: dict[Source, str] = field(default_factory=dict)  # why each of these loops is not compiled
     spoiler: tuple[Source, str] | None = None  # an attempt that could not be undone
     forms: dict[Hashable, Any] = field(default_factory=dict)  # those that earlier attempts have settled on

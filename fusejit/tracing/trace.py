@@ -156,7 +156,11 @@ class Trace:
     def has_nests(self) -> bool:
         """Whether a loop may become a `LoopNest` here."""
         is_allowed = not (self.rolling.suspensions or self.rolling.caution.never_rolls)
-        return is_allowed and self.options.backend == "cpu"
+        return is_allowed and self.options.backend != "numpy"
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return (self.rolling.planned_backend or self.options.backend).startswith("cuda")
 
     @property
     def error(self) -> Exception | None:
@@ -217,8 +221,8 @@ class Trace:
             self.identities.forget()
 
     def require(self, ok: Value, make_error: Callable[[], Exception]) -> None:
-        """The call fails unless all of `ok` is true. Skipped on the device, where it would synchronise."""
-        if self.on_device or ok.size == 0 or ops.constant_of(ok):
+        """The call fails unless all of `ok` is true. On the device only a native loop waits for that."""
+        if (self.on_device and self.memory.nest is None) or ok.size == 0 or ops.constant_of(ok):
             return
         ok = ops.reduce(np.bitwise_and, ok)
         stretch = self.scopes.conditional

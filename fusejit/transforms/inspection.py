@@ -62,7 +62,7 @@ def _rehearsed(
     trace.is_rehearsal = call.environment.generators.is_kept = True
     call.environment.hosted_calls = hosted_calls
     trace.rolling.caution = compiled.history(arguments).caution
-    trace.rolling.suspensions = int(backend not in (None, "cpu"))
+    trace.rolling.planned_backend = backend
     try:
         with call.current():
             call.ending(call.call(compiled.function, compiled.transform, arguments)).rehearse()

@@ -16,7 +16,7 @@ from fusejit.lanes.language import BOOL, Lane
 from fusejit.lowering.arithmetic import from_memory, memory_dtype, to_memory
 from fusejit.nests.ranges import LinearSum
 from fusejit.nests.routine import leaves_of
-from fusejit.nests.scalars import Accumulate
+from fusejit.nests.scalars import added_terms
 from fusejit.nests.statements import (
     Assert,
     Assign,
@@ -74,11 +74,8 @@ class Accesses:
         )  # fmt: skip
 
     def term(self, load: Load, store: Assign) -> list[Value] | None:
-        total, terms = store.value, []
-        while isinstance(total.op, Accumulate) and self.readers[total] == 1:
-            total, last = total.operands
-            terms.append(last)
-        return terms if total is load.result and self.readers[total] == 1 else None
+        first, terms = added_terms(store.value, self.readers)
+        return terms if first is load.result and terms else None
 
     def keeps_apart(self, accesses: Sequence[Load | Assign]) -> bool:
         first = LinearSum.of(accesses[0].index)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from fusejit.backends.cpu.control import StackVariable, branch, greatest, least, loop_while
 from fusejit.backends.cpu.generators import LEGACY_NORMAL, LEGACY_NORMAL_TEXT
 from fusejit.backends.cpu.loop_lanes import LaneLoop
-from fusejit.backends.cpu.loop_values import LaunchNumbers, Values
+from fusejit.backends.cpu.loop_values import Values
 from fusejit.backends.cpu.memory import Lanes
 from fusejit.backends.cpu.target import FULL_PIPELINE, CpuTarget
 from fusejit.backends.cpu.text import FunctionText
@@ -17,6 +17,7 @@ from fusejit.backends.cpu.vector import scalar_type
 from fusejit.ir import Value
 from fusejit.lanes.language import BOOL, Lane
 from fusejit.lowering.arithmetic import from_memory, memory_dtype, to_memory
+from fusejit.lowering.nest_values import LaunchNumbers
 from fusejit.nests.independence import Independence, work_of
 from fusejit.nests.ranges import LinearSum
 from fusejit.nests.routine import Routine, leaves_of

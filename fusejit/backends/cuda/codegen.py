@@ -30,12 +30,12 @@ def generate(kernel: Kernel, geometry: Geometry, capability: Capability) -> Cuda
     if geometry.split:
         parameters.append(KernelParameter("workspace", np.dtype(np.uint64), True))
     parameters += block.arguments.values()
+    return kernel_source(parameters, block.out.lines, geometry.threads)
+
+
+def kernel_source(parameters: Sequence[KernelParameter], lines: Sequence[str], threads: int) -> CudaSource:
     names = "\n".join(textwrap.wrap(", ".join(p.name for p in parameters), 100, subsequent_indent=" " * 11))
-    return CudaSource(
-        "\n".join([f"{PREAMBLE}def {ENTRY}({names}):", *block.out.lines, ""]),
-        tuple(parameters),
-        geometry.threads,
-    )
+    return CudaSource("\n".join([f"{PREAMBLE}def {ENTRY}({names}):", *lines, ""]), tuple(parameters), threads)
 
 
 class ThreadBlock(Thread):

@@ -21,11 +21,13 @@ from fusejit.backends.cuda.geometry import (
     plan,
     shared_bytes,
 )
+from fusejit.backends.cuda.loop_launch import CudaNestLaunch
 from fusejit.backends.device import Device, Scheduled
 from fusejit.errors import TraceError
-from fusejit.ir import Array
+from fusejit.ir import Array, Host
 from fusejit.lowering.arithmetic import memory_dtype
 from fusejit.lowering.kernel import Kernel, Launch
+from fusejit.nests.nest import LoopNest
 
 REFERENCE_CAPABILITY = (9, 0)
 PARAMETER_BYTES = 4096
@@ -45,6 +47,9 @@ class CudaDevice(Device):
 
     def schedule(self, launch: Launch) -> Scheduled:
         return CudaLaunch(self, launch)
+
+    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool) -> Scheduled:
+        return CudaNestLaunch(op, self, self.starter, self.capability(), fastmath)
 
 
 @functools.lru_cache(maxsize=1024)

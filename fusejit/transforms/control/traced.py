@@ -121,7 +121,7 @@ def run_loop(
         return replace(loop, body=simplify(loop.body, keep_rules=True))
 
     loop = simplified(loop)
-    if trace.has_nests and trace.session is None and touches_little(loop):
+    if trace.has_nests and not trace.is_for_gpu and trace.session is None and touches_little(loop):
         return as_nest(loop, inputs)
     return applied_to_components(loop, inputs, lambda split, parts: run(simplified(split), parts))
 
