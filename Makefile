@@ -24,6 +24,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python bench/run.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python bench/derivatives.py)
 	$(if $(ARGS),,$(BIN)/python bench/loops.py)
+	$(if $(ARGS),,$(BIN)/python bench/libraries.py)
 
 # Uses the machine's own Python and CUDA packages, and installs nothing.
 gpu-check:

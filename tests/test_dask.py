@@ -8,6 +8,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.special
 import xarray as xr
 from numpy.testing import assert_allclose
@@ -90,10 +91,71 @@ def test_what_the_function_reads_is_settled_at_the_call():
     assert_allclose(result.compute(), DATA * 2 + np.random.default_rng(1).random(), atol=1e-6)
 
 
-@pytest.mark.parametrize("function", [lambda x: x - x.mean(axis=0), lambda x: x[::-1] + x, lambda x: x @ x.T])
+@pytest.mark.parametrize("function", [lambda x: x - x.max(axis=0), lambda x: x[::-1] + x, lambda x: x @ x.T])
 def test_other_functions_give_dasks_own_answer(function):
     with pytest.warns(fusejit.FallbackWarning, match="dask's own rules"):
         assert_same(fusejit.jit(function)(chunked()), function(chunked()))
+
+
+ROWS = chunked(DATA.astype(float), (2, 6))
+WEIGHTS, TARGETS = np.linspace(-1, 1, 6), np.arange(8.0)
+REDUCING = {
+    "a sum": lambda x: np.sin(x).sum(),
+    "a mean of columns": lambda x: np.mean(x * x, axis=0, keepdims=True),
+    "a mean of rows": lambda x: (x > 0).mean(axis=-1),
+    "centred": lambda x: x - x.mean(axis=0),
+    "rows as shares": lambda x: (np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)).sum(axis=0),
+    "a residual": lambda x: ((x @ WEIGHTS - TARGETS) ** 2).mean() + 1,
+    "columns": lambda x: (x[:, 0, None] * x[:, 1:].dot(np.ones((5, 2)))).sum(0),
+    "all pairs": lambda x: (x[:, 0, None] * x[None, :, 1]).sum(),
+}
+
+
+@pytest.mark.parametrize("chunks", [(2, 6), (3, 4)])
+@pytest.mark.parametrize("case", REDUCING)
+def test_sums_and_means(case, chunks):
+    compiled, x = fusejit.jit(REDUCING[case], strict=True), chunked(chunks=chunks)
+    for _ in range(3):
+        result = compiled(x)
+    assert_same(result, REDUCING[case](x))
+
+
+def test_a_sum_is_one_task_a_chunk_under_dasks_own_reduction():
+    result = fusejit.jit(lambda x: gelu(x @ WEIGHTS).sum(), strict=True)(ROWS)
+
+    assert len(new_tasks(result, ROWS)) <= 1 + ROWS.npartitions + len(new_tasks(ROWS.sum(), ROWS))
+
+
+def misfit(w, scale, row_weights, x):
+    prediction = np.tanh(x @ w) * scale
+    centred = prediction - prediction.mean()
+    return (row_weights * (centred - TARGETS) ** 2).mean() + np.sum(w**2) + (x * w).sum(0).sum()
+
+
+@pytest.mark.parametrize("scheduler", ["sync", "threads"])
+def test_a_gradient_in_plain_parameters(scheduler):
+    both, parameters = fusejit.value_and_grad(misfit, (0, 1, 2)), (WEIGHTS, 2.0, TARGETS / 8)
+    value, gradients = both(*parameters, ROWS.compute())
+
+    with dask.config.set(scheduler=scheduler):
+        for _ in range(3):
+            found = both(*parameters, ROWS)
+            assert_allclose(np.hstack([found[0], *found[1]]), np.hstack([value, *gradients]), rtol=1e-12)
+
+
+def test_compute_inside_the_function_and_an_outside_array():
+    def loss(w):
+        return np.log(((ROWS @ w) ** 2).sum().compute())
+
+    whole = ROWS.compute()
+
+    assert_allclose(fusejit.jit(loss, strict=True)(WEIGHTS), loss(WEIGHTS))
+    assert_allclose(fusejit.grad(loss)(WEIGHTS), 2 * whole.T @ (whole @ WEIGHTS) / np.exp(loss(WEIGHTS)))
+
+
+def test_a_second_derivative_is_refused():
+    with pytest.raises(fusejit.TraceError, match="no second derivative"):
+        fusejit.hessian(lambda w, x: ((x @ w) ** 2).sum())(WEIGHTS, ROWS)
 
 
 def test_shapes_that_do_not_broadcast_raise_at_the_call():
@@ -149,6 +211,9 @@ def test_on_a_cluster_of_two_processes():
         cores = {"input_core_dims": [["x"]], "output_core_dims": [["x"]], "dask": "parallelized"}
         labelled = xr.apply_ufunc(compiled, xr.DataArray(rows, dims=("t", "x")), **cores)
         assert_allclose(labelled.compute(), softmax(whole), 1e-5)
+        loss = fusejit.value_and_grad(lambda w, x, y: ((x @ w - y) ** 2).mean())
+        fit = scipy.optimize.minimize(loss, np.zeros(6), (rows, rows @ WEIGHTS), jac=True, tol=1e-9)
+        assert_allclose(fit.x, WEIGHTS, atol=1e-5)
         counts = client.run(lambda: fusejit.stats()).values()
 
     assert len(counts) == 2

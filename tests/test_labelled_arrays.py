@@ -207,3 +207,60 @@ def test_a_gradient_with_respect_to_a_series_is_refused():
 def test_arithmetic_on_series_is_one_kernel():
     (kernel,) = fusejit.explain(lambda a, b: np.exp(a) * b, series(), series()).kernels
     assert kernel.ops == ["exp", "multiply"]
+
+
+GAPPY = np.array([-2.0, np.nan, 0.5, 3.0])
+BY_ELEMENT = {
+    "clip": lambda x: x.clip(0, 1),
+    "clip below": lambda x: x.clip(0.25),
+    "where": lambda x: x.where(x > 0),
+    "where else": lambda x: x.where(x > 0, other=-x),
+    "fillna": lambda x: x.fillna(7) + x.fillna(value=x * 0),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", BY_ELEMENT)
+def test_methods_that_work_by_element(name, dtype):
+    function, values = BY_ELEMENT[name], GAPPY.astype(dtype)
+    compiled = fusejit.jit(function, strict=True)
+    series, named = pd.Series(values, list("abcd"), name="s"), xr.DataArray(values, {"t": [1, 2, 3, 4]})
+
+    pd.testing.assert_series_equal(compiled(series), function(series))
+    pd.testing.assert_frame_equal(compiled(series.to_frame()), function(series.to_frame()))
+    xr.testing.assert_identical(compiled(named), function(named))
+
+
+@pytest.mark.parametrize("bounds", [(2.0, 1.0), (np.nan, 1.0), (None, 1.0)])
+def test_pandas_has_its_own_clip(bounds):
+    function = lambda s, lower, upper: s.abs().clip(lower=lower, upper=upper)
+    series = pd.Series(GAPPY)
+
+    pd.testing.assert_series_equal(
+        fusejit.jit(function, strict=True)(series, *bounds), function(series, *bounds)
+    )
+
+
+def test_a_coordinate():
+    function = lambda a: (a * np.cos(a.lat)).sum("lat") + a["lon"]
+    heat = xr.DataArray(np.arange(6.0).reshape(2, 3), {"lat": [0.1, 0.2], "lon": [1, 2, 3]})
+
+    xr.testing.assert_allclose(fusejit.jit(function, strict=True)(heat), function(heat))
+
+
+def test_a_loss_reads_an_outside_frame_with_no_trace_on_each_call():
+    frame = pd.DataFrame({"a": [1.0, 2.0, 4.0], "b": [3, 1, 2], "town": list("xyz")})
+    gradient = fusejit.grad(lambda w: (frame[["a", "b"]].to_numpy() @ w).sum() + (frame.a * w[0]).mean())
+    gradient(np.ones(2)), gradient(np.ones(2))
+    traces = fusejit.stats().traces
+    frame["a"] = [2.0, 3.0, 4.0]
+
+    np.testing.assert_allclose(gradient(np.ones(2)), [12, 6])
+    assert fusejit.stats().traces == traces
+
+
+def test_an_outside_frame_may_be_used_in_any_way():
+    frame = pd.DataFrame({"a": [1.0, 2.0, 4.0], "town": list("xxy")})
+    gradient = fusejit.grad(lambda w: frame.groupby("town").sum().to_numpy()[:, 0] @ w)
+
+    np.testing.assert_allclose(gradient(np.ones(2)), [3, 4])

@@ -203,6 +203,13 @@ def a_library_call_in_each_step(g):
     return g
 
 
+@rolled([GRID], [GRID.astype(np.float32).round() % 2])
+def large_products(g):
+    for _ in range(100):
+        g = (g @ (g.T @ g).round() + (g @ g.T).round() @ g).round() % 3
+    return g
+
+
 @dataclasses.dataclass
 class Smoother:
     level: float = 0.0

@@ -86,7 +86,9 @@ class Capture(Environment):
             return self._capture(real, place)
         if is_device_array(real) or (is_foreign_array(real) and self.trace.is_eager):
             return self._capture(real, place)
-        if (owner := library_of(real)) is not None and owner.is_captured:
+        if (owner := library_of(real)) is not None and (
+            owner.is_captured or (owner.may_capture(real) and self._tries_as_input(place))
+        ):
             return self.remember(real, self._capture(real, place), place)
         for each in LIBRARIES if self.trace.session else ():
             if (known := each.stand_in(self.trace, real)) is not None:
@@ -186,6 +188,18 @@ class Capture(Environment):
     def _read_attribute(self, holder: object, name: str) -> object:
         place = self.conditions.call(getattr, self.conditions.pin(holder, name), name, label=name)
         return self.read(getattr(holder, name), place)
+
+    def _tries_as_input(self, place: Place) -> bool:
+        if (
+            self.history is None
+            or place.pinned
+            or self.trace.is_committed
+            or place.address in self.history.frozen
+        ):
+            return False
+        self.reads_numbers = True
+        self.varying_numbers.append(place.address)
+        return True
 
     def _is_changing(self, value: object, place: Place) -> bool:
         if place.pinned or self.history is None or not (type(value) is int or is_inexact(value)):

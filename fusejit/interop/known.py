@@ -19,6 +19,10 @@ class OptionalLibrary(ArrayLibrary):
 
     package: str
     adapter: str
+    tables: tuple[str, ...] = ()  # the names of its classes of arrays
+
+    def may_capture(self, item: object) -> bool:
+        return type(item).__name__ in self.tables
 
     def owns(self, item: object) -> bool:
         return type(item).__module__.partition(".")[0] == self.package
@@ -53,9 +57,9 @@ class PyTorch(OptionalLibrary):
 
 LIBRARIES += [
     PyTorch("torch", "pytorch.calls"),
-    OptionalLibrary("pandas", "pandas_objects"),
-    OptionalLibrary("xarray", "xarray_objects"),
-    OptionalLibrary("dask", "dask_arrays"),
+    OptionalLibrary("pandas", "pandas_objects", ("Series", "DataFrame")),
+    OptionalLibrary("xarray", "xarray_objects", ("DataArray",)),
+    OptionalLibrary("dask", "chunked.arrays", ("Array",)),
     DeviceArrays(),
     ScipyObjects(),
 ]

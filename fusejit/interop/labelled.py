@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,9 +40,23 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
 AS_METHODS = {getattr(np, name): name for name in REDUCTIONS}
 
 
+def _where(x: Tracer, cond: Any, other: Any = np.nan) -> object:
+    if cond.dtype != bool or other is None:
+        raise TypeError
+    return np.where(cond, x, other)
+
+
+BY_ELEMENT: dict[str, Callable[..., Any]] = {
+    "where": _where,
+    "fillna": lambda x, value: np.where(np.isnan(x), value, x),
+    "clip": lambda x, min=None, max=None: np.clip(x, min, max),
+}
+
+
 class Labelled(Guest):
     """`original` is the slot of the real object, if it came from outside; otherwise `values` are given."""
 
+    _by_elements: ClassVar[Mapping[str, Callable[..., Any]]] = BY_ELEMENT
     _sample: Slot
     _original: Slot | None
     _sources: tuple[Slot, ...]  # the arguments whose labels it has
@@ -134,16 +148,37 @@ class Labelled(Guest):
     def _attribute(self, name: str) -> object:
         if name in REDUCTIONS:
             return self._method(name, functools.partial(self._reduce, name))
+        if name in self._by_elements:
+            return self._method(name, functools.partial(self._by_element, name))
         if name in ("shape", "ndim", "size"):
             if self._loaded is None:
                 return self._trace.recording.guard(getattr, self._original, name)
             return getattr(self._values, name)
         return self._method(name, self._to_numpy) if name == "to_numpy" else super()._attribute(name)
 
-    def _to_numpy(self, *args: object, **options: object) -> object:
-        if args or options:
+    def _to_numpy(self, dtype: Any = None, *args: object, **options: object) -> object:
+        if args or options or (dtype is not None and np.dtype(dtype).kind != "f"):
             raise self._refusal("this .to_numpy")
-        return self.values
+        return self.values if dtype is None else self.values.astype(dtype, copy=False)
+
+    def _by_element(self, name: str, *args: Any, **options: Any) -> Labelled:
+        """The library's own method, on the samples, checks the arguments and names the result."""
+        given = [*args, *options.values()]
+        labelled = [self, *[x for x in given if isinstance(x, Labelled) and x._kind is self._kind]]
+        others = [x for x in given if x is not None and not any(x is each for each in labelled)]
+        if self._values.dtype.kind != "f" or not all(is_plain(x) and np.ndim(x) == 0 for x in others):
+            raise self._refusal(f"this .{name}")
+        self._check_meaning(self._by_elements[name], [*labelled, *others])
+        samples = [x if x is None else self._sample_of(x) for x in given]
+        sample = self._trace.recording.call(call_method, self._sample, name, tuple(options), *samples)
+        own, *rest = [x._arranged(sample.content) if isinstance(x, Labelled) else x for x in (self, *given)]
+        try:
+            values = self._by_elements[name](
+                own, *rest[: len(args)], **dict(zip(options, rest[len(args) :], strict=True))
+            )
+        except TypeError:
+            raise self._refusal(f"this .{name}") from None
+        return self._derived(sample, labelled, values, f".{name}")
 
     def _special(self, function: Callable[..., object], *args: object) -> object:
         return self.shape[0] if function is len else super()._special(function, *args)
@@ -165,6 +200,11 @@ def require_agreement(
             "Align the arguments first to have them compiled.",
         )
         raise trace.evaluator.failed_check
+
+
+def call_method(sample: LabelledArray, name: str, keywords: Sequence[str], *given: object) -> object:
+    count = len(given) - len(keywords)
+    return getattr(sample, name)(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
 
 
 def quietly(function: Callable[..., object], *operands: object) -> object:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from fusejit.interop.elementwise import OPERATORS, name_of
-from fusejit.interop.labelled import REDUCTIONS, Labelled, require_agreement
+from fusejit.interop.labelled import BY_ELEMENT, REDUCTIONS, Labelled, require_agreement
 from fusejit.plans.recording import Slot
-from fusejit.tracing.conversion import is_python_number
+from fusejit.tracing.conversion import asarray, is_python_number
+from fusejit.tracing.inputs import admit as admit_input
 from fusejit.tracing.trace import Trace
+from fusejit.tracing.tracer import Tracer
 
 SeriesOrFrame: TypeAlias = pd.Series | pd.DataFrame
 
@@ -59,8 +61,31 @@ def has_column(frame: pd.DataFrame, key: str) -> bool:
     return bool(frame.columns.nlevels == 1 and frame.columns.is_unique and key in frame.columns)
 
 
+def columns_of(frame: pd.DataFrame, keys: tuple[str, ...]) -> pd.DataFrame:
+    return frame[list(keys)]
+
+
+def as_matrix(frame: pd.DataFrame) -> NDArray[np.generic] | None:
+    return (
+        frame.to_numpy() if all(isinstance(d, np.dtype) and d.kind in "iuf" for d in frame.dtypes) else None
+    )
+
+
+def _clip(values: Tracer, lower: Any = None, upper: Any = None) -> object:
+    """pandas puts two numbers in order, and ignores a bound that is NaN."""
+    low, high = (
+        asarray(end if x is None else x, values.dtype) for x, end in ((lower, -np.inf), (upper, np.inf))
+    )
+    if low.ndim or high.ndim:
+        raise TypeError
+    least, most = np.where(low > high, high, low), np.where(low > high, low, high)
+    return np.where(values < least, least, np.where(values > most, most, values))
+
+
 class PandasObject(Labelled):
     """A Series or a DataFrame."""
+
+    _by_elements: ClassVar = {**BY_ELEMENT, "abs": abs, "clip": _clip}
 
     @staticmethod
     def _numbers(original: SeriesOrFrame) -> NDArray[np.generic] | None:
@@ -115,15 +140,25 @@ class PandasObject(Labelled):
         return self._column(*args) if function is operator.getitem else super()._special(function, *args)
 
     def _column(self, key: object) -> PandasObject:
+        recording = self._trace.recording
+        if type(key) is list and key and all(map(self._has_column, key)):
+            frame = recording.call(columns_of, self._original, tuple(key))
+            return PandasObject(self._trace, recording.call(without_rows, frame), [frame])
         if not self._has_column(key):
             raise self._refusal("this indexing")
-        recording = self._trace.recording
         column = recording.call(operator.getitem, self._original, key)
         if recording.guard(type, column) is not pd.Series:
             raise self._refusal("this indexing")
         return PandasObject(self._trace, recording.call(without_rows, column), [column])
 
     def _attribute(self, name: str) -> object:
+        if name == "values" and self._kind is pd.DataFrame and self._loaded is None:
+            # Columns of several dtypes have no common meaning in arithmetic, but do make one matrix.
+            matrix = admit_input(
+                self._trace, self._trace.recording.call(as_matrix, self._original), "a DataFrame"
+            )
+            if isinstance(matrix, Tracer):
+                return np.broadcast_to(matrix, matrix.shape)
         if name == "values":
             # pandas hands out its data read-only.
             return np.broadcast_to(self._values, self._values.shape)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import operator
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import xarray as xr
@@ -30,6 +31,10 @@ def same_coordinates(a: xr.DataArray, b: xr.DataArray) -> bool:
         and type(a.xindexes.get(name)) is type(b.xindexes.get(name))
         for name in set(a.coords) & set(b.coords)
     )
+
+
+def has_coordinate(original: xr.DataArray, name: str) -> bool:
+    return name in original.coords
 
 
 def first_element(original: xr.DataArray) -> xr.DataArray:
@@ -91,4 +96,21 @@ class Named(Labelled):
             return asarray(self._values)
         if name == "dims":
             return self._sample.content.dims
+        if not name.startswith("_") and not hasattr(self._kind, name) and self._has_coordinate(name):
+            return self._coordinate(name)
         return self._values.dtype if name == "dtype" else super()._attribute(name)
+
+    def _special(self, function: Callable[..., object], *args: object) -> object:
+        if function is operator.getitem and self._has_coordinate(args[0]):
+            return self._coordinate(args[0])
+        return super()._special(function, *args)
+
+    def _has_coordinate(self, name: object) -> bool:
+        is_given = self._original is not None and type(name) is str
+        return is_given and self._trace.recording.guard(has_coordinate, self._original, name)
+
+    def _coordinate(self, name: object) -> Named:
+        recording = self._trace.recording
+        coordinate = recording.call(operator.getitem, self._original, name)
+        recording.guard(getattr, coordinate, "dims")
+        return Named(self._trace, recording.call(first_element, coordinate), [coordinate])

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from fusejit import ops
-from fusejit.ir import Cotangent, Node, Terms, Value, apply, apply_many
-from fusejit.regions.rules import Identity, StopGradient
+from fusejit.ir import Array, Cotangent, Namespace, Node, Op, Terms, Type, Value, apply, apply_many
+from fusejit.regions.rules import Identity, NoDerivative, StopGradient
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,32 @@ class StraightThrough(Identity):
 
     def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         return [None, cotangents[0]]
+
+
+@dataclass(frozen=True)
+class Linearised(Op):
+    """`(value, slopes, vector)`: the value, whose Jacobian in the vector is given. There is no second one."""
+
+    message: str
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].shape, inputs[0].dtype)]
+
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
+        return arrays[0]
+
+    def expanded(self, *inputs: Value) -> Sequence[Value]:
+        return inputs[:1]
+
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        value, slopes, vector = node.inputs
+        column = g.moved(lambda part: ops.broadcast(ops.reshape(part, (*value.shape, 1)), slopes.shape))
+        terms = ops.cast(column.value, slopes.dtype) * apply(NoDerivative(self.message), slopes, vector)
+        return [
+            None,
+            None,
+            Cotangent(ops.reduce(np.add, ops.dense(column._replace(value=terms)), range(value.ndim))),
+        ]
 
 
 def detached(x: Value) -> Value:

@@ -63,6 +63,10 @@ class Guest(Operand):
         """What code that knows only NumPy gets in its place."""
         return self
 
+    def _for_derivative(self) -> object:
+        """What stands for it as the result of a function that is being differentiated."""
+        return self
+
     def _around(self, array: Tracer) -> object:
         """The reverse of `_as_array`, for other numbers."""
         return array

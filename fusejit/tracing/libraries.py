@@ -20,6 +20,10 @@ class ArrayLibrary(Protocol):
     def owns(self, item: object) -> bool:
         """Whether `item` is one of its arrays. This must not import the library."""
 
+    def may_capture(self, item: object) -> bool:
+        """Whether an outside array is tried as an input. If that trace is refused, it is unknown code."""
+        return False
+
     def admit(self, trace: Trace, slot: Slot, name: str) -> object | None:
         """The stand-in for the array in `slot`, or None if that array cannot be compiled."""
 

@@ -184,6 +184,10 @@ class Linearisation:
                 inner_args[position] = floats.rebuilt(target.inner for target in targets)
                 self.targets += targets
             self.result = function(*inner_args, **kwargs)
+            results, structure = flatten(self.result)
+            settled = [x._for_derivative() if isinstance(x, Guest) else x for x in results]
+            if any(new is not old for new, old in zip(settled, results, strict=True)):
+                self.result = structure.unflatten(settled)
         all_leaves = flatten((args, kwargs))[0]
         for target in self.targets:
             target.pass_writes_on(trace, all_leaves)

@@ -13,6 +13,7 @@ from fusejit import config
 from fusejit.backends.cpu import native
 from fusejit.backends.cpu.generators import packed, sampler_address, unpacked
 from fusejit.backends.cpu.loop_text import OUT_OF_MEMORY, Frame, NestText
+from fusejit.backends.cpu.products import PRODUCT_CODES, product_address
 from fusejit.backends.cpu.target import Loaded, assembly, host_target
 from fusejit.backends.device import Scheduled
 from fusejit.ir import Array, Host, Value
@@ -73,6 +74,7 @@ class NestLaunch(Scheduled):
         numbers = np.array([*nest.numbers.values, 0], np.int64)
         launch = runtime.launcher(code, "kernel", numbers, native.POLLED_WORK, nest.scratch_bytes)
         template = np.array([0] * (len(Frame) + 2 * len(nest.tapes)) + [*map(sampler_address, nest.samplers)])
+        template[Frame.PRODUCTS : Frame.LAST_PRODUCT + 1] = [*map(product_address, PRODUCT_CODES)]
         template[Frame.RUN_PHASES] = runtime.code.address("run_phases")
         template[Frame.THREADS] = min(config.thread_count(), native.MOST_THREADS)
         template[Frame.SCRATCH_BYTES] = nest.scratch_bytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from fusejit.backends.cpu.generators import LEGACY_NORMAL, LEGACY_NORMAL_TEXT
 from fusejit.backends.cpu.loop_lanes import LaneLoop
 from fusejit.backends.cpu.loop_values import Values
 from fusejit.backends.cpu.memory import Lanes
+from fusejit.backends.cpu.products import PRODUCT_CODES, product_layout
 from fusejit.backends.cpu.target import FULL_PIPELINE, CpuTarget
 from fusejit.backends.cpu.text import FunctionText
 from fusejit.backends.cpu.vector import scalar_type
@@ -88,6 +90,8 @@ class Frame(enum.IntEnum):
     SCRATCH_BYTES = 5
     HAS_NORMAL = 6
     NORMAL = 7  # the draw that a `RandomState` keeps for later
+    PRODUCTS = 8  # one for each of `PRODUCT_CODES`
+    LAST_PRODUCT = 9
 
 
 INTERRUPTED, OUT_OF_MEMORY = -1, -2
@@ -104,7 +108,9 @@ class NestText:
         self.samplers = list(
             dict.fromkeys(x.sampler for x in statements if isinstance(x, Draw) and x.sampler != LEGACY_NORMAL)
         )
-        self.callbacks = [x for x in statements if isinstance(x, GraphCall)]
+        self.callbacks = [
+            x for x in statements if isinstance(x, GraphCall) and not (x.outputs and product_layout(x.graph))
+        ]
         self.swapped = {variable for x in statements if isinstance(x, Swap) for variable in x.writes}
         self.tags: dict[Variable | Tape, int] = {}
         self.workspace_bytes = self.scratch_bytes = self.lane_loops = 0
@@ -395,6 +401,14 @@ class MainFunction(NestFunction):
                     code.line(f"store ptr {pointer}, ptr {self.pointers[variable]}")
                 # From here on the same memory has another type.
                 code.line('fence syncscope("singlethread") seq_cst')
+            case GraphCall(graph, inputs, outputs) if outputs and (layout := product_layout(graph)):
+                buffers = self.packed([f"ptr {self.pointer(x)}" for x in (*inputs, *outputs)])
+                extents, strides = (self.packed([f"i64 {values.number(n).text}" for n in x]) for x in layout)
+                function = self.pointer_at(
+                    self.frame, Frame.PRODUCTS + PRODUCT_CODES.index(outputs[0].dtype.char)
+                )
+                code.line(f"call void {function}(ptr {buffers}, ptr {extents}, ptr {strides}, ptr null)")
+                self.fuel.set(self.fuel.get() - values.number(math.prod(layout[0]) // 16))
             case GraphCall(_, inputs, outputs):
                 words = self.packed([f"ptr {self.pointer(x)}" for x in (*inputs, *outputs)])
                 function, which = self.pointer_at(self.frame, Frame.CALLBACK), nest.callbacks.index(statement)
