@@ -151,6 +151,20 @@ def a_stack(x):
     return stack
 
 
+MOVES = [(0, 1), (1, 0), (0, -1), (-1, 0)]
+SQUARES = [k * k / 7 for k in range(400)]
+
+
+@rolled([X, 0.25], [-X, 1])
+def tables_in_lists(x, last):
+    row, column, total, weights = 0, 0, 0, [1, 0.5, last]
+    for i in range(len(x)):
+        down, across = MOVES[int(x[i] * 10) % 4]
+        row, column = row + down, column + across
+        total += weights[i % 3 - 3] * SQUARES[i]
+    return row, column, total
+
+
 @rolled()
 def parts_of_a_list(x):
     seen = [0]
@@ -313,6 +327,11 @@ def leaves_the_domain(x, k):
         x[i] = math.log(abs(k - i))
 
 
+def past_a_list(x, k):
+    for i in range(len(x)):
+        x[i] = SQUARES[i + k]
+
+
 def catches(x, k):
     for i in range(len(x)):
         try:
@@ -323,7 +342,17 @@ def catches(x, k):
 
 @pytest.mark.parametrize(
     "function",
-    [out_of_bounds, divides, unbound, unbound_in_a_step, asserts, raises, leaves_the_domain, catches],
+    [
+        out_of_bounds,
+        divides,
+        unbound,
+        unbound_in_a_step,
+        asserts,
+        raises,
+        leaves_the_domain,
+        past_a_list,
+        catches,
+    ],
 )
 def test_an_error_comes_after_the_earlier_writes_and_before_the_later(function):
     like_python(function, [X, -3], [X, 250], rounds=2)

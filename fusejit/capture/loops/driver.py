@@ -21,6 +21,7 @@ from fusejit.plans.interrupts import is_interrupt
 from fusejit.rolling.builder import NestBuilder
 from fusejit.rolling.closing import Closed
 from fusejit.rolling.operations import TracedNest
+from fusejit.rolling.placement import is_small
 from fusejit.rolling.windows import RAGGED, WindowRead
 from fusejit.tracing.conversion import varies
 from fusejit.tracing.locations import describe_problem
@@ -210,8 +211,9 @@ class LoopDriver:
         statements = list(walk(loop.loop.body))
         if type(self.count) is Tracer or any(isinstance(each, If | For) for each in statements):
             return
-        if any(isinstance(each, WindowRead) and RAGGED in each.result.shape for each in statements):
-            return  # each step would need kernels of its own
+        reads = [each.result for each in statements if isinstance(each, WindowRead)]
+        if any(RAGGED in x.shape or (self.outer is not None and not is_small(x)) for x in reads):
+            return  # each step would need code of its own
         most = Limits.operations // max(loop.operations, 1)
         if self.site.test is not None:
             is_short = (

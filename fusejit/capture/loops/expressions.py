@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any
@@ -32,6 +33,10 @@ def _is_runtime(node: ast.AST | None, name: str) -> bool:
 
 def _is_append(node: ast.AST) -> bool:
     return isinstance(node, ast.Attribute) and node.attr == "append" and isinstance(node.value, ast.Name)
+
+
+def _is_short(node: ast.AST) -> bool:
+    return sum(1 for _ in ast.walk(node)) < 200
 
 
 def _unsliced(node: ast.expr) -> ast.expr:
@@ -166,7 +171,17 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         if not self.is_growing(node.value) or isinstance(node.ctx, ast.Del):
-            return self.generic_visit(node)
+            self.generic_visit(node)
+            is_read = isinstance(node.ctx, ast.Load) and isinstance(node.value, ast.Name | ast.Attribute)
+            if (
+                not is_read
+                or isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple)
+                or not _is_short(node)
+            ):
+                return node
+            # Outside a nest it stays as it is, so that only the item of an outside container is guarded.
+            twin = copy.deepcopy(node)
+            return ast.IfExp(runtime("is_rolling"), runtime("item_of", twin.value, twin.slice), node)
         return runtime("as_list", self.kept(node)) if isinstance(node.ctx, ast.Load) else self.kept(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:

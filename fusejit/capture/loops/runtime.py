@@ -23,6 +23,7 @@ from fusejit.rolling.builder import NestBuilder, flag
 from fusejit.rolling.holders import UNSET
 from fusejit.rolling.lists import GrowingList
 from fusejit.rolling.mixed import UNBOUND, Mixed, for_each_type, number_type
+from fusejit.rolling.tables import item_of as item_of
 from fusejit.rolling.truth import truth_value
 from fusejit.tracing.locations import describe_problem, user_frame, user_line
 from fusejit.tracing.nesting import RaisedInLoop
@@ -50,6 +51,10 @@ def _decide(test: object) -> tuple[Any, Value | bool]:
         return None, test
     nest = _nest()
     return nest, bool(test) if nest is None else truth_value(nest, test)
+
+
+def is_rolling() -> bool:
+    return _nest() is not None
 
 
 def unset() -> object:
