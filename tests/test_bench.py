@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from suite.contenders import Contender, NumPy
+from suite.contenders import CPU_CONTENDERS, Contender, NumPy
 from suite.measuring import Bench
 from suite.oracles import NumPyOracle, digest, disagreement
 from suite.results import Result, Run, attempt, judge, with_timing
@@ -139,10 +139,46 @@ def test_the_demo_recovers_the_true_parameters():
     ("name", "stem"), [("main", "results"), ("other", "results-other"), ("loops", "results-loops")]
 )
 def test_every_peer_agrees_with_the_oracle(name, stem, tmp_path):
-    run_script("bench/run.py", *QUICK, "--set", name, "--out", tmp_path)
+    peers = [peer for peer in CPU_CONTENDERS if peer != "torch.compile"]
+    run_script(
+        "bench/run.py", *QUICK, "--set", name, "--contenders", *peers, "--no-probes", "--out", tmp_path
+    )
 
     cells = timed_cells(tmp_path / f"{stem}.json")
     assert cells >= {(row.name, peer) for row in rows_of(name) for peer in ("fusejit", "jax")}
+
+
+@pytest.mark.slow
+def test_torch_compile_and_the_probes_run(tmp_path):
+    """On two rows, since it takes seconds to compile each."""
+    run_script(
+        "bench/run.py",
+        *QUICK,
+        "--rows",
+        "softmax*",
+        "--contenders",
+        "fusejit",
+        "torch.compile",
+        "--out",
+        tmp_path,
+    )
+
+    assert ("softmax_grad", "torch.compile") in timed_cells(tmp_path / "results.json")
+
+
+@pytest.mark.slow
+def test_loop_programs_are_checked_and_timed_beside_numba(tmp_path):
+    rows = ["--rows", "time_warp", "levinson"]
+    printed = run_script("bench/loops.py", *rows, "--scale", "1", "--seconds", "0", "--out", tmp_path)
+
+    assert re.search(r"time_warp +\|[^|]+\| +\d", printed) and "textbook programs against Numba" in printed
+
+
+@pytest.mark.slow
+def test_draws_and_solvers_are_checked_and_timed(tmp_path):
+    printed = run_script("bench/libraries.py", "--seconds", "0.001", "--out", tmp_path)
+
+    assert "dropout_training" in printed and "faster than finite differences" in printed
 
 
 @pytest.mark.slow

@@ -282,7 +282,7 @@ def test_effect_in_a_loop_body_is_refused(effect, cause):
         def body(total, v):
             {effect}
             return total + v, None
-        def f(x): return fusejit.scan(body, x[0], x)[0]
+        def f(x): return fusejit.while_loop(lambda t: t < 9, lambda t: body(t, 1)[0], x[0])
         """
     )
 

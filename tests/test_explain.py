@@ -1,5 +1,6 @@
 import html.parser
 import importlib.util
+import itertools
 import re
 import sys
 import xml.etree.ElementTree as ElementTree
@@ -29,7 +30,7 @@ def recurrent(h, xs, w):
 
 
 def unrolled(x):
-    for i in range(2500):
+    for i, _ in enumerate(itertools.repeat(None, 2500)):
         x = np.sin(x) * 1.01
         x = x + (i + 2) * x
     return x
@@ -249,6 +250,20 @@ def test_ten_thousand_ops_fold_into_a_short_report():
     assert sum(len(kernel.ops) for kernel in report.kernels) == 10_000
     assert "10,000 ops" in str(report) and len(str(report).splitlines()) < 20
     assert len(page.drawn("node")) < 10 and len(page.markup) < 200_000
+
+
+def test_a_python_loop_is_one_box_and_so_is_its_gradient():
+    def decayed(x):
+        total = 0.0
+        for row in np.tile(x, (50, 1)):
+            total = 0.5 * total + np.sin(row).sum()
+        return total
+
+    for function in (decayed, fusejit.grad(decayed)):
+        report = fusejit.explain(function, X)
+
+        assert "native loop" in str(report) and "native loop" in Page(report).text
+        assert len(Page(report).drawn("node")) < 12
 
 
 def with_python_calls(x):

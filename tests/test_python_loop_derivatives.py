@@ -150,14 +150,14 @@ def test_checkpoints_change_no_gradient(function, monkeypatch):
 @pytest.mark.slow
 def test_a_long_stencil_differentiates_in_little_memory(tmp_path):
     script = f"""
-        import resource, sys
+        import re, sys
         sys.path.append({str(Path(loop_programs.__file__).parent)!r})
         from loop_programs import wave
 
         speed = np.random.default_rng(0).uniform(0.1, 0.2, (512, 512))
         loss = lambda speed: (wave(speed, 2000) ** 2).sum()
         slope = (fusejit.grad(loss)(speed) * speed).sum()
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
         compiled = fusejit.jit(loss, strict=True)
         print(slope / ((compiled(speed * (1 + 1e-7)) - compiled(speed * (1 - 1e-7))) / 2e-7))
     """

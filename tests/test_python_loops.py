@@ -275,6 +275,15 @@ def more_draws(generator):
     return total
 
 
+@rolled([X, np.random.default_rng(3), False], [X, np.random.default_rng(3), True])
+def draws_in_a_scan(x, generator, reverse):
+    def step(state, v):
+        level = 0.9 * state["level"] + generator.normal(v, size=3)
+        return {"level": level, "total": state["total"] + v}, (level, v * generator.random())
+
+    return fusejit.scan(step, {"level": np.zeros(3), "total": 0.0}, x, reverse=reverse)
+
+
 @pytest.mark.parametrize(("function", "argument_lists"), ROLLED)
 def test_a_rolled_loop_does_what_python_does(function, argument_lists):
     compiled = like_python(function, *argument_lists)
@@ -479,7 +488,7 @@ def test_a_print_now_and_then_leaves_the_body_compiled(capsys):
         total = 0
         for i, v in enumerate(x):
             if i % 100 == 0:
-                print(f"step {i}: {total:.3f}", total)
+                print(f"step {i}: {total:.3f} {x[i]:.2f}", total, x[i])
             total += v
         return total
 

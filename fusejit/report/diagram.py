@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from fusejit.compiler.info import op_name
 from fusejit.ir import Graph, Node, Source, Value
+from fusejit.nests.nest import LoopNest
 from fusejit.report import wording
 from fusejit.report.model import (
     Findings,
@@ -137,6 +138,13 @@ class Diagram:
         family = self.families.get(key)
         if family and step.kernels:
             inside = frame.frames.setdefault(key, Cluster(heading(family), self.tints[key]))
+            if isinstance(node.op, LoopNest):
+                box = inside.boxes.setdefault(key, Box("op", is_backward(node), []))
+                self.members.setdefault(box, []).extend(
+                    filter(lambda x: x.source, [node, *work_in(step.kernels[0].graph)])
+                )
+                self.join(merged(operands), box)
+                return [(box,)] * len(node.outputs)
             return self.add_kernel(step.kernels[0].graph, operands, inside, len(family) > 1)
         if family and step.inner:
             inside = frame.frames.setdefault(key, Cluster(heading(family)))

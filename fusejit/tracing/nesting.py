@@ -56,6 +56,7 @@ class Caution:
     clips_slices: bool = False
     checks_at_once: bool = False  # a loop whose check fails is unrolled
     never_rolls: bool = False
+    steps_scans: bool = False  # a `scan` is traced as a Python loop, in which it may draw
     unrolled: dict[Source, str] = field(default_factory=dict)
 
 

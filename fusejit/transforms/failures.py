@@ -25,6 +25,7 @@ _COMPILER_FOLDERS = tuple(
     os.path.join(os.path.dirname(config.__file__), folder, "")
     for folder in ("passes", "fusion", "lanes", "lowering", "backends", "compiler")
 )
+DRAW_IN_SCAN = re.compile("the body of scan is traced once .* draws random numbers")
 
 
 class Failure(NamedTuple):
@@ -77,11 +78,13 @@ def is_about_a_stand_in(error: Exception) -> bool:
     return isinstance(error, SystemError) or (isinstance(error, TypeError | AttributeError) and is_named)
 
 
-def _grows_cautious(error: Exception, trace: Trace, caution: Caution, may_run_plain: bool) -> bool:
+def grows_cautious(error: Exception, trace: Trace, caution: Caution, may_run_plain: bool) -> bool:
     """Whether a rolled loop may be to blame, and there is a more careful way to trace it."""
     rolling, failed = trace.rolling, trace.evaluator.failed_check
     if rolling.spoiler is not None and rolling.spoiler[0] not in caution.unrolled:
         caution.unrolled.update([rolling.spoiler])
+    elif not caution.steps_scans and DRAW_IN_SCAN.search(str(trace.failure or error)):
+        caution.steps_scans = True
     elif not rolling.has_rolled or caution.never_rolls:
         return False
     elif isinstance(failed, ClippedSlice) and not caution.clips_slices:
@@ -101,7 +104,7 @@ def _grows_cautious(error: Exception, trace: Trace, caution: Caution, may_run_pl
 def adapt(error: Exception, call: TracedCall, history: History, has_plain_form: bool) -> bool:
     """Give up an economy that may have caused `error`. False if another trace would fare no better."""
     environment, failed_check = call.environment, call.trace.evaluator.failed_check
-    if _grows_cautious(error, call.trace, history.caution, has_plain_form and not environment.catches_errors):
+    if grows_cautious(error, call.trace, history.caution, has_plain_form and not environment.catches_errors):
         history.plans = []
         return True
     if isinstance(failed_check, Suspicion):

@@ -13,6 +13,7 @@ from fusejit.errors import TraceError
 from fusejit.plans.journal import Journal
 from fusejit.plans.steps import Run, Segment, Step
 from fusejit.transforms.dispatch import Compiled, check_backend
+from fusejit.transforms.failures import grows_cautious
 from fusejit.transforms.pullbacks import Pullback
 
 
@@ -67,10 +68,7 @@ def _rehearsed(
         with call.current():
             call.ending(call.call(compiled.function, compiled.transform, arguments)).rehearse()
     except Exception as error:
-        if (spoiler := trace.rolling.spoiler) is not None and spoiler[
-            0
-        ] not in trace.rolling.caution.unrolled:
-            trace.rolling.caution.unrolled.update([spoiler])
+        if grows_cautious(error, trace, trace.rolling.caution, compiled.has_plain_form):
             call.environment.generators.rewind()
             return _rehearsed(compiled, arguments, backend, saved, hosted_calls)
         if (given_up := call.environment.given_up) is not None:

@@ -88,6 +88,7 @@ class Expressions(ast.NodeTransformer):
         """The `unsure` variables may be read before they are bound."""
         self.growing, self.unsure = growing, unsure
         self.started: set[ast.expr] = set()
+        self.in_messages: set[ast.AST] = set()  # the f-strings of a call are found in code that has no jump
 
     def visit(self, node: ast.AST) -> Any:
         return at(super().visit(node), node)
@@ -173,6 +174,7 @@ class Expressions(ast.NodeTransformer):
         if not self.is_growing(node.value) or isinstance(node.ctx, ast.Del):
             self.generic_visit(node)
             is_read = isinstance(node.ctx, ast.Load) and isinstance(node.value, ast.Name | ast.Attribute)
+            is_read &= node not in self.in_messages
             if (
                 not is_read
                 or isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple)
@@ -186,6 +188,8 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         callee, first = _callee(node), node.args[0] if node.args else None
+        if any(isinstance(part, ast.JoinedStr) for part in ast.walk(node)):
+            self.in_messages.update(ast.walk(node))
         if (
             callee in ("append", "pop", "reverse")
             and isinstance(node.func, ast.Attribute)

@@ -250,6 +250,17 @@ def _rewritten(function: Any) -> Any:
     return function if code is None else FunctionType(code, globals(), None, function.__defaults__)
 
 
+def _repeated(step: Callable[[Any, Any], Any], state: object, count: int) -> object:
+    for t in range(1, count):
+        state = step(t, state)
+    return state
+
+
+def repeated(step: Callable[[Any, Any], Any], state: object, count: int) -> Any:
+    """The steps after the first, as a Python loop."""
+    return (_rewritten(_repeated) if can_roll(current.get()) else _repeated)(step, state, count)
+
+
 def collected(items: object, element: Any, keep: Any, count: int | None) -> object:
     """A comprehension with one `for`."""
     return (_rewritten(_collected) if can_roll(current.get()) else _collected)(items, element, keep, count)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusejit import ops, tree
+from fusejit.capture.loops.runtime import repeated
 from fusejit.ir import Graph, Value, apply_many, enclose, inline, mark
 from fusejit.ir.graph import nodes_behind
 from fusejit.passes.simplify import simplify
@@ -22,9 +23,9 @@ from fusejit.regions.cond import Cond
 from fusejit.regions.scan import Scan, in_chunks
 from fusejit.regions.while_loop import While
 from fusejit.rolling.scans import as_nest, touches_little
-from fusejit.tracing.conversion import value_of
+from fusejit.tracing.conversion import asarray, value_of
 from fusejit.tracing.scopes import Stretch, all_of
-from fusejit.tracing.trace import Trace
+from fusejit.tracing.trace import Trace, refuse
 from fusejit.tracing.tracer import wrap
 from fusejit.transforms.control.leaves import (
     LeafType,
@@ -135,6 +136,8 @@ def scan(
     reverse: bool,
     checkpoint: bool,
 ) -> tuple[Any, Any]:
+    if trace.rolling.caution.steps_scans and length:
+        return scan_by_steps(body, state, sequences, length, reverse)
     one_slice = sequences._replace(types=sliced(sequences.types))
     slices = placeholders(one_slice.types)
 
@@ -160,6 +163,33 @@ def scan(
         trace, [step.region], since, [*results[:count], *results[len(old) :]], step.verdicts(results)
     )
     return nest(step.state, used[:count]), structure.unflatten(map(wrap, used[count:]))
+
+
+def scan_by_steps(
+    body: Callable[[Any, Any], Any], state: Typed, sequences: Typed, length: int, reverse: bool
+) -> tuple[Any, Any]:
+    """As a Python loop. Its first step tells the types."""
+    sources, rows = [*map(asarray, sequences.leaves)], sequences._replace(types=sliced(sequences.types))
+
+    def run(t: Any, like: Typed, leaves: Sequence[Any]) -> tuple[Typed, Typed]:
+        x = nest(rows, [value_of(source[length - 1 - t if reverse else t]) for source in sources])
+        new, y = state_and_output(body(nest(like, values(leaves, like.types)), x))
+        return next_state("scan", like, new), Typed.of(y, "output")
+
+    first, output = run(0, state, state.leaves)
+    stacks = [wrap(ops.unset((length, *like.shape), like.dtype)) for like in output.types]
+
+    def kept(t: Any, after: Typed, y: Typed) -> tuple[object, ...]:
+        if [x.dtype for x in (*after.types, *y.types)] != [x.dtype for x in (*first.types, *output.types)]:
+            raise refuse(
+                "the body of scan changes a dtype after its first step.", "Give init its final dtypes."
+            )
+        for stack, leaf in zip(stacks, y.leaves, strict=True):
+            stack[length - 1 - t if reverse else t] = leaf
+        return tuple(map(wrap, values(after.leaves, after.types)))
+
+    last = repeated(lambda t, leaves: kept(t, *run(t, first, leaves)), kept(0, first, output), length)
+    return nest(first, values(last, first.types)), output.structure.unflatten(stacks)
 
 
 def while_loop(
