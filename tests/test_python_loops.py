@@ -379,6 +379,17 @@ def test_integers_never_wrap():
     assert [compiled(n) for n in (20, 500, 21, 400)] == [*map(math.factorial, (20, 500, 21, 400))]
 
 
+@pytest.mark.parametrize("bits", [np.random.PCG64, np.random.MT19937])
+def test_normal_draws_are_numpys_to_the_bit(bits):
+    def sample(generator):
+        return np.array([generator.standard_normal() for _ in range(300_000)])
+
+    ours, theirs = np.random.Generator(bits(1)), np.random.Generator(bits(1))
+
+    np.testing.assert_array_equal(fusejit.jit(sample, strict=True)(ours), theirs.standard_normal(300_000))
+    assert ours.random() == theirs.random()
+
+
 def test_a_failed_loop_draws_once():
     def walk(x, k, generator):
         for i in range(len(x)):

@@ -16,6 +16,7 @@ from fusejit.backends.cpu.products import PRODUCT_CODES, product_layout
 from fusejit.backends.cpu.target import FULL_PIPELINE, CpuTarget
 from fusejit.backends.cpu.text import FunctionText
 from fusejit.backends.cpu.vector import scalar_type
+from fusejit.backends.cpu.ziggurat import NORMAL, normal_text
 from fusejit.ir import Value
 from fusejit.lanes.language import BOOL, Lane
 from fusejit.lowering.arithmetic import from_memory, memory_dtype, to_memory
@@ -427,6 +428,11 @@ class MainFunction(NestFunction):
                     self.pointer_at(self.frame, position),
                     self.pointer_at(self.frame, Frame.GENERATOR),
                 )
+                if sampler == NORMAL:
+                    code.declare(normal_text())
+                    call = f"call double @normal(ptr {function}, ptr {state})"
+                    values.known[result] = lanes.emit(result.dtype, call)
+                    return
                 given = [
                     f"ptr {state}",
                     *[lanes.typed(values.of(x)).replace("i1 ", "i1 zeroext ") for x in arguments],
