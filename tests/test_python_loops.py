@@ -615,3 +615,14 @@ def test_independent_steps_go_to_threads():
     schedules = [loops_in(like_python(f, [g], rounds=1), g)[0].schedule for f in (norms, running)]
 
     assert ["the steps of line" in schedule for schedule in schedules] == [True, False]
+
+
+def test_a_loop_takes_over_a_temporary_only_if_nothing_else_reads_it():
+    def running(x, keeps):
+        start = np.sin(x)
+        total = start.copy()
+        for i in range(1, len(x)):
+            total[i] += total[i - 1]
+        return (total, start[::2] * 2) if keeps else total
+
+    like_python(running, [X, True], [X, False])

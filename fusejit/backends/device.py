@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusejit.ir import Array, DType, Host, Shape
+from fusejit.ir import Array, DType, Host, Shape, Type
 from fusejit.lowering.kernel import Launch
 from fusejit.nests.nest import LoopNest
 
@@ -49,8 +49,8 @@ class Device(ABC):
     def schedule(self, launch: Launch) -> Scheduled: ...
 
     @abstractmethod
-    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool) -> Scheduled:
-        """What it loads takes the op's inputs and gives its outputs."""
+    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool, spare: Mapping[int, Type]) -> Scheduled:
+        """What it loads takes the op's inputs and gives its outputs. It may overwrite the `spare` inputs."""
 
     @abstractmethod
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:

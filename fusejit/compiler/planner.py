@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from fusejit import ops
 from fusejit.backends.device import Device, Scheduled
 from fusejit.compiler.info import KernelInfo, describe, describe_nest
 from fusejit.compiler.library import Binder, library_call
-from fusejit.compiler.memory import Lifetimes, Location, base_of, input_place
+from fusejit.compiler.memory import Lifetimes, Location, base_of, input_place, viewed_array
 from fusejit.compiler.script import Line, Role, Script
 from fusejit.fusion.fuse import fuse
 from fusejit.ir import Array, DType, Graph, Node, Shape, Value
@@ -65,7 +66,7 @@ class Planner:
             elif isinstance(node.op, ops.Table | ops.Const):
                 self.add_table(node)
             elif isinstance(node.op, LoopNest):
-                self.add_nest(node, node.op)
+                self.add_nest(node, node.op, lifetimes)
             elif loops := recurrence_loops(node, UNBOUNDED):
                 self.add_recurrence(node, loops)
             elif self.device.works_in_order and is_running_total(node):
@@ -119,8 +120,19 @@ class Planner:
         for name, value in zip(names, node.outputs, strict=True):
             self.places[value] = Location(name, value.shape, owned=True)
 
-    def add_nest(self, node: Node, op: LoopNest) -> None:
-        scheduled = self.device.schedule_nest(op, self.host, self.fastmath)
+    def add_nest(self, node: Node, op: LoopNest, lifetimes: Lifetimes) -> None:
+        places = [self.places[x] for x in node.inputs]
+        readers = Counter(place.name for place in places)
+        spare = {
+            k: (x.shape, x.dtype)
+            for k, (x, place) in enumerate(zip(node.inputs, places, strict=True))
+            if place.owned
+            and place.shape == x.shape
+            and readers[place.name] == 1
+            and lifetimes.dies_at(x, node)
+            if not any(viewed_array(other) is viewed_array(x) for other in node.inputs if other is not x)
+        }
+        scheduled = self.device.schedule_nest(op, self.host, self.fastmath, spare)
         info = describe_nest(node, op, scheduled)
         self.kernels.append(info)
         names, given = [self.script.variable() for _ in node.outputs], [self.array(x) for x in node.inputs]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fusejit import ops
@@ -66,6 +66,26 @@ class Routine:
 
     def with_body(self, body: Block) -> Routine:
         return dataclasses.replace(self, body=body)
+
+    def in_place(self, may_become: Callable[[int, int], bool]) -> tuple[Routine, dict[int, int]]:
+        """Without the copies that fill an output from an input that may become it. Also those pairs."""
+        users, taken, body = Places(self.body).users, dict[int, int](), []
+        for each in self.body:
+            match each:
+                case For(index, count, [Load(x, source, at) as load, Assign(target, to, y) as store]) if (
+                    index is at is to
+                    and x is y
+                    and ops.constant_of(count) == source.size == target.size
+                    and users[source] == [load]
+                    and users[target][0] is store
+                    and target in self.outputs
+                    and source in self.inputs
+                    and may_become(self.inputs.index(source), self.outputs.index(target))
+                ):
+                    taken[self.outputs.index(target)] = self.inputs.index(source)
+                case _:
+                    body.append(each)
+        return self.with_body(body), taken
 
     def without_dead_code(self) -> Routine:
         statements = list(walk(self.body))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from fusejit.backends.cpu.schedule import Variant, schedule
 from fusejit.backends.cpu.short import ShortRows
 from fusejit.backends.cpu.target import CpuTarget, Loaded, assembly, host_target
 from fusejit.backends.device import Device, Scheduled
-from fusejit.ir import Array, DType, Host, Shape
+from fusejit.ir import Array, DType, Host, Shape, Type
 from fusejit.lowering.kernel import Kernel, Launch
 from fusejit.lru import RecentlyUsed
 from fusejit.nests.nest import LoopNest
@@ -106,5 +106,5 @@ class Cpu(Device):
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
         return native.allocator(nbytes)
 
-    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool) -> Scheduled:
-        return NestLaunch(op, host, fastmath)
+    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool, spare: Mapping[int, Type]) -> Scheduled:
+        return NestLaunch(op, host, fastmath, spare)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from fusejit.backends.cpu.loop_text import OUT_OF_MEMORY, Frame, NestText
 from fusejit.backends.cpu.products import PRODUCT_CODES, product_address
 from fusejit.backends.cpu.target import Loaded, assembly, host_target
 from fusejit.backends.device import Scheduled
-from fusejit.ir import Array, Host, Value
+from fusejit.ir import Array, Host, Type, Value
 from fusejit.lru import RecentlyUsed
 from fusejit.nests.nest import LoopNest
 from fusejit.nests.tidy import tidied
@@ -43,8 +43,11 @@ def _array_at(address: int, like: Value) -> Array:
 class NestLaunch(Scheduled):
     workspace_bytes, row_blocks = 0, 1
 
-    def __init__(self, op: LoopNest, host: Host, fastmath: bool) -> None:
-        self.op, self.routine = op, tidied(op.routine, keep_rules=False)
+    def __init__(self, op: LoopNest, host: Host, fastmath: bool, spare: Mapping[int, Type]) -> None:
+        self.op = op
+        self.routine, self.taken = tidied(op.routine, keep_rules=False).in_place(
+            lambda k, output: spare.get(k) == op.types[output]
+        )
         self.nest = NestText(self.routine, host_target(), fastmath)
         self.callbacks = [(each.graph, host.compile(each.graph)) for each in self.nest.callbacks]
 
@@ -84,7 +87,11 @@ class NestLaunch(Scheduled):
 
         def run(*arrays: Array) -> Sequence[Array]:
             inputs = [np.asarray(array, order="C") for array in arrays]
-            outputs, frame = [make(shape, dtype) for make, shape, dtype in makers], template.copy()
+            frame, taken = template.copy(), self.taken
+            outputs = [
+                inputs[taken[k]] if k in taken else make(shape, dtype)
+                for k, (make, shape, dtype) in enumerate(makers)
+            ]
             if is_plain:
                 launch(*inputs, *outputs, frame)
             else:

@@ -15,6 +15,7 @@ from fusejit.forks import cached_property
 
 LIBRARY = "object"
 FULL_PIPELINE = "; loops for LLVM to optimise"  # the first line of such a module
+MOST_BRANCHES = 100  # in a module whose loops are unrolled, which trebles the time to compile it
 LINKER_BYTES = 160 << 10  # about what LLVM keeps beside the code of one object
 
 
@@ -119,7 +120,8 @@ def _generate(llvm_text: str, target: CpuTarget, output: str) -> Any:
         module.verify()
         if llvm_text.startswith(FULL_PIPELINE):
             options = llvm.create_pipeline_tuning_options(speed_level=2)
-            options.loop_vectorization = options.loop_interleaving = options.loop_unrolling = True
+            options.loop_vectorization = True
+            options.loop_interleaving = options.loop_unrolling = llvm_text.count(" br i1 ") <= MOST_BRANCHES
             with (
                 llvm.create_pass_builder(machine, options) as builder,
                 builder.getModulePassManager() as passes,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,7 +24,7 @@ from fusejit.backends.cuda.geometry import (
 from fusejit.backends.cuda.loop_launch import CudaNestLaunch
 from fusejit.backends.device import Device, Scheduled
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Host
+from fusejit.ir import Array, Host, Type
 from fusejit.lowering.arithmetic import memory_dtype
 from fusejit.lowering.kernel import Kernel, Launch
 from fusejit.nests.nest import LoopNest
@@ -48,7 +48,7 @@ class CudaDevice(Device):
     def schedule(self, launch: Launch) -> Scheduled:
         return CudaLaunch(self, launch)
 
-    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool) -> Scheduled:
+    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool, spare: Mapping[int, Type]) -> Scheduled:
         return CudaNestLaunch(op, self, self.starter, self.capability(), fastmath)
 
 
