@@ -13,8 +13,9 @@ from fusejit import ops
 from fusejit.backends.device import Device, Scheduled
 from fusejit.compiler.info import KernelInfo, describe, describe_nest
 from fusejit.compiler.library import Binder, library_call
-from fusejit.compiler.memory import Lifetimes, Location, base_of, input_place, viewed_array
+from fusejit.compiler.memory import Lifetimes, Location, base_of, input_place
 from fusejit.compiler.script import Line, Role, Script
+from fusejit.fusion.assemble import viewed_array
 from fusejit.fusion.fuse import fuse
 from fusejit.ir import Array, DType, Graph, Node, Shape, Value
 from fusejit.ir.affine import row_major_strides

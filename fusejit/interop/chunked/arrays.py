@@ -71,7 +71,7 @@ class Chunked(Guest):
         if function is operator.pos:  # in Dask, the array itself
             return self
         if function in SUMS and args[0] is self:
-            return self._reduce(SUMS[function], *args[1:], **kwargs)
+            return Chunked._reduce(self, SUMS[function], *args[1:], **kwargs)
         is_choice = function in (np.where, np.clip) and len(args) == 3
         is_known = is_elementwise(function) or is_choice or function in PRODUCTS
         if not is_known or kwargs or not all(x is None or type(x) is Chunked or is_plain(x) for x in args):
