@@ -87,6 +87,7 @@ class NestBuilder:
         self.fillings: set[Statement] = set()  # the writes that `home` has put in
         self.counts: dict[For, Any] = {}  # as the function holds them
         self.generator: Any = None
+        self.stands_for_input: dict[Storage, Value] = {}  # whether a variable's array is, in Python, an input
 
     @property
     def is_innermost(self) -> bool:
@@ -155,6 +156,9 @@ class NestBuilder:
 
     def birth(self, storage: Storage) -> Spot:
         return self.root if storage.input is not None else self.births.get(storage, self.root)
+
+    def is_input(self, storage: Storage) -> Value:
+        return self.stands_for_input.get(storage, flag(storage.input is not None or storage.copies_input))
 
     def is_current(self, storage: Storage) -> bool:
         return self.birth(storage) is self.here and storage not in self.homes

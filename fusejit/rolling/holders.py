@@ -13,7 +13,7 @@ from fusejit.nests.scalars import integer
 from fusejit.nests.statements import Variable
 from fusejit.ops.sources import INDEX
 from fusejit.ops.views import inverse
-from fusejit.rolling.builder import NestBuilder
+from fusejit.rolling.builder import NestBuilder, flag
 from fusejit.rolling.mixed import TAG, UNBOUND, Mixed, narrowed, number_type, widened
 from fusejit.rolling.ragged import Ragged, extents_of
 from fusejit.rolling.windows import Extent, Length, Window, capacity_of, count_of
@@ -164,6 +164,7 @@ class ArrayHolder:
         self.form = form
         self.window = Window.fresh(permuted(form.room, form.order), form.dtype)
         self.lengths = {axis: Window.fresh((), INDEX) for axis, varies in enumerate(form.varying) if varies}
+        self.is_input = Window.fresh((), np.dtype(bool))
         self.loaded: Any = None
 
     def whole_of(self, nest: NestBuilder, array: Any) -> Variable | None:
@@ -185,16 +186,19 @@ class ArrayHolder:
         return [(self.window._replace(extents=extents), array.value), *counts]
 
     def load(self, nest: NestBuilder) -> Any:
+        self.loaded = self._array(nest)
+        nest.stands_for_input[self.loaded.storage] = nest.load(self.is_input)
+        return self.loaded
+
+    def _array(self, nest: NestBuilder) -> Tracer | Ragged:
         form = self.form
         if not self.lengths:
-            self.loaded = Tracer.over(nest.housed(self.window), form.order, Kind.ARRAY)
-            return self.loaded
+            return Tracer.over(nest.housed(self.window), form.order, Kind.ARRAY)
         extents: list[Extent] = list(form.room)
         for axis, window in self.lengths.items():
             extents[axis] = Length(count := nest.load(window), form.room[axis])
             nest.ranges.known[count] = 0, form.room[axis]
-        self.loaded = Ragged(nest.housed(self.window._replace(extents=tuple(extents))), extents, form.dtype)
-        return self.loaded
+        return Ragged(nest.housed(self.window._replace(extents=tuple(extents))), extents, form.dtype)
 
     def export(self, results: Mapping[Variable, Value]) -> Tracer:
         value = results[self.window.variable]
@@ -204,6 +208,14 @@ class ArrayHolder:
             ops.transpose(value, inverse(self.form.order)), Kind.ARRAY, self.form.order
         )
         return array
+
+    def settle(self, results: Mapping[Variable, Value]) -> None:
+        """After the export. Mostly the steps have put another array in the place of the input."""
+        storage = self.loaded.storage
+        storage.copies_input = bool(active_trace().force(results[self.is_input.variable]))
+        for twin in [] if storage.copies_input else [x for x in storage.twins or () if x.input]:
+            storage.twins.discard(twin)
+            twin.twins.discard(storage)
 
 
 class Holder:
@@ -257,6 +269,7 @@ class Holder:
                 arrays[self.array] = array
             else:  # a write, though of nothing, tells where its life begins
                 moves += [(window, integer(0)) for window in self.array.lengths.values()]
+                moves.append((self.array.is_input, flag(False)))
                 start = self.array.window._replace(extents=(), strides=())
                 moves += [(start, ops.const(0, start.dtype))] * bool(start.variable.size)
         pack = next(filter(is_pack, kept), None)

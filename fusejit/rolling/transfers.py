@@ -54,6 +54,7 @@ class Transfer:
         swaps: dict[Variable, Variable] = {}
         for holder, array in self.arrays.items():
             source, storage = holder.whole_of(nest, array), array.storage
+            moves.append((holder.is_input, nest.is_input(storage)))
             is_free = self.is_own(storage) and self.uses[storage] == 1 and storage not in self.kept
             if source is holder.window.variable or array is holder.loaded:
                 nest.note_read(storage)

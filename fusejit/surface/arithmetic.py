@@ -288,7 +288,13 @@ def _comparable(operands: list[Any]) -> list[Any]:
         return [asarray(operands[0]), operands[1]]
     for position, number in enumerate(operands):
         other = operands[1 - position]
-        if type(number) in (Number, int) and number.__class__ is int and other.dtype.kind in "iu":
+        if (
+            isinstance(number, Tracer)
+            and number.kind is Kind.PYTHON
+            and {number.dtype.kind, other.dtype.kind} <= {"i", "u"}
+        ):
+            operands[position] = wrap(number.value, Kind.SCALAR)
+        elif type(number) in (Number, int) and number.__class__ is int and other.dtype.kind in "iu":
             limits = np.iinfo(other.dtype)
             if side := pinned(on_host(_side_of_range, number, int(limits.min), int(limits.max))):
                 # Every element compares as zero does with a number on that side.

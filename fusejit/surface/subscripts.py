@@ -13,7 +13,7 @@ from fusejit.ir import DType, Shape, Value
 from fusejit.ops import boxes, ufuncs
 from fusejit.ops.sources import INDEX
 from fusejit.surface import registry
-from fusejit.tracing.conversion import asarray, is_concrete, run_concrete, unwrapped, value_of
+from fusejit.tracing.conversion import asarray, is_concrete, require_fit, run_concrete, unwrapped, value_of
 from fusejit.tracing.lenses import Picked, Sliced
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.scalars import Number, on_host
@@ -70,6 +70,8 @@ def assigned_value(value: Any, shape: Shape, dtype: DType) -> Value:
         cell = np.empty((), dtype)
         cell[...] = value
         value = cell
+    if isinstance(value, Tracer) and value.kind is Kind.SCALAR and dtype.kind == "i":
+        require_fit(value.value, dtype)  # as for Python's numbers. An unsigned type wraps.
     converted = value_of(value, dtype)
     given = converted.shape
     if issubclass(type(value), list | tuple) and len(given) > len(shape):

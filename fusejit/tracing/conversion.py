@@ -19,7 +19,7 @@ from fusejit.tracing.lenses import Reshaped, Strided
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.scalars import PYTHON_NUMBERS, Number, on_host
 from fusejit.tracing.storage import snapshot
-from fusejit.tracing.trace import operation, refuse
+from fusejit.tracing.trace import active_trace, operation, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap, wrap_concrete
 from fusejit.tree import is_named_tuple
 
@@ -149,6 +149,8 @@ def value_of(item: Any, dtype: Any = None) -> Value:
     dtype = None if dtype is None else checked_dtype(dtype)
     if isinstance(item, Tracer | Value):
         value = item.value if isinstance(item, Tracer) else item
+        if dtype is not None and isinstance(item, Tracer) and item.kind is Kind.PYTHON:
+            require_fit(value, dtype)
         return value if dtype is None else ops.cast(value, dtype)
     if kind is Number and not item.is_pinned and (dtype is not None or _has_default_dtype(item)):
         converted: Value = item.as_value(checked_dtype(type(item.known)) if dtype is None else dtype)
@@ -160,6 +162,21 @@ def value_of(item: Any, dtype: Any = None) -> Value:
         rows = [ops.reshape(value_of(row, example.dtype), (1, *example.shape[1:])) for row in item]
         return ops.concatenate(rows, 0)
     return snapshot(_plain_array(item, dtype))
+
+
+def require_fit(number: Value, dtype: DType) -> None:
+    """NumPy refuses a Python number that an integer type cannot hold."""
+    if dtype.kind not in "iu" or number.dtype.kind not in "iuf" or np.can_cast(number.dtype, dtype):
+        return
+    least, greatest = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    if number.dtype.kind == "f":
+        whole = ops.ufuncs.trunc(ops.cast(number, np.float64))
+        active_trace().require(ops.ufuncs.equal(whole, whole), lambda: ValueError("NaN is no integer"))
+        ok = (whole >= float(least)) & (whole < float(greatest + 1))
+    else:
+        own = np.iinfo(number.dtype)
+        ok = (number >= max(least, own.min)) & (number <= min(greatest, own.max))
+    active_trace().require(ok, lambda: OverflowError(f"a number is out of bounds for {dtype}"))
 
 
 def _has_default_dtype(number: Number) -> bool:

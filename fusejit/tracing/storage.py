@@ -16,7 +16,7 @@ from fusejit.plans.recording import Slot
 from fusejit.tracing.layout import copy_order, is_supported
 from fusejit.tracing.lenses import Lens
 
-SHARED = "an array that a loop passes from one variable to another is written to while both hold it."
+SHARED = "a loop passes an array from one variable to another, and it matters that they then share it."
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Storage:
 
     __slots__ = (
         *("__weakref__", "born", "concrete", "held", "input", "is_local", "loans", "reads", "reload"),
-        *("is_spoiled", "made", "twins"),
+        *("is_spoiled", "copies_input", "made", "twins"),
         "version",
         "viewed_by",
     )
@@ -58,6 +58,7 @@ class Storage:
         self.loans: tuple[Callable[[], object], ...] = ()
         # A loop has copied these from one another where Python would have had one array.
         self.twins: weakref.WeakSet[Storage] | None = None
+        self.copies_input = False  # a loop has copied it from an argument that Python would have kept
         self.is_spoiled = False  # a twin has been written to
 
     def add_twin(self, other: Storage, *, is_mutual: bool = True) -> None:
@@ -88,6 +89,8 @@ class Storage:
 
     def check_is_original(self) -> None:
         """For memory that is about to leave the trace."""
+        if self.copies_input:
+            raise TraceError(SHARED)
         if self.viewed_by is not None:
             raise TraceError(
                 f"the view that {self.viewed_by} gives cannot leave a compiled function.\nCopy it."

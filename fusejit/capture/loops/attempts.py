@@ -294,6 +294,18 @@ class RolledLoop:
         spent = {self.state.variables[name] for name in self.site.spent} - self.permutation.permuted
         return {entry: holder for entry, holder in self.holders.items() if entry not in spent}
 
+    def maybe_inputs(self) -> list[ArrayHolder]:
+        """The lasting variables that may end up as names for an argument's memory."""
+        entries = self.lasting().keys() - self.permutation.permuted
+        return [
+            holder
+            for holder, (entry, _) in self._array_holders().items()
+            if entry in entries and not self.nest.trace.scopes.open[:-1]
+            if any(
+                isinstance(x, Storage) and (x.input or x.copies_input) for x in self.sharers.get(holder, ())
+            )
+        ]
+
     def possible(self, entry: Entry, runs: bool) -> Form | None:
         """The types that the variable may have after the loop. `runs`: there is at least one step."""
         if not runs:

@@ -242,6 +242,8 @@ class LoopDriver:
                 raise refuse(SHARED, source=self.site.source)
             nest.spoiled = [storage for storage in nest.spoiled if storage not in swapped]
             windows = [window for holder in loop.lasting().values() for window in holder.windows()]
+            doubtful = loop.maybe_inputs()
+            windows += [holder.is_input for holder in doubtful]
             stream = draws.Stream(environment, nest)
             closed = Closed(nest, [*windows, *loop.permutation.windows(), *stream.windows], stream.start())
         if not closed.run():
@@ -256,6 +258,8 @@ class LoopDriver:
             for entry, holder in loop.lasting().items()
         }
         loop.leave(values)
+        for holder in doubtful:
+            holder.settle(closed.results)
         loop.permutation.restore(closed.results, values)
 
     @contextlib.contextmanager

@@ -27,8 +27,9 @@ from fusejit.rolling.tables import item_of as item_of
 from fusejit.rolling.truth import truth_value
 from fusejit.tracing.locations import describe_problem, user_frame, user_line
 from fusejit.tracing.nesting import RaisedInLoop
-from fusejit.tracing.trace import current
-from fusejit.tracing.tracer import Kind, wrap
+from fusejit.tracing.storage import SHARED
+from fusejit.tracing.trace import current, refuse
+from fusejit.tracing.tracer import Kind, Tracer, wrap
 
 Thunk = Callable[[], object]
 Names = tuple[str, ...]
@@ -88,6 +89,8 @@ def identical(a: object, b: object, expected: bool) -> object:
 
 def _identical(compare: Callable[[object, object], bool], a: Any, b: Any) -> object:
     """A traced bool of Python's is `True` or `False` itself."""
+    if type(a) is Tracer and type(b) is Tracer and b.storage in (a.storage.twins or ()):
+        raise refuse(SHARED)
     if all(number_type(x) == (Kind.PYTHON, np.dtype(bool)) for x in (a, b)):
         return a == b if compare is operator.is_ else a != b
     return compare(a, b)
