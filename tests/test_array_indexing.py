@@ -65,6 +65,7 @@ def test_reads_and_writes_are_numpys(name, backend):
 
 
 @pytest.mark.parametrize("name", KEYS)
+@pytest.mark.slow
 def test_gradients_of_reads_and_writes(name):
     x, *rest = arguments()
     function = read_and_write(name)

@@ -35,6 +35,7 @@ def timed_cells(path):
     return {(each["row"], each["contender"]) for each in results}
 
 
+@pytest.mark.slow
 def test_every_row_is_checked_timed_and_saved(tmp_path):
     printed = run_script(
         "bench/run.py", *QUICK, "--contenders", "fusejit", "numpy", "--no-probes", "--out", tmp_path

@@ -121,6 +121,7 @@ def traffic_of(function, args):
 
 
 @pytest.mark.parametrize("row", [row for row in gallery_rows() if not row.startswith(("pair", "total"))])
+@pytest.mark.slow
 def test_elementwise_and_row_kernels_move_no_needless_bytes(row):
     function, make = gallery_rows()[row]
     args = make(2**18)
@@ -173,6 +174,7 @@ def test_indices_are_64_bit_only_where_32_bits_would_not_do():
 
 
 @pytest.mark.parametrize("name", ["stencil", "softmax_of_long_rows", "rows_columns_and_total", "transposed"])
+@pytest.mark.slow
 def test_64_bit_indices_give_the_same_results(name, monkeypatch):
     function, args = CASES[name][0], arguments(name)
     want = fusejit.jit(function, backend="cuda-emulator", strict=True)(*args)

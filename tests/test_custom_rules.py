@@ -278,6 +278,7 @@ def test_checkpoint_with_closures_keywords_and_second_order():
     assert_allclose(grad(grad(loss))(0.3), 4 * np.cos(0.6) - 1.2 * np.sin(0.6))
 
 
+@pytest.mark.slow
 def test_two_thousand_contributions_to_one_gradient_make_small_kernels():
     weights = np.linspace(0, 1, 2000).tolist()
     gradient = grad(lambda x: sum((x - w) ** 2 for w in weights).sum())

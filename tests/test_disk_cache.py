@@ -38,6 +38,7 @@ def test_a_second_process_compiles_nothing():
     [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:-200] + bytes([b[-200] ^ 1]) + b[-199:]],
     ids=["truncated", "empty", "altered"],
 )
+@pytest.mark.slow
 def test_a_damaged_entry_is_compiled_again_and_replaced(damage, folder):
     compiles_in_a_new_process()
     for path in folder.iterdir():
@@ -46,6 +47,7 @@ def test_a_damaged_entry_is_compiled_again_and_replaced(damage, folder):
     assert [compiles_in_a_new_process() for _ in range(2)] == [1, 0]
 
 
+@pytest.mark.slow
 def test_four_writers_at_once_leave_whole_entries(folder):
     writers = [subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.DEVNULL) for _ in range(4)]
 

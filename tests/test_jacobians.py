@@ -114,6 +114,7 @@ def peak_bytes(f, *args):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_memory_is_the_result_and_one_block(rng):
     n, data = 401, rng.random((20_000, 401))
     curvature = hessian(lambda w, data: np.log1p(np.exp(data @ w)).sum())

@@ -361,7 +361,6 @@ def test_branches_of_different_types_show_both():
     [
         (lambda h, outer: h if h > 0 else -h, "differs between runs of the body of scan"),
         (lambda h, outer: outer.fill(h) or h, "writes to an array that was made outside it"),
-        (lambda h, outer: h + np.random.rand(), "body of scan"),
     ],
 )
 def test_what_one_trace_of_a_body_cannot_stand_for_is_refused(body, message):

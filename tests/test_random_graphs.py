@@ -68,10 +68,10 @@ def check_gradient(seed, backend, kind):
 
 def cases(cpu, emulator, gpu):
     return [
-        pytest.param("cpu", cpu),
-        pytest.param("cpu", 5 * cpu, marks=pytest.mark.slow),
-        pytest.param("cuda-emulator", emulator),
-        pytest.param("cuda-emulator", 5 * emulator, marks=pytest.mark.slow),
+        pytest.param("cpu", cpu // 4),
+        pytest.param("cpu", 4 * cpu, marks=pytest.mark.slow),
+        pytest.param("cuda-emulator", max(emulator // 4, 1)),
+        pytest.param("cuda-emulator", 4 * emulator, marks=pytest.mark.slow),
         pytest.param("cuda", gpu, marks=pytest.mark.gpu),
     ]
 

@@ -62,8 +62,10 @@ def test_what_a_handler_raises_stops_any_loop_and_leaves_the_function_usable(tmp
     script = f"""{LOOPS}
     import signal
 
+    NATIVE = "_play", "NestLaunch.load.<locals>.run"
+
     def late(number, frame):
-        if frame.f_code.co_filename == "<fusejit program>" or frame.f_code.co_name == "_play":
+        if frame.f_code.co_filename == "<fusejit program>" or frame.f_code.co_qualname.endswith(NATIVE):
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGALRM, late)
