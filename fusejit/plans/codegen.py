@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fusejit.compile_thread import imported
 from fusejit.plans.interrupts import is_interrupt
 from fusejit.plans.journal import Diverged, Journal
 from fusejit.plans.signature import ArrayType, Identical, OfType, describe
@@ -68,11 +70,12 @@ def generate(root: Branch, input_count: int) -> Generated:
     """
     has_effects = any(map(_is_effect, root.all_steps()))
     writer = _Writer("return missed(journal)" if has_effects else "return MISS")
+    writer.is_native = any(type(step) is Run and step.segment.options.backend == "cpu" for step in root.steps)
     leaves = "".join(f"s{number}, " for number in range(input_count))
     lines = [
         "def generated(leaves):",
-        f" if len(leaves) != {input_count}: return MISS",
-        f" ({leaves}) = leaves",
+        f" try: ({leaves}) = leaves",
+        " except ValueError: return MISS",
         " committed = False",
         *[" journal = Journal()"] * has_effects,
         " try:",
@@ -89,6 +92,13 @@ def _is_effect(step: Step) -> bool:
     return (
         step.segment.has_effects if isinstance(step, Run) else isinstance(step, HostCall) and step.is_effect
     )
+
+
+def _is_guarded_identity(branch: Branch, position: int) -> bool:
+    match branch.steps[position : position + 2]:
+        case [Call(function=operator.is_, result=result), Expect(slot=slot)]:
+            return slot == result
+    return False
 
 
 def _missed(journal: Journal) -> object:
@@ -126,7 +136,8 @@ def generate_flattening(structure: Structure) -> Callable[[Sequence[object]], Se
 
 class _Writer:
     def __init__(self, miss: str) -> None:
-        self.miss = miss
+        self.miss, self.is_native = miss, False
+        self.identities: dict[int, str] = {}  # slots that only a guard reads, with the test in their place
         self.constants: dict[str, object] = {"MISS": MISS, "Journal": Journal, "missed": _missed}
         self.constants["is_interrupt"] = is_interrupt
 
@@ -145,7 +156,7 @@ class _Writer:
     def branch(self, branch: Branch, indent: str) -> Iterator[str]:
         # After the first guards, which a call with other arguments fails sooner, but before any fetch.
         start = next(k for k, step in enumerate(branch.steps) if not isinstance(step, Expect))
-        dead = _arrays_dead_after(branch)
+        dead, readers = _arrays_dead_after(branch), Counter(slot for slot, _ in _slots_read(branch))
         for position, step in enumerate(branch.steps):
             if position == start:
                 yield f"{indent}if (outside := {self.bind(branch.holds)}(leaves)) is None: {self.miss}"
@@ -155,6 +166,8 @@ class _Writer:
                     yield f"{indent} if {self.test(fork.steps[0])}:"  # type: ignore[arg-type]
                     yield from self.branch(fork, indent + "  ")
                 yield f"{indent} {self.miss}"
+            elif type(step) is Call and _is_guarded_identity(branch, position) and readers[step.result] == 1:
+                self.identities[step.result] = " is ".join(map(self.name, step.arguments))
             else:
                 yield indent + self.statement(step)
             if position in dead:
@@ -163,6 +176,8 @@ class _Writer:
     def test(self, guard: Expect) -> str:
         slot, outcome, bind = f"s{guard.slot}", guard.outcome, self.bind
         if not isinstance(guard, Admit):
+            if guard.slot in self.identities and isinstance(outcome, bool):
+                return f"{'' if outcome else 'not '}{self.identities[guard.slot]}"
             return f"{slot} == {bind(outcome)}"
         if isinstance(outcome, OfType):
             return f"type({slot}) is {bind(outcome.kind)}"
@@ -172,11 +187,16 @@ class _Writer:
             return f"{bind(describe)}({slot}) == {bind(outcome)}"
         place = "flags.aligned" if outcome.device is None else f"device.id == {bind(outcome.device)}"
         dtype = bind(outcome.dtype)
-        return (
+        test = (
             f"type({slot}) is {bind(outcome.kind)} and {slot}.shape == {bind(outcome.shape)}"
             f" and ({slot}.dtype is {dtype} or {slot}.dtype == {dtype})"
             f" and {slot}.strides == {bind(outcome.strides)} and {slot}.{place}"
         )
+        if outcome.device is not None or not self.is_native:
+            return test
+        # The native test is five times as quick, but knows a dtype only by its identity.
+        fits = imported("fusejit.backends.cpu.native").runtime().array_test
+        return f"{bind(fits(outcome.dtype, outcome.shape, outcome.strides))}({slot}) or {test}"
 
     def statement(self, step: Call | Fetch | Run | Commit | Return) -> str:
         if isinstance(step, Commit):

@@ -43,6 +43,8 @@ NO_UNDERFLOW = {
 WRAPPING = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 WRAPPING |= {"negative": operator.neg, "absolute": operator.abs}  # type: ignore[dict-item]
 
+_quiet_modes: list[dict[str, str]] = []  # of `scipy.special`, for a warm call to compare with
+
 
 class Suspicion(FloatingPointError):
     """NumPy may have signalled."""
@@ -86,8 +88,12 @@ def settings(trace: Trace) -> tuple[tuple[str, str], ...]:
 
 def special_functions_are_quiet() -> bool:
     special = sys.modules.get("scipy.special")
+    if special is None or (modes := special.geterr()) in _quiet_modes:
+        return True
     # Running out of memory raises by default.
-    return special is None or {*{**special.geterr(), "memory": "ignore"}.values()} == {"ignore"}
+    if is_quiet := {*{**modes, "memory": "ignore"}.values()} == {"ignore"}:
+        _quiet_modes.append(modes)
+    return is_quiet
 
 
 def suspicion(nodes: Sequence[Node], traps: frozenset[str]) -> Value | None:

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from fusejit.backends import cache
 from fusejit.backends.cpu.target import Loaded, compile_object, host_target, load_object, toolchain_version
 from fusejit.compile_thread import on_compile_thread
+from fusejit.ir import DType, Shape
 
 MOST_THREADS = 256
 POOLED_BYTES = 1 << 14
@@ -83,10 +84,11 @@ class Runtime:
         self.code = machine_code(runtime_text(), runtime_text, None, ["play_tape"])
         self.definitions = {
             name: MethodDef(name.encode(), self.code.address(name), METH_FASTCALL, None)
-            for name in ("launch", "allocate")
+            for name in ("launch", "allocate", "fits")
         }
         self.new_builtin = python_function("PyCFunction_NewEx", py_object, c_void_p, py_object, c_void_p)
-        self.variable("none").value = id(None)
+        for name, constant in (("none", None), ("true", True), ("false", False)):
+            self.variable(name).value = id(constant)
         self.variable("data_offset").value = object.__basicsize__
         self.variable("main_thread").value = threading.main_thread().ident or 0
         self.variable("monotonic_clock").value = time.CLOCK_MONOTONIC
@@ -129,6 +131,14 @@ class Runtime:
         record = np.array([*header, *phases], np.int64).view(LaunchRecord)
         record.keeps, record.work, record.scratch_bytes = (code, numbers), work, scratch_bytes
         return self.builtin("launch", record)
+
+    def array_test(self, dtype: DType, shape: Shape, strides: Sequence[int]) -> Callable[[object], bool]:
+        """Whether an object is an aligned `ndarray` with this very dtype, and these extents and strides."""
+        record = np.array([id(np.ndarray), id(dtype), len(shape), *shape, *strides], np.int64).view(
+            LaunchRecord
+        )
+        record.keeps = dtype
+        return self.builtin("fits", record)
 
     def install_allocator(self) -> None:
         contents = python_function("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)

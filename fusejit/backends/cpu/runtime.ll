@@ -16,10 +16,76 @@ declare i64 @llvm.umin.i64(i64, i64)
 
 ; Set by native.py.
 @none = global ptr null
+@true = global ptr null
+@false = global ptr null
 @data_offset = global i64 0          ; of the data pointer in an ndarray
 @main_thread = global i64 0
 @monotonic_clock = global i64 0
 @signal_interval = global i64 0      ; in nanoseconds
+
+; ---------------------------------------------------------------- arguments
+
+; An ndarray after its object header: data, axes, extents, strides, base, dtype, flags
+%Array = type {ptr, i32, ptr, ptr, ptr, ptr, i32}
+
+; fits(record, object), as a METH_FASTCALL function. The record has a type, a dtype, a count of axes, extents and strides.
+define ptr @fits(ptr %self, ptr %arguments, i64 %count) nounwind {
+entry:
+  %offset = load i64, ptr @data_offset
+  %record.at = getelementptr i8, ptr %self, i64 %offset
+  %record = load ptr, ptr %record.at
+  %wanted = load {ptr, ptr, i64}, ptr %record
+  %object = load ptr, ptr %arguments
+  %array.at = getelementptr i8, ptr %object, i64 %offset
+  %type.at = getelementptr ptr, ptr %array.at, i64 -1
+  %type = load ptr, ptr %type.at
+  %wanted.type = extractvalue {ptr, ptr, i64} %wanted, 0
+  %is.array = icmp eq ptr %type, %wanted.type
+  br i1 %is.array, label %header, label %answer
+header:
+  %array = load %Array, ptr %array.at
+  %axes.int = extractvalue %Array %array, 1
+  %extents = extractvalue %Array %array, 2
+  %strides = extractvalue %Array %array, 3
+  %dtype = extractvalue %Array %array, 5
+  %flags = extractvalue %Array %array, 6
+  %axes = sext i32 %axes.int to i64
+  %wanted.dtype = extractvalue {ptr, ptr, i64} %wanted, 1
+  %wanted.axes = extractvalue {ptr, ptr, i64} %wanted, 2
+  %wanted.extents = getelementptr i64, ptr %record, i64 3
+  %wanted.strides = getelementptr i64, ptr %wanted.extents, i64 %wanted.axes
+  %aligned = and i32 %flags, 256
+  %is.aligned = icmp ne i32 %aligned, 0
+  %same.dtype = icmp eq ptr %dtype, %wanted.dtype
+  %same.axes = icmp eq i64 %axes, %wanted.axes
+  %same.type = and i1 %same.dtype, %same.axes
+  %may.fit = and i1 %same.type, %is.aligned
+  br i1 %may.fit, label %axis, label %answer
+axis:
+  %k = phi i64 [0, %header], [%k.next, %compare]
+  %more = icmp slt i64 %k, %axes
+  br i1 %more, label %compare, label %answer
+compare:
+  %same.extent = call i1 @same_word(ptr %extents, ptr %wanted.extents, i64 %k)
+  %same.stride = call i1 @same_word(ptr %strides, ptr %wanted.strides, i64 %k)
+  %same.axis = and i1 %same.extent, %same.stride
+  %k.next = add i64 %k, 1
+  br i1 %same.axis, label %axis, label %answer
+answer:
+  %result.at = phi ptr [@false, %entry], [@false, %header], [@true, %axis], [@false, %compare]
+  %result = load ptr, ptr %result.at
+  call void @Py_IncRef(ptr %result)
+  ret ptr %result
+}
+
+define internal i1 @same_word(ptr %first, ptr %second, i64 %k) nounwind {
+  %first.at = getelementptr i64, ptr %first, i64 %k
+  %second.at = getelementptr i64, ptr %second, i64 %k
+  %a = load i64, ptr %first.at
+  %b = load i64, ptr %second.at
+  %is.same = icmp eq i64 %a, %b
+  ret i1 %is.same
+}
 
 ; ---------------------------------------------------------------- launching
 
