@@ -20,6 +20,7 @@ LAYERS = [
         "regions",
         "nests",
         "passes",
+        "expansion",
         "fusion",
         "lanes",
         "lowering",

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fusejit
 from fusejit import cond, scan, while_loop
-from fusejit.compiler import replay
 
 
 def strict(function, **options):
@@ -25,11 +23,10 @@ def run(request):
     return lambda function, *args: (function if request.param == "plain" else strict(function))(*args)
 
 
-def python_calls(function, *args, may_replay=False):
-    """How many Python functions a warm call enters. Without a replay, only a loop in one kernel makes few."""
-    with mock.patch.object(replay, "MOST_STATE_BYTES", replay.MOST_STATE_BYTES if may_replay else -1):
-        for _ in range(3):
-            function(*args)
+def python_calls(function, *args):
+    """How many Python functions a warm call enters."""
+    for _ in range(3):
+        function(*args)
     events = []
     sys.setprofile(lambda frame, event, arg: events.append(event))
     try:
@@ -397,7 +394,7 @@ def test_a_loop_of_several_kernels_and_its_gradient_make_no_python_call_a_step(r
     np.testing.assert_allclose(compiled(weights, inputs), run(weights, inputs, by_hand), atol=1e-12)
     up, down = (run(weights + h * direction, inputs, by_hand).sum() for h in (1e-8, -1e-8))
     np.testing.assert_allclose(np.sum(gradient(weights, inputs) * direction), (up - down) / 2e-8, rtol=1e-4)
-    assert all(python_calls(f, weights, inputs, may_replay=True) < len(inputs) for f in (compiled, gradient))
+    assert all(python_calls(f, weights, inputs) < len(inputs) for f in (compiled, gradient))
 
 
 def test_a_while_loop_on_a_reduction_makes_no_python_call_a_step():
@@ -414,5 +411,5 @@ def test_a_while_loop_on_a_reduction_makes_no_python_call_a_step():
 
     np.testing.assert_array_equal(got, want)
     assert steps == wanted_steps > 5000
-    assert python_calls(compiled, u, may_replay=True) < 1000
+    assert python_calls(compiled, u) < 1000
     assert compiled(np.ones(100))[1] == 0

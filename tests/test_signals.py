@@ -46,11 +46,11 @@ LOOPS = """
         "python_on_threads": plain_on_threads,
         "scan": lambda x, n: scan(np.sin, x[:4], n),
         "scan_on_threads": lambda x, n: scan(np.sin, x, n),
-        "scan_on_a_tape": lambda x, n: scan(lambda s: np.sin(s / s.sum()), x[:99], n),
+        "scan_in_a_nest": lambda x, n: scan(lambda s: np.sin(s / s.sum()), x[:99], n),
         "while": lambda x, n: count_to(n, x[0]),
-        "while_on_a_tape": lambda x, n: count_to(n, x[:99]),
+        "while_in_a_nest": lambda x, n: count_to(n, x[:99]),
         "while_in_a_scan": lambda x, n: scan(lambda s: count_to(n, s * 0), x[0], 20),
-        "long_kernel_on_a_tape": lambda x, n: scan(lambda s: pairs(s, n).max(), x[0], 20),
+        "long_kernel_in_a_nest": lambda x, n: scan(lambda s: pairs(s, n).max(), x[0], 20),
         "all_pairs": lambda x, n: pairs(x[0], n).sum(),
         "rows": lambda x, n: pairs(x[0], n).max(1),
         "columns": lambda x, n: pairs(x[0], n).max(0),
@@ -112,7 +112,7 @@ def test_a_handler_that_returns_runs_in_mid_loop_and_the_loop_finishes(tmp_path)
         def orbit(x, n):
             return fusejit.scan(lambda s, _: (np.sin(3 * s), None), x, length=n)[0]
 
-        def tape(x, n):
+        def nest(x, n):
             return fusejit.scan(lambda s, _: (np.sin(s * s.sum()), None), x, length=n)[0]
 
         rng = np.random.default_rng(0)
@@ -130,7 +130,7 @@ def test_a_handler_that_returns_runs_in_mid_loop_and_the_loop_finishes(tmp_path)
         for f, args in [
             (orbit, (rng.random(4), 3_000_000)),
             (orbit, (rng.random(5000), 20_000)),
-            (tape, (rng.random(99), 400_000)),
+            (nest, (rng.random(99), 400_000)),
             (lambda a, b: softmax(np.sin(a * b)).max(1), (rng.random((9000, 1)), rng.random(5000))),
         ]:
             compiled = fusejit.jit(f, strict=True)

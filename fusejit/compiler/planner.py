@@ -32,8 +32,6 @@ from fusejit.lowering.shaping import Addresses, shape_loops
 from fusejit.nests.nest import LoopNest
 from fusejit.regions.fused import Fused, WriteKind
 
-UNBOUNDED = 1 << 62
-
 
 class Planner:
     def __init__(self, device: Device, host: Binder, fastmath: bool) -> None:
@@ -68,7 +66,7 @@ class Planner:
                 self.add_table(node)
             elif isinstance(node.op, LoopNest):
                 self.add_nest(node, node.op, lifetimes)
-            elif loops := recurrence_loops(node, UNBOUNDED):
+            elif loops := recurrence_loops(node):
                 self.add_recurrence(node, loops)
             elif self.device.works_in_order and is_running_total(node):
                 self.add_running_total(node)

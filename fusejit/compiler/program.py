@@ -17,18 +17,16 @@ from fusejit.compile_thread import on_compile_thread
 from fusejit.compiler.footprint import graph_bytes
 from fusejit.compiler.info import KernelInfo
 from fusejit.compiler.planner import Planner
-from fusejit.compiler.replay import can_replay, replaying
-from fusejit.compiler.script import Script
+from fusejit.expansion.scans import with_nests
 from fusejit.fusion.fuse import fuse
 from fusejit.fusion.products import scale_products
 from fusejit.fusion.updates import arrange_updates
 from fusejit.ir import Array, Graph, Op
 from fusejit.ir.affine import row_major_strides
+from fusejit.lowering.recurrence import recurrence_loops
 from fusejit.ops.linalg import Fallible
 from fusejit.passes.loops import optimise_loops
 from fusejit.passes.simplify import simplify
-from fusejit.regions.scan import Scan
-from fusejit.regions.while_loop import While
 
 BACKENDS = ("cpu", "cuda", "cuda-emulator", "numpy")
 
@@ -55,7 +53,6 @@ class Program:
     kernels: list[KernelInfo] = field(default_factory=list)
     # The programs of loop bodies and branches that run between kernels. `kernels` holds theirs too.
     nested: list[tuple[Graph, Program]] = field(default_factory=list)
-    script: Script | None = None
 
     @property
     def nbytes(self) -> int:
@@ -78,7 +75,8 @@ def prepare(
     if options.backend == "numpy":
         return Program(writing_back(Reference(namespace(options)).compile(simplified), overwrite), simplified)
     device = choose_device(options.backend, options.gpu)
-    fused = fuse(arrange_updates(scale_products(simplified), device.works_in_order))
+    nested = with_nests(simplified, lambda node: recurrence_loops(node) is not None, options.backend != "cpu")
+    fused = fuse(arrange_updates(scale_products(nested), device.works_in_order))
     is_staged = options.backend == "cuda" and not options.on_device
     if is_staged:
         on_host = [given is None for given in strides]
@@ -105,7 +103,7 @@ def prepare(
             owner.run = run
         return run(*arrays)
 
-    program = Program(first_run, fused, planner.kernels, host.finish_planning(), script)
+    program = Program(first_run, fused, planner.kernels, host.finish_planning())
     reference = weakref.ref(program)  # a strong one would be a cycle
     planner.kernels += [kernel for _, inner in program.nested for kernel in inner.kernels]
     return program
@@ -172,10 +170,6 @@ class Nested:
         run = op.bind(self)
         if isinstance(op, Fallible) and self.options.from_host:
             return staging.reporting_failure(run)
-        if isinstance(op, Scan | While) and self.options.backend == "cpu":
-            body = self.programs[-1][1].script
-            if body is not None and can_replay(op, body):
-                return replaying(op, body)
         return run
 
     def compile(self, graph: Graph) -> Function:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
@@ -191,6 +191,13 @@ def nodes_behind(values: Iterable[Value], is_boundary: Callable[[Value], bool]) 
     return tuple(sorted(seen, key=lambda node: node.serial))
 
 
+def nested_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for graph in node.op.graphs:
+            yield from nested_nodes(graph.nodes)
+
+
 class Cotangent(NamedTuple):
     """A gradient on its way back.
 
@@ -274,6 +281,10 @@ class Op:
     def graphs(self) -> Sequence[Graph]:
         """The graphs nested in this op."""
         return ()
+
+    @property
+    def has_effects(self) -> bool:
+        return any(node.op.has_effects for graph in self.graphs for node in graph.nodes)
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         raise NotImplementedError

@@ -15,6 +15,7 @@ from fusejit.regions.while_loop import While
 
 MOST_BODY_OPS = 2000
 MOST_ELEMENTS = 8 * MOST_BODY_OPS  # an op counts once for each position that it is read at
+UNBOUNDED = 1 << 62
 RUNNING_KINDS = ("add", "multiply", "maximum", "minimum")
 
 
@@ -22,8 +23,8 @@ class NotElementwise(Exception):
     """The body reads a carry at another position than it writes, or has to store values between its steps."""
 
 
-def recurrence_loops(node: Node, most_steps: int) -> Loops | None:
-    """The loops of the kernel that runs a scan or a while loop, or None if it has to run step by step."""
+def recurrence_loops(node: Node) -> Loops | None:
+    """The loops of the kernel that runs a scan or a while loop, or None if it is not elementwise."""
     op = node.op
     if not isinstance(op, Scan | While) or len(node.inputs) + len(node.outputs) > 3 * LOAD_CAP:
         return None
@@ -36,7 +37,7 @@ def recurrence_loops(node: Node, most_steps: int) -> Loops | None:
     shapes = {long_extents(value.shape) for value in op.body.outputs} - {()}
     if len(shapes) > 1 or any(value.size == 0 for value in (*node.inputs, *node.outputs)):
         return None
-    time = Axis(op.length if isinstance(op, Scan) else most_steps)
+    time = Axis(op.length if isinstance(op, Scan) else UNBOUNDED)
     loops = Loops([Axis(extent) for extent in next(iter(shapes), ())], [time])
     try:
         draft_recurrence(node, loops)

@@ -13,7 +13,14 @@ from fusejit.nests.checkpoints import with_gradient
 from fusejit.nests.reverse import from_stored, stored_like, to_stored
 from fusejit.nests.routine import Routine
 from fusejit.nests.scalars import FLOAT64
-from fusejit.nests.statements import GraphCall, Statement, Variable, expanded, with_values_changed
+from fusejit.nests.statements import (
+    GraphCall,
+    Statement,
+    Variable,
+    expanded,
+    has_effects,
+    with_values_changed,
+)
 from fusejit.ops.sources import INDEX
 from fusejit.regions.region import Pruned, Region
 
@@ -29,6 +36,10 @@ class LoopNest(Region):
     @property
     def name(self) -> str:
         return "loop"
+
+    @property
+    def has_effects(self) -> bool:
+        return has_effects(self.routine.body)
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [*self.types, ((), INDEX)]

@@ -8,16 +8,12 @@ from dataclasses import replace
 
 from fusejit import ops
 from fusejit.ir import Graph, Node, Value, apply_many, inline, rewrite
-from fusejit.ops.matmul import Matmul
 from fusejit.passes.distribute import distributed
-from fusejit.passes.scalarise import scalarised
 from fusejit.passes.simplify import simplify
 from fusejit.regions.cond import Cond
 from fusejit.regions.loop import Loop
 from fusejit.regions.region import Pruned, Region, is_elementwise
 from fusejit.regions.scan import Scan
-
-PRODUCT_IN_LOOP = 1 << 15  # multiplications
 
 
 def optimise_loops(graph: Graph) -> Graph:
@@ -103,20 +99,11 @@ def simplify_inside(node: Node, inputs: list[Value]) -> Sequence[Value]:
         return apply_many(Cond(*[optimise_loops(simplify(branch)) for branch in op.graphs]), *inputs)
     if not isinstance(op, Loop):
         return node.on(inputs)
-    body = optimise_loops(simplify(rewrite(op.body, write_out_small_product)))
+    body = optimise_loops(simplify(op.body))
     # A kernel's lanes cannot part ways, so in a kernel a branch is a choice between both results.
     if has_regions(body) and is_elementwise(chosen := rewrite(body, select_branches)):
         body = simplify(chosen)
     return apply_many(replace(op, body=body), *inputs)
-
-
-def write_out_small_product(node: Node, inputs: list[Value]) -> Sequence[Value]:
-    """A library call would bring every step back to Python."""
-    if isinstance(node.op, Matmul):
-        inner = inputs[0].shape[-2 if node.op.turned[0] else -1]
-        if node.output.size * inner <= PRODUCT_IN_LOOP:
-            return [node.op.written_out(*inputs)]
-    return node.on(inputs)
 
 
 def select_branches(node: Node, inputs: list[Value]) -> Sequence[Value]:
@@ -133,8 +120,6 @@ def tighten(node: Node, inputs: list[Value]) -> Sequence[Value]:
         loop, inputs = narrow_sequences(loop, inputs)
         if (results := distributed(loop, inputs)) is not None:
             return results
-    if (results := scalarised(loop, inputs)) is not None:
-        return results
     # A view costs a kernel nothing, whereas outside the loop it would be a copy.
     return loop.applied(inputs, inside=(ops.View if is_elementwise(loop.body) else ops.Broadcast,))
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fusejit.ir import Array, Graph, Host, Node, Op, Type, Value, rewrite
-from fusejit.nests import statements
 from fusejit.nests.nest import LoopNest
 from fusejit.plans.journal import Journal, running_journal
 
@@ -28,6 +27,10 @@ class HostEffect(Op):
     def name(self) -> str:
         return self.label
 
+    @property
+    def has_effects(self) -> bool:
+        return True
+
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [((), np.dtype(bool))]
 
@@ -42,21 +45,6 @@ class HostEffect(Op):
         return run
 
 
-def nested_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for graph in node.op.graphs:
-            yield from nested_nodes(graph.nodes)
-
-
-def has_effects(nodes: Sequence[Node]) -> bool:
-    return any(
-        isinstance(op := node.op, HostEffect)
-        or (isinstance(op, LoopNest) and statements.has_effects(op.routine.body))
-        for node in nested_nodes(nodes)
-    )
-
-
 def without_effects(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     """A copy of `node` that computes the same, for a gradient that may run it again."""
     op = node.op
@@ -64,7 +52,7 @@ def without_effects(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         return inputs[:1]
     if isinstance(op, LoopNest):
         op = op.without_effects()
-    elif dataclasses.is_dataclass(op) and has_effects([node]):
+    elif dataclasses.is_dataclass(op) and op.has_effects:
         graphs = {name: part for name, part in vars(op).items() if isinstance(part, Graph)}
         op = dataclasses.replace(op, **{name: rewrite(g, without_effects) for name, g in graphs.items()})
     return Node(op, inputs, [(value.shape, value.dtype) for value in node.outputs], node.source).outputs

@@ -10,9 +10,9 @@ from fusejit import ops
 from fusejit.compiler.program import Options, Program, Strides, prepare
 from fusejit.forks import cached_property
 from fusejit.ir import Array, Graph, Source
+from fusejit.ir.graph import nested_nodes
 from fusejit.lru import RecentlyUsed
 from fusejit.passes.simplify import simplify
-from fusejit.plans.effects import has_effects, nested_nodes
 from fusejit.tree import Structure
 
 _programs: RecentlyUsed[Program] = RecentlyUsed(256, 128 << 20, lambda program: program.nbytes)
@@ -64,7 +64,7 @@ class Segment:
 
     @cached_property
     def has_effects(self) -> bool:
-        return has_effects(self.graph.nodes)
+        return any(node.op.has_effects for node in self.graph.nodes)
 
     @cached_property
     def program(self) -> Program:

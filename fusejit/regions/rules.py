@@ -37,6 +37,30 @@ class Identity(Op):
         return arrays
 
 
+class FirstInput(Op):
+    """Gives its first input back. The others matter only to its gradient."""
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].shape, inputs[0].dtype)]
+
+    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
+        return arrays[0]
+
+    def expanded(self, *inputs: Value) -> Sequence[Value]:
+        return inputs[:1]
+
+
+@dataclass(frozen=True)
+class Renamed(FirstInput):
+    """Its input under a new name. No other op looks through it, so a nested graph can start here."""
+
+    def simplified(self, *inputs: Value) -> Value | None:
+        return inputs[0]
+
+    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
+        return [g]
+
+
 @dataclass(frozen=True)
 class StopGradient(Identity):
     @property
@@ -110,19 +134,10 @@ class Undefined(Identity):
 
 
 @dataclass(frozen=True)
-class NoDerivative(Op):
+class NoDerivative(FirstInput):
     """Its first input, which a host call has computed from the others. No gradient may come this way."""
 
     message: str = field(repr=False)
-
-    def infer(self, *inputs: Value) -> Sequence[Type]:
-        return [(inputs[0].shape, inputs[0].dtype)]
-
-    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
-        return arrays[0]
-
-    def expanded(self, *inputs: Value) -> Sequence[Value]:
-        return inputs[:1]
 
     def vjp(self, node: Node, cotangents: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Terms:
         raise TraceError(self.message)

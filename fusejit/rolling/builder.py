@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from fusejit import ops
+from fusejit.expansion.placement import is_small
+from fusejit.expansion.windows import RAGGED, Effect, Extent, Interval, Window, WindowRead, WindowWrite
 from fusejit.ir import Value, mark
 from fusejit.nests.ranges import Ranges, exact_bounds, limits
 from fusejit.nests.statements import Assert, Block, For, Statement
 from fusejit.ops.sources import INDEX
-from fusejit.rolling.placement import is_small
-from fusejit.rolling.windows import RAGGED, Effect, Extent, Interval, Window, WindowRead, WindowWrite
+from fusejit.rolling.views import seen_through
 from fusejit.tracing.lenses import Lens, written
 from fusejit.tracing.locations import describe_problem, user_line
 from fusejit.tracing.nesting import Doubt
@@ -201,7 +202,7 @@ class NestBuilder:
         for k, lens in enumerate(tracer.lenses):
             if isinstance(lens, Windowed):
                 window = lens.window
-            elif self.is_innermost and (narrower := window.through(lens)) is not None:
+            elif self.is_innermost and (narrower := seen_through(window, lens)) is not None:
                 window = narrower
             else:
                 return window, tracer.lenses[k:]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusejit import ops
+from fusejit.expansion.arrays import Expansion
+from fusejit.expansion.windows import Window, capacity_of
 from fusejit.ir import Value, apply_many, current_source, sourced
 from fusejit.nests.nest import LoopNest
 from fusejit.nests.phases import objection
@@ -12,8 +14,6 @@ from fusejit.nests.routine import Routine
 from fusejit.nests.statements import Assert, For, Swap, has_effects, walk
 from fusejit.nests.tidy import tidied
 from fusejit.rolling.builder import NestBuilder
-from fusejit.rolling.expansion import Expansion
-from fusejit.rolling.windows import Window, capacity_of
 from fusejit.tracing import overlap
 from fusejit.tracing.memory import input_of
 from fusejit.tracing.trace import refuse

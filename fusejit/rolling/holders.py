@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fusejit import ops
+from fusejit.expansion.windows import Extent, Length, Window, capacity_of, count_of
 from fusejit.ir import DType, Value
 from fusejit.nests.scalars import integer
 from fusejit.nests.statements import Variable
@@ -16,7 +17,6 @@ from fusejit.ops.views import inverse
 from fusejit.rolling.builder import NestBuilder, flag
 from fusejit.rolling.mixed import TAG, UNBOUND, Mixed, narrowed, number_type, widened
 from fusejit.rolling.ragged import Ragged, extents_of
-from fusejit.rolling.windows import Extent, Length, Window, capacity_of, count_of
 from fusejit.tracing.atoms import is_atom, same
 from fusejit.tracing.layout import Order, copy_order, permuted
 from fusejit.tracing.trace import active_trace, refuse

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from fusejit import ops
+from fusejit.expansion.windows import RAGGED, Extent, Length, Window, capacity_of, count_of, shape_for
 from fusejit.ir import DType, Value
 from fusejit.nests.ranges import LinearSum
 from fusejit.nests.scalars import Offset, integer, plus, times
 from fusejit.ops.sources import INDEX
 from fusejit.rolling.builder import NestBuilder, Windowed, open_nest
 from fusejit.rolling.mixed import as_one_type, number_type
-from fusejit.rolling.windows import RAGGED, Extent, Length, Window, capacity_of, count_of, shape_for
 from fusejit.tracing.conversion import asarray, value_of, varies
 from fusejit.tracing.nesting import ClippedSlice
 from fusejit.tracing.operand import Operand

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusejit import ops
+from fusejit.expansion.windows import Extent, RaggedReduce, capacity_of, count_of, shape_for
 from fusejit.ir import Value, apply, apply_many
 from fusejit.nests.scalars import integer
 from fusejit.ops.sources import INDEX
@@ -19,7 +20,6 @@ from fusejit.rolling import ragged
 from fusejit.rolling.builder import NestBuilder, open_nest
 from fusejit.rolling.mixed import number_type
 from fusejit.rolling.ragged import METHODS, Ragged, common_extents, conformed, extents_of, new_ragged
-from fusejit.rolling.windows import Extent, RaggedReduce, capacity_of, count_of, shape_for
 from fusejit.tracing.conversion import asarray, parts_of, value_of
 from fusejit.tracing.host import Request
 from fusejit.tracing.trace import Function, refuse

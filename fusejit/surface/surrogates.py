@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusejit import ops
-from fusejit.ir import Array, Cotangent, Namespace, Node, Op, Terms, Type, Value, apply, apply_many
-from fusejit.regions.rules import Identity, NoDerivative, StopGradient
+from fusejit.ir import Cotangent, Node, Terms, Value, apply, apply_many
+from fusejit.regions.rules import FirstInput, Identity, NoDerivative, StopGradient
 
 
 @dataclass(frozen=True)
@@ -28,19 +28,10 @@ class StraightThrough(Identity):
 
 
 @dataclass(frozen=True)
-class Linearised(Op):
+class Linearised(FirstInput):
     """`(value, slopes, vector)`: the value, whose Jacobian in the vector is given. There is no second one."""
 
     message: str
-
-    def infer(self, *inputs: Value) -> Sequence[Type]:
-        return [(inputs[0].shape, inputs[0].dtype)]
-
-    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
-        return arrays[0]
-
-    def expanded(self, *inputs: Value) -> Sequence[Value]:
-        return inputs[:1]
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         value, slopes, vector = node.inputs

@@ -14,6 +14,7 @@ from fusejit.ir.graph import nodes_behind
 from fusejit.ops.matmul import Matmul
 from fusejit.plans.recording import Slot, Unbound, argument_of, content_of
 from fusejit.plans.steps import Deliver, Return
+from fusejit.regions.rules import Renamed
 from fusejit.tracing.guests import Guest
 from fusejit.tracing.layout import copy_order
 from fusejit.tracing.lenses import Stretched
@@ -21,7 +22,6 @@ from fusejit.tracing.memory import input_of
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.reals import finished, lenses_of, view_in
 from fusejit.tracing.scalars import Number
-from fusejit.tracing.scopes import Renamed
 from fusejit.tracing.storage import Storage, snapshot
 from fusejit.tracing.trace import Trace, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap

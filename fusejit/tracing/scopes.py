@@ -7,25 +7,19 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusejit import ops
 from fusejit.errors import TraceError
 from fusejit.ir import (
     Array,
-    Cotangent,
     Graph,
-    Namespace,
-    Node,
-    Op,
-    Terms,
-    Type,
     Value,
     apply_many,
     enclose,
     mark,
 )
+from fusejit.regions.rules import Renamed
 from fusejit.tracing.locations import describe_problem, user_line
 
 
@@ -39,23 +33,6 @@ class Leak(NamedTuple):
 
     since: int
     message: str
-
-
-@dataclass(frozen=True)
-class Renamed(Op):
-    """Its input under a new name. No other op looks through it, so a nested graph can start here."""
-
-    def infer(self, *inputs: Value) -> Sequence[Type]:
-        return [(inputs[0].shape, inputs[0].dtype)]
-
-    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
-        return arrays[0]
-
-    def simplified(self, *inputs: Value) -> Value | None:
-        return inputs[0]
-
-    def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
-        return [g]
 
 
 def all_of(flags: Sequence[Value]) -> Value:

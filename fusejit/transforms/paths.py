@@ -23,9 +23,10 @@ from fusejit.ir import Value, mark
 from fusejit.ir.graph import nodes_behind
 from fusejit.passes.batch import is_harmless
 from fusejit.regions.region import values_read
+from fusejit.regions.rules import Renamed
 from fusejit.tracing.conversion import is_python_number, result_type, shape_of, value_of
 from fusejit.tracing.locations import describe_problem, user_line
-from fusejit.tracing.scopes import Check, Leak, Renamed, Stretch
+from fusejit.tracing.scopes import Check, Leak, Stretch
 from fusejit.tracing.trace import Trace, active_trace
 from fusejit.tracing.tracer import Tracer, wrap
 from fusejit.transforms.differentiation import Floats, Function, named_like

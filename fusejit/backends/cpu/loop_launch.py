@@ -19,6 +19,7 @@ from fusejit.backends.device import Scheduled
 from fusejit.ir import Array, Host, Type, Value
 from fusejit.lru import RecentlyUsed
 from fusejit.nests.nest import LoopNest
+from fusejit.nests.statements import For
 from fusejit.nests.tidy import tidied
 
 CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
@@ -40,6 +41,10 @@ def _array_at(address: int, like: Value) -> Array:
     return np.frombuffer(memoryview(memory), like.dtype).reshape(like.shape)
 
 
+def _lines(loops: Sequence[For]) -> list[int]:
+    return sorted({loop.source.line for loop in loops if loop.source})
+
+
 class NestLaunch(Scheduled):
     workspace_bytes, row_blocks = 0, 1
 
@@ -53,12 +58,12 @@ class NestLaunch(Scheduled):
 
     def describe(self) -> str:
         nest = self.nest
-        lines = sorted({loop.source.line for loop in nest.threaded if loop.source})
         notes = [
             "native loop",
-            *[f"the steps of line {line} on all threads" for line in lines],
+            *[f"the steps of line {line} on all threads" for line in _lines(nest.threaded)],
             "array operations on all threads" if any(not loop.source for loop in nest.threaded) else "",
             "" if nest.threaded else "one thread",
+            *[f"the steps of line {line} in vector lanes" for line in _lines(nest.masked)],
             "inner loops in vector lanes" if nest.lane_loops else "",
             f"{len(nest.callbacks)} calls back into Python" if nest.callbacks else "",
         ]

@@ -7,9 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from fusejit.backends.cpu.control import StackVariable, branch, greatest, least, loop_while
+from fusejit import ops
+from fusejit.backends.cpu.control import StackVariable, greatest, least, loop_while
 from fusejit.backends.cpu.generators import LEGACY_NORMAL, LEGACY_NORMAL_TEXT
+from fusejit.backends.cpu.loop_indices import CheckedIndex, IndexChecks
 from fusejit.backends.cpu.loop_lanes import LaneLoop
+from fusejit.backends.cpu.loop_masks import MaskedLoop
+from fusejit.backends.cpu.loop_tapes import Tapes
 from fusejit.backends.cpu.loop_values import Values
 from fusejit.backends.cpu.memory import Lanes
 from fusejit.backends.cpu.products import PRODUCT_CODES, product_layout
@@ -22,7 +26,7 @@ from fusejit.lanes.language import BOOL, Lane
 from fusejit.lowering.arithmetic import from_memory, memory_dtype, to_memory
 from fusejit.lowering.nest_values import LaunchNumbers
 from fusejit.nests.independence import Independence, work_of
-from fusejit.nests.ranges import LinearSum
+from fusejit.nests.ranges import MOST_STEPS, LinearSum
 from fusejit.nests.routine import Routine, leaves_of
 from fusejit.nests.scalars import integer
 from fusejit.nests.statements import (
@@ -53,31 +57,6 @@ MOST_PRIVATE_BYTES = 1 << 20  # for each thread
 THREADED_WORK = 150_000  # instructions
 TASKS_PER_THREAD = 8
 WORK_BETWEEN_POLLS = 1 << 22
-GROW = """
-declare ptr @realloc(ptr, i64)
-; Gives the tape's new top, or null. A tape is its base and its size in bytes.
-define internal ptr @grow(ptr %tape, ptr %top, i64 %bytes) noinline cold nounwind {
-  %base = load ptr, ptr %tape
-  %size.at = getelementptr i64, ptr %tape, i64 1
-  %start = ptrtoint ptr %base to i64
-  %end = ptrtoint ptr %top to i64
-  %used = sub i64 %end, %start
-  %needed = add i64 %used, %bytes
-  %spare = lshr i64 %used, 1
-  %roomy = add i64 %needed, %spare
-  %size = add i64 %roomy, 65536
-  %moved = call ptr @realloc(ptr %base, i64 %size)
-  %failed = icmp eq ptr %moved, null
-  br i1 %failed, label %fail, label %done
-fail:
-  ret ptr null
-done:
-  store ptr %moved, ptr %tape
-  store i64 %size, ptr %size.at
-  %new = getelementptr i8, ptr %moved, i64 %used
-  ret ptr %new
-}
-"""
 
 
 class Frame(enum.IntEnum):
@@ -104,7 +83,7 @@ class NestText:
     def __init__(self, routine: Routine, target: CpuTarget, fastmath: bool) -> None:
         self.routine, self.target, self.fastmath = routine, target, fastmath
         self.independence, self.numbers = Independence(routine), LaunchNumbers()
-        statements = list(walk(routine.body))
+        statements, self.index_checks = list(walk(routine.body)), IndexChecks(routine.body)
         self.tapes = list(dict.fromkeys(x.tape for x in statements if isinstance(x, Push | Pop)))
         self.samplers = list(
             dict.fromkeys(x.sampler for x in statements if isinstance(x, Draw) and x.sampler != LEGACY_NORMAL)
@@ -116,8 +95,9 @@ class NestText:
         self.tags: dict[Variable | Tape, int] = {}
         self.workspace_bytes = self.scratch_bytes = self.lane_loops = 0
         self.threaded: list[For] = []
+        self.masked: list[For] = []
         self.functions: list[str] = []
-        self.declarations: dict[str, None] = dict.fromkeys([GROW] * bool(self.tapes))
+        self.declarations: dict[str, None] = {}
         MainFunction(self).finish(f"define void @kernel{SIGNATURE}")
         # Variables never overlap, which LLVM learns from a type of its own for each.
         types = [
@@ -188,8 +168,28 @@ class NestFunction:
         code.begin(passing)
 
     def block(self, block: Block) -> None:
-        for statement in block:
-            self.statement(statement)
+        pending = block[::-1]
+        while pending:
+            statement = pending.pop()
+            if pending and (index := self.nest.index_checks.of(statement, pending[-1])):
+                self.check_index(index, [statement, pending.pop()])
+            else:
+                self.statement(statement)
+
+    def check_index(self, index: CheckedIndex, checks: Block) -> None:
+        code, values = self.code, self.values
+        given, extent = values.of(index.given), values.of(index.extent)
+        position, unusual, after = StackVariable(given), code.label(), code.label()
+        is_outside = code.emit(f"icmp uge i64 {given.text}, {extent.text}")
+        code.line(f"br i1 {is_outside}, label %{unusual}, label %{after}, {RARELY}")
+        code.begin(unusual)
+        with values.scope():
+            for check in checks:
+                self.statement(check)
+        position.set(given + extent)
+        code.line(f"br label %{after}")
+        code.begin(after)
+        values.known[index.wrapped] = position.get()
 
     def statement(self, statement: Statement) -> None:
         code, values, lanes = self.code, self.values, self.lanes
@@ -235,6 +235,10 @@ class NestFunction:
         self.loop(loop, self.integer(0), self.values.of(loop.count))
 
     def loop(self, loop: For, start: Lane, stop: Lane) -> None:
+        if (masked := MaskedLoop.of(self, loop, self.nest.independence)) is not None:
+            self.nest.masked.append(loop)
+            masked.emit(start, stop)
+            return
         if not is_innermost(loop) or not _walks_memory(loop):
             self.steps(loop, start, stop, polls=True)
             return
@@ -258,8 +262,9 @@ class NestFunction:
         self.fail_if(deferred.get().differs(0), deferred.get())
 
     def steps(self, loop: For, start: Lane, stop: Lane, *, polls: bool) -> None:
-        counter, going = StackVariable(start), StackVariable(self.lanes.literal(1, BOOL))
-        with loop_while(self.lanes, lambda: (counter.get() < stop) & going.get()), self.values.scope():
+        counter, going = StackVariable(start), StackVariable(start < stop)
+        goes_on = going.get if _is_while(loop) else lambda: (counter.get() < stop) & going.get()
+        with loop_while(self.lanes, goes_on), self.values.scope():
             index = self.values.known[loop.index] = counter.get()
             self.block(loop.body)
             counter.set(self.lanes.emit(INDEX, f"add nuw nsw i64 {index.text}, 1"))
@@ -268,9 +273,9 @@ class NestFunction:
                 self.statement(Load(stopped, loop.stop, integer(0)))
                 going.set(~self.values.of(stopped))
             if polls:
-                self.burn(loop)
+                self.burn()
 
-    def burn(self, loop: For) -> None:
+    def burn(self) -> None:
         """Ctrl-C must get through, however long the loop runs."""
         code, left = self.code, self.fuel.get() - 4
         self.fuel.set(left)
@@ -283,6 +288,13 @@ class NestFunction:
         self.fail_if(self.lanes.emit(BOOL, call), self.integer(INTERRUPTED))
         code.line(f"br label %{after}")
         code.begin(after)
+
+
+def _is_while(loop: For) -> bool:
+    """Whether only its `stop` ends it, once it has begun."""
+    count = loop.count
+    choices = count.operands[1:] if count.op and count.op.name == "where" else [count]
+    return loop.stop is not None and all(ops.constant_of(x) in (0, MOST_STEPS) for x in choices)
 
 
 def _walks_memory(loop: For) -> bool:
@@ -342,61 +354,22 @@ class MainFunction(NestFunction):
                 self.place(variable, code.emit(f"getelementptr i8, ptr {workspace}, i64 {offset.text}"))
                 # An odd number of lines apart, so that arrays of one size fall into different cache sets.
                 nest.workspace_bytes += (-(-_bytes_of(variable) // 64) | 1) * 64
-        self.tops = {tape: code.alloca("ptr", 8) for tape in nest.tapes}
-        self.ends = {tape: code.alloca("ptr", 8) for tape in nest.tapes}
-        for tape in nest.tapes:
-            self.reset_tape(tape, self.pointer_at(self.record_of(tape), 0))
-        self.reserved: set[Push] = set()
+        records = {tape: self.word(self.frame, len(Frame) + 2 * k) for k, tape in enumerate(nest.tapes)}
+        self.tapes = Tapes(
+            self.values, records, nest.tag, lambda full: self.fail_if(full, self.integer(OUT_OF_MEMORY))
+        )
         self.block(routine.body)
 
-    def record_of(self, tape: Tape) -> str:
-        return self.word(self.frame, len(Frame) + 2 * self.nest.tapes.index(tape))
-
-    def reset_tape(self, tape: Tape, top: str) -> None:
-        record = self.record_of(tape)
-        size = self.integer_at(record, 1).text
-        end = self.code.emit(f"getelementptr i8, ptr {self.pointer_at(record, 0)}, i64 {size}")
-        self.code.line(f"store ptr {top}, ptr {self.tops[tape]}")
-        self.code.line(f"store ptr {end}, ptr {self.ends[tape]}")
-
-    def top(self, tape: Tape) -> str:
-        return self.code.emit(f"load ptr, ptr {self.tops[tape]}")
-
     def move_top(self, tape: Tape, words: Lane) -> str:
-        moved = self.code.emit(f"getelementptr inbounds i64, ptr {self.top(tape)}, i64 {words.text}")
-        self.code.line(f"store ptr {moved}, ptr {self.tops[tape]}")
-        return moved
-
-    def reserve(self, tape: Tape, words: Lane) -> None:
-        code, top, nbytes = self.code, self.top(tape), words * 8
-        wanted = code.emit(f"getelementptr i8, ptr {top}, i64 {nbytes.text}")
-        is_short = self.lanes.emit(
-            BOOL, f"icmp ugt ptr {wanted}, {code.emit(f'load ptr, ptr {self.ends[tape]}')}"
-        )
-        with branch(self.lanes, is_short):
-            moved = code.emit(f"call ptr @grow(ptr {self.record_of(tape)}, ptr {top}, i64 {nbytes.text})")
-            self.fail_if(self.lanes.emit(BOOL, f"icmp eq ptr {moved}, null"), self.integer(OUT_OF_MEMORY))
-            self.reset_tape(tape, moved)
+        return self.tapes.move_top(tape, words)
 
     def serial_statement(self, statement: Statement) -> None:
         code, values, lanes, nest = self.code, self.values, self.lanes, self.nest
         match statement:
-            case Push(tape, pushed):
-                raws = [to_memory(values.of(x), x.dtype) for x in pushed]
-                if statement not in self.reserved:
-                    self.reserve(tape, self.integer(len(raws)))
-                top = self.top(tape)
-                for k, raw in enumerate(raws):
-                    code.line(f"store {lanes.typed(raw)}, ptr {self.word(top, k)}, {nest.tag(tape)}")
-                self.move_top(tape, self.integer(len(raws)))
-            case Pop(tape, popped):
-                top = self.move_top(tape, self.integer(-len(popped)))
-                for k, x in enumerate(popped):
-                    dtype = memory_dtype(x.dtype)
-                    raw = lanes.emit(
-                        dtype, f"load {lanes.type(dtype)}, ptr {self.word(top, k)}, {nest.tag(tape)}"
-                    )
-                    values.known[x] = from_memory(raw, x.dtype)
+            case Push():
+                self.tapes.push(statement)
+            case Pop():
+                self.tapes.pop(statement)
             case Swap(first, second):
                 for variable, pointer in ((first, self.pointer(second)), (second, self.pointer(first))):
                     code.line(f"store ptr {pointer}, ptr {self.pointers[variable]}")
@@ -451,11 +424,7 @@ class MainFunction(NestFunction):
     def start_loop(self, loop: For) -> None:
         independence, count = self.nest.independence, self.values.of(loop.count)
         if loop.stop is None and is_innermost(loop):
-            pushes = [each for each in walk(loop.body) if isinstance(each, Push)]
-            for tape in dict.fromkeys(push.tape for push in pushes):
-                words = sum(len(push.values) for push in pushes if push.tape is tape)
-                self.reserve(tape, greatest(count, self.integer(0)) * words)
-            self.reserved.update(pushes)
+            self.tapes.reserve_for(loop, count)
         work = work_of(loop.body)
         if (
             work * loop.trips >= THREADED_WORK

@@ -81,7 +81,7 @@ class LaunchRecord(np.ndarray):
 
 class Runtime:
     def __init__(self) -> None:
-        self.code = machine_code(runtime_text(), runtime_text, None, ["play_tape"])
+        self.code = machine_code(runtime_text(), runtime_text, None, ["launch"])
         self.definitions = {
             name: MethodDef(name.encode(), self.code.address(name), METH_FASTCALL, None)
             for name in ("launch", "allocate", "fits")

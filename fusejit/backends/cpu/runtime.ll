@@ -1,4 +1,4 @@
-; The native half of the CPU back end: calls from Python, signals and the tape.
+; The native half of the CPU back end: calls from Python, and signals.
 ; It is LLVM text so that fusejit needs no C compiler. native.py joins the .ll files into one module.
 
 declare ptr @PyEval_SaveThread()
@@ -314,81 +314,4 @@ stop:
   ret i1 true
 go:
   ret i1 false
-}
-
-; ---------------------------------------------------------------- the tape
-;
-; A kernel that repeats the entries of a tape for as long as a flag is set. See tape.py.
-; Its buffers are the entries, their addresses, the strides of those and the flag.
-; Its numbers are how many steps, entries and addresses there are, and entries between polls; none is zero.
-%Entry = type {ptr, i64, i64}        ; a launch's record or null for a copy, its first address, the bytes to copy
-define void @play_tape(ptr %buffers, ptr %numbers, i64 %phase, i64 %task, ptr %scratch, ptr %watch) nounwind {
-entry:
-  %given = load [4 x ptr], ptr %buffers
-  %entries = extractvalue [4 x ptr] %given, 0
-  %addresses = extractvalue [4 x ptr] %given, 1
-  %strides = extractvalue [4 x ptr] %given, 2
-  %flag.at = extractvalue [4 x ptr] %given, 3
-  %counts = load [4 x i64], ptr %numbers
-  %steps = extractvalue [4 x i64] %counts, 0
-  %entry.count = extractvalue [4 x i64] %counts, 1
-  %address.count = extractvalue [4 x i64] %counts, 2
-  %stretch = extractvalue [4 x i64] %counts, 3
-  br label %step
-step:
-  %t = phi i64 [0, %entry], [%t.next, %stepped]
-  %step.left = phi i64 [%stretch, %entry], [%still.left, %stepped]
-  br label %item
-item:
-  %k = phi i64 [0, %step], [%k.next, %polled]
-  %left = phi i64 [%step.left, %step], [%still.left, %polled]
-  %item.at = getelementptr %Entry, ptr %entries, i64 %k
-  %fields = load %Entry, ptr %item.at
-  %record = extractvalue %Entry %fields, 0
-  %first = extractvalue %Entry %fields, 1
-  %own = getelementptr ptr, ptr %addresses, i64 %first
-  %is.copy = icmp eq ptr %record, null
-  br i1 %is.copy, label %copy, label %launch
-launch:
-  call void @run_phases(ptr %record, ptr %own, ptr %scratch, ptr %watch)
-  br label %played
-copy:
-  %ends = load [2 x ptr], ptr %own
-  %target = extractvalue [2 x ptr] %ends, 0
-  %source = extractvalue [2 x ptr] %ends, 1
-  %bytes = extractvalue %Entry %fields, 2
-  call void @llvm.memmove.p0.p0.i64(ptr %target, ptr %source, i64 %bytes, i1 0)
-  br label %played
-played:
-  %fewer = sub i64 %left, 1
-  %is.spent = icmp eq i64 %fewer, 0
-  br i1 %is.spent, label %check, label %polled
-check:
-  %stops = call i1 @poll(ptr %watch)
-  br i1 %stops, label %done, label %polled
-polled:
-  %still.left = phi i64 [%fewer, %played], [%stretch, %check]
-  %k.next = add i64 %k, 1
-  %more.items = icmp slt i64 %k.next, %entry.count
-  br i1 %more.items, label %item, label %advance
-advance:
-  %a = phi i64 [0, %polled], [%a.next, %advance]
-  %address.at = getelementptr ptr, ptr %addresses, i64 %a
-  %stride.at = getelementptr i64, ptr %strides, i64 %a
-  %address = load ptr, ptr %address.at
-  %stride = load i64, ptr %stride.at
-  %moved = getelementptr i8, ptr %address, i64 %stride
-  store ptr %moved, ptr %address.at
-  %a.next = add i64 %a, 1
-  %more.addresses = icmp slt i64 %a.next, %address.count
-  br i1 %more.addresses, label %advance, label %stepped
-stepped:
-  %t.next = add i64 %t, 1
-  %more.steps = icmp slt i64 %t.next, %steps
-  %flag = load i8, ptr %flag.at
-  %is.set = icmp ne i8 %flag, 0
-  %goes.on = and i1 %more.steps, %is.set
-  br i1 %goes.on, label %step, label %done
-done:
-  ret void
 }

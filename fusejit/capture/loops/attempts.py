@@ -14,6 +14,7 @@ from fusejit.capture.loops.junctions import Edge, Junction, is_same, settle
 from fusejit.capture.loops.permutations import Permutation
 from fusejit.capture.loops.state import Entry, Snapshot, State
 from fusejit.capture.loops.steps import Turn
+from fusejit.expansion.windows import Window
 from fusejit.ir import Source, Value, mark
 from fusejit.nests.ranges import MOST_STEPS
 from fusejit.nests.routine import Places, leaves_of
@@ -36,7 +37,6 @@ from fusejit.rolling.lists import Regrow
 from fusejit.rolling.mixed import UNBOUND, Mixed, number_type
 from fusejit.rolling.transfers import Sharers, Transfer, link
 from fusejit.rolling.truth import truth_value
-from fusejit.rolling.windows import Window
 from fusejit.tracing.conversion import value_of, varies
 from fusejit.tracing.lenses import Picked
 from fusejit.tracing.storage import Storage

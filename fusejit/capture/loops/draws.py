@@ -21,6 +21,7 @@ from fusejit.backends.cpu.generators import (
 )
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust
+from fusejit.expansion.windows import Window
 from fusejit.forks import renewed_lock
 from fusejit.ir import Array, DType, Value
 from fusejit.nests.scalars import FLOAT64, integer
@@ -30,7 +31,6 @@ from fusejit.plans.journal import Journal, StreamMark
 from fusejit.plans.steps import constant
 from fusejit.rolling.builder import NestBuilder, flag
 from fusejit.rolling.mixed import as_one_type, number_type
-from fusejit.rolling.windows import Window
 from fusejit.surface.functions.support import static
 from fusejit.tracing.conversion import asarray, value_of
 from fusejit.tracing.locations import user_line

@@ -15,14 +15,14 @@ from fusejit.capture.loops.junctions import Junction, settle
 from fusejit.capture.loops.state import State
 from fusejit.capture.loops.steps import DeadEnd, Jump, Turn
 from fusejit.errors import TraceError
+from fusejit.expansion.placement import is_small
+from fusejit.expansion.windows import RAGGED, WindowRead
 from fusejit.ir import current_source
 from fusejit.nests.statements import For, If, walk
 from fusejit.plans.interrupts import is_interrupt
 from fusejit.rolling.builder import NestBuilder
 from fusejit.rolling.closing import Closed
 from fusejit.rolling.operations import TracedNest
-from fusejit.rolling.placement import is_small
-from fusejit.rolling.windows import RAGGED, WindowRead
 from fusejit.tracing.conversion import varies
 from fusejit.tracing.locations import describe_problem
 from fusejit.tracing.storage import SHARED

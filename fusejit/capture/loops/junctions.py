@@ -10,6 +10,7 @@ import numpy as np
 from fusejit.capture.loops.state import Entry, Snapshot, State
 from fusejit.capture.loops.steps import DeadEnd, Jump, Turn
 from fusejit.errors import TraceError
+from fusejit.expansion.windows import Window, WindowWrite
 from fusejit.ir import Value, mark
 from fusejit.nests.statements import If
 from fusejit.plans.interrupts import is_interrupt
@@ -17,7 +18,6 @@ from fusejit.rolling.builder import NestBuilder, Spot, flag
 from fusejit.rolling.holders import Form, Holder, form_of, is_pack, joined
 from fusejit.rolling.mixed import UNBOUND
 from fusejit.rolling.transfers import Sharers, Transfer, link
-from fusejit.rolling.windows import Window, WindowWrite
 from fusejit.tracing.atoms import is_atom, same
 from fusejit.tracing.trace import refuse
 

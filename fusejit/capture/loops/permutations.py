@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fusejit.capture.loops.state import Entry
+from fusejit.expansion.windows import Window
 from fusejit.ir import Value, mark
 from fusejit.nests.scalars import integer
 from fusejit.nests.statements import Variable
 from fusejit.ops.sources import INDEX
 from fusejit.rolling.builder import NestBuilder
 from fusejit.rolling.holders import Holder
-from fusejit.rolling.windows import Window
 from fusejit.tracing.storage import Storage
 from fusejit.tracing.tracer import Tracer
 

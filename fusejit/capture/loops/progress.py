@@ -9,13 +9,13 @@ from typing import Any
 
 from fusejit import ops
 from fusejit.capture.loops.iterations import Iteration, iteration_of, over_range
+from fusejit.expansion.windows import Effect, Window
 from fusejit.ir import Array, Host, Value, apply_many
 from fusejit.nests.scalars import integer
 from fusejit.nests.statements import If
 from fusejit.ops.sources import INDEX
 from fusejit.plans.effects import HostEffect
 from fusejit.rolling.builder import flag, open_nest
-from fusejit.rolling.windows import Effect, Window
 from fusejit.tracing.atoms import are_atoms
 from fusejit.tracing.conversion import value_of
 

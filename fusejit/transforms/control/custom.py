@@ -15,12 +15,12 @@ from fusejit.errors import TraceError
 from fusejit.introspection import signature_of
 from fusejit.ir import Graph, Value, apply_many, enclose, mark
 from fusejit.regions.region import values_read
-from fusejit.regions.rules import CustomVjp
+from fusejit.regions.rules import CustomVjp, Renamed
 from fusejit.regions.untraced import Untraceable
 from fusejit.tracing.conversion import asarray, value_of
 from fusejit.tracing.guests import Guest, as_array
 from fusejit.tracing.reals import real_tree
-from fusejit.tracing.scopes import Renamed, all_of
+from fusejit.tracing.scopes import all_of
 from fusejit.tracing.trace import Trace, current_trace, operation, refuse
 from fusejit.tracing.tracer import Tracer, wrap
 from fusejit.transforms.control import untraced

@@ -11,11 +11,10 @@ from typing import Any, ClassVar, TypeVar
 from fusejit import ops, tree
 from fusejit.ir import Op, Value, apply_many
 from fusejit.plans.signature import is_foreign_array
-from fusejit.regions.rules import Barrier, Checkpoint, StopGradient
+from fusejit.regions.rules import Barrier, Checkpoint, Renamed, StopGradient
 from fusejit.tracing.guests import Guest, as_array
 from fusejit.tracing.layout import copy_order
 from fusejit.tracing.operand import Operand
-from fusejit.tracing.scopes import Renamed
 from fusejit.tracing.trace import current_trace, operation
 from fusejit.tracing.tracer import Tracer, wrap
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from fusejit import ops, tree
 from fusejit.capture.loops.runtime import repeated
+from fusejit.expansion.scans import as_nest, touches_little
 from fusejit.ir import Graph, Value, apply_many, enclose, inline, mark
 from fusejit.ir.graph import nodes_behind
 from fusejit.passes.simplify import simplify
@@ -22,7 +23,6 @@ from fusejit.regions.components import L, applied_to_components
 from fusejit.regions.cond import Cond
 from fusejit.regions.scan import Scan, in_chunks
 from fusejit.regions.while_loop import While
-from fusejit.rolling.scans import as_nest, touches_little
 from fusejit.tracing.conversion import asarray, value_of
 from fusejit.tracing.scopes import Stretch, all_of
 from fusejit.tracing.trace import Trace, refuse

@@ -13,13 +13,14 @@ from numpy.typing import ArrayLike
 from fusejit import ops
 from fusejit.autodiff.reverse import active_values
 from fusejit.compiler.differentiate import differentiate
-from fusejit.ir import Array, Cotangent, Graph, Namespace, Node, Op, Terms, Type, Value, apply, inline
+from fusejit.ir import Cotangent, Graph, Node, Terms, Type, Value, apply, inline
 from fusejit.ops.linalg import Solve
 from fusejit.ops.matmul import swapped
 from fusejit.ops.pointwise import BOOL
 from fusejit.ops.sources import INDEX
 from fusejit.ops.ufunc_calls import UfuncCall
 from fusejit.passes.jacobians import dense_or_zeros
+from fusejit.regions.rules import FirstInput
 from fusejit.surface.surrogates import detached
 from fusejit.tracing.conversion import FLOAT64
 from fusejit.tracing.trace import refuse
@@ -56,19 +57,10 @@ def _over_slope(residual: Graph, arguments: Sequence[Value], right: Value, *, tr
 
 
 @dataclass(frozen=True)
-class ImplicitRoot(Op):
+class ImplicitRoot(FirstInput):
     """`(x, *captures)`: gives `x`, which moves with the captures so that `residual` stays zero."""
 
     residual: Graph
-
-    def infer(self, *inputs: Value) -> Sequence[Type]:
-        return [(inputs[0].shape, inputs[0].dtype)]
-
-    def evaluate(self, xp: Namespace, *arrays: Array) -> Array:
-        return arrays[0]
-
-    def expanded(self, *inputs: Value) -> Sequence[Value]:
-        return inputs[:1]
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         arguments, flat = [node.output, *node.inputs[1:]], ops.reshape(ops.dense(g), (g.value.size,))

@@ -13,6 +13,8 @@ import numpy as np
 
 from fusejit import ops
 from fusejit.errors import TraceError
+from fusejit.expansion.placement import ELEMENTWISE
+from fusejit.expansion.windows import RAGGED, Extent, Length, RaggedReduce, Window, capacity_of, count_of
 from fusejit.ir import Node, Shape, Value, apply, apply_many
 from fusejit.nests.ranges import LinearSum
 from fusejit.nests.scalars import (
@@ -31,10 +33,7 @@ from fusejit.ops.reductions import EXTREMA
 from fusejit.ops.sources import INDEX
 from fusejit.ops.views import inverse
 from fusejit.passes.scalarise import Elements
-from fusejit.regions.rules import StopGradient
-from fusejit.rolling.placement import ELEMENTWISE
-from fusejit.rolling.windows import RAGGED, Extent, Length, RaggedReduce, Window, capacity_of, count_of
-from fusejit.tracing.scopes import Renamed
+from fusejit.regions.rules import Renamed, StopGradient
 
 Position: TypeAlias = tuple[Offset, ...]
 LONGEST_UNROLLED = 8  # terms of a reduction

@@ -8,13 +8,12 @@ from typing import TypeAlias
 
 from fusejit import ops
 from fusejit.errors import TraceError
+from fusejit.expansion.windows import RAGGED, Interval, RaggedReduce, WindowRead, WindowWrite
 from fusejit.ir import Node, Value
 from fusejit.ir.graph import nodes_behind
 from fusejit.nests.routine import Places
 from fusejit.nests.statements import Block, Statement, walk
-from fusejit.regions.rules import Magnitude, StopGradient
-from fusejit.rolling.windows import RAGGED, Interval, RaggedReduce, WindowRead, WindowWrite
-from fusejit.tracing.scopes import Renamed
+from fusejit.regions.rules import Magnitude, Renamed, StopGradient
 
 SMALL = 16  # elements. Such an array is held as that many numbers.
 SOURCES = (ops.Const, ops.Iota)

@@ -14,7 +14,6 @@ from fusejit.ir import DType, Node, Op, Shape, Type, Value
 from fusejit.ir.affine import row_major_strides
 from fusejit.nests.scalars import BlockWriter, Offset, plus, times
 from fusejit.nests.statements import Statement, Variable
-from fusejit.tracing.lenses import Lens, Picked, Reshaped, Sliced, Stretched, Strided
 
 # In a shape, the extent of an axis whose length is known only at run time. No real array has it.
 RAGGED = 1_000_003_007
@@ -79,30 +78,6 @@ class Window(NamedTuple):
             return
         for k, part in enumerate(ops.parts(value)):
             writer.assign(self.variable, plus(times(at, 2), k), part)
-
-    def through(self, lens: Lens) -> Window | None:
-        """None if no strides describe that view."""
-        shape, strides = self.shape, self.strides
-        if isinstance(lens, Sliced):
-            steps = tuple(0 if axis is None else strides[axis] * lens.box[axis].step for axis in lens.axes)
-            start = self.position([span.start for span in lens.box])
-            return self._replace(extents=lens.shape, strides=steps, offset=start)
-        if isinstance(lens, Picked):
-            start = plus(self.offset, times(lens.position, strides[lens.axis]))
-            return self._replace(extents=(*shape[: lens.axis], 1, *shape[lens.axis + 1 :]), offset=start)
-        if isinstance(lens, Stretched):
-            own = [stride * (extent != 1) for extent, stride in zip(shape, strides, strict=True)]
-            return self._replace(extents=lens.shape, strides=(*[0] * (len(lens.shape) - len(own)), *own))
-        dense = row_major_strides(shape)
-        if any(extent > 1 and a != b for extent, a, b in zip(shape, strides, dense, strict=True)):
-            return None
-        if isinstance(lens, Strided):
-            return self._replace(
-                extents=lens.shape, strides=lens.strides, offset=plus(self.offset, lens.offset)
-            )
-        if isinstance(lens, Reshaped):
-            return self._replace(extents=lens.shape, strides=row_major_strides(lens.shape))
-        return None
 
     def values(self) -> list[Value]:
         return [x for x in (self.offset, *map(count_of, self.extents)) if isinstance(x, Value)]

@@ -8,19 +8,9 @@ import numpy as np
 
 from fusejit import ops
 from fusejit.errors import TraceError
-from fusejit.ir import Graph, Node, Value, sourced
-from fusejit.nests.ranges import LinearSum
-from fusejit.nests.scalars import FLOAT64, accumulated, plus
-from fusejit.nests.statements import Block, For, GraphCall, If, Statement, Variable
-from fusejit.ops.cumulative import Cumulative
-from fusejit.ops.matmul import Matmul
-from fusejit.ops.sorting import Searchsorted, Sort, bisected, in_order
-from fusejit.passes import small_linalg
-from fusejit.passes.scalarise import Elements
-from fusejit.plans.effects import has_effects
-from fusejit.rolling.elements import ElementWriter, Position
-from fusejit.rolling.placement import ELEMENTWISE, ArrayPlacement, is_small
-from fusejit.rolling.windows import (
+from fusejit.expansion.elements import ElementWriter, Position
+from fusejit.expansion.placement import ELEMENTWISE, ArrayPlacement, is_small
+from fusejit.expansion.windows import (
     RAGGED,
     Effect,
     Extent,
@@ -31,6 +21,15 @@ from fusejit.rolling.windows import (
     WindowWrite,
     capacity_of,
 )
+from fusejit.ir import Graph, Node, Value, sourced
+from fusejit.nests.ranges import LinearSum
+from fusejit.nests.scalars import FLOAT64, accumulated, plus
+from fusejit.nests.statements import Block, For, GraphCall, If, Statement, Variable
+from fusejit.ops.cumulative import Cumulative
+from fusejit.ops.matmul import Matmul
+from fusejit.ops.sorting import Searchsorted, Sort, bisected, in_order
+from fusejit.passes import small_linalg
+from fusejit.passes.scalarise import Elements
 
 LARGEST_PRODUCT = 1 << 15  # multiplications. Beyond it BLAS pays for the trip through Python.
 PULLED = (*ELEMENTWISE, ops.View, ops.Gather, ops.Reduce, RaggedReduce)
@@ -308,7 +307,7 @@ class Expansion(ElementWriter):
         outputs = [Window.fresh(y.shape, y.dtype) for y in node.outputs]
         parameters = [x.placeholder() for x in node.inputs]
         variables = [tuple(window.variable for window in windows) for windows in (inputs, outputs)]
-        self.block.append(GraphCall(Graph(parameters, node.on(parameters)), *variables, has_effects([node])))  # type: ignore[call-arg, arg-type]
+        self.block.append(GraphCall(Graph(parameters, node.on(parameters)), *variables, node.op.has_effects))  # type: ignore[call-arg, arg-type]
         for value, window in zip(node.outputs, outputs, strict=True):
             self.hold(value, window)
 

@@ -1,0 +1,1 @@
+"""Loops over arrays, expanded into the scalar statements of a nest."""
