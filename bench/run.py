@@ -6,6 +6,7 @@ Every result is checked against float64 NumPy and autograd before it is timed.
     python bench/run.py --rows 'softmax*' --sizes 2^22 --contenders fusejit jax
     python bench/run.py --contenders fusejit --against build/bench/results.json
     python bench/run.py --set loops
+    python bench/run.py --set models
 """
 
 from __future__ import annotations
@@ -135,8 +136,13 @@ def main() -> int:
     )
     options = command.parse(parser)
     # The size of a loop row is GARCH's number of steps; the ODE fit takes a 200th as many.
-    sizes = sorted(set(options.sizes or ([GARCH_STEPS] if options.set == "loops" else [TINY, MID, LARGE])))
-    wants_probes = not (options.rows or options.against) if options.probes is None else options.probes
+    # A model has a size of its own.
+    is_model = options.selected[0].is_model
+    usual = [GARCH_STEPS] if options.set == "loops" else [LARGE] if is_model else [TINY, MID, LARGE]
+    sizes = sorted(set(options.sizes or usual))
+    wants_probes = (
+        not (options.rows or options.against or is_model) if options.probes is None else options.probes
+    )
     was_busy = is_machine_busy()
     run = Run(options.set, describe_host(), copy_bandwidth())
     with tempfile.TemporaryDirectory(prefix="fusejit-bench-", ignore_cleanup_errors=True) as folder:

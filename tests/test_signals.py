@@ -120,7 +120,7 @@ def test_a_handler_that_returns_runs_in_mid_loop_and_the_loop_finishes(tmp_path)
         wanted, seen = inner(rows), []
 
         def handler(number, frame):
-            if frame.f_code.co_filename == "<fusejit program>" or frame.f_code.co_name == "_play":
+            if frame.f_code.co_filename.endswith(("<fusejit program>", "loop_launch.py")):
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 seen.append(np.allclose(inner(rows), wanted, 1e-14, 0))
                 signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import gallery
+import models
 import numpy as np
 from recurrences import RECURRENCES
 
-SETS = ("main", "other", "loops")
+SETS = ("main", "other", "loops", "models", "other-models")
 GARCH_STEPS = 100_000
 # A prime, so that repeated draws line up with no row, block or vector.
 DRAW_PERIOD = 1_048_573
@@ -32,6 +33,10 @@ class Row:
         """A loop's gradient row gives the value too, as an optimiser needs it."""
         return self.set == "loops"
 
+    @property
+    def is_model(self) -> bool:
+        return self.set.endswith("models")
+
     def function(self, xp: Any, erf: Any, scan: Any) -> Callable[..., Any]:
         """The function to time, or for a gradient row the loss to differentiate."""
         if self.is_loop:
@@ -47,16 +52,21 @@ class Row:
         draws = RepeatedDraws(xp, upload)
         args = _workloads(self.set, draws=draws)[self.workload][1](size)
         if self.argnums is not None:
-            position, dtype = self._result_type()
-            args.append(draws.normal(() if position is None else tuple(args[position].shape), dtype))
+            position, shape, dtype = self._result_type()
+            args.append(draws.normal(shape if position is None else tuple(args[position].shape), dtype))
         return args
 
-    def _result_type(self) -> tuple[int | None, np.dtype]:
-        """Which argument has the result's shape (None for a scalar), and the result's dtype."""
+    def _result_type(self) -> tuple[int | None, tuple[int, ...], np.dtype]:
+        """Which argument has the result's shape, or None if that shape is fixed; the shape; the dtype."""
         function, make, _ = _workloads(self.set, erf=np.tanh)[self.workload]  # only the shape matters
         args = make(2**10)
         result = function(*args)
-        return [arg.shape for arg in args].index(result.shape) if result.ndim else None, result.dtype
+        is_fixed = self.is_model or not result.ndim
+        return (
+            None if is_fixed else [arg.shape for arg in args].index(result.shape),
+            result.shape,
+            result.dtype,
+        )
 
 
 @dataclass(frozen=True)
@@ -92,7 +102,14 @@ def _count(shape: int | tuple[int, ...]) -> int:
 
 
 def _workloads(name: str, xp: Any = np, erf: Any = None, draws: Any = None) -> dict[str, Any]:
-    return gallery.workloads(xp, erf, draws) if name == "main" else gallery.other_workloads(xp, draws)
+    if name == "main":
+        return gallery.workloads(xp, erf, draws)
+    tables = {
+        "other": gallery.other_workloads,
+        "models": models.workloads,
+        "other-models": models.other_workloads,
+    }
+    return tables[name](xp, draws)
 
 
 def rows_of(name: str) -> list[Row]:

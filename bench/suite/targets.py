@@ -86,13 +86,18 @@ def cpu_targets(run: Run) -> Iterator[Verdict]:
         figures = _speed_ups(run, rows, GARCH_STEPS, ("jax",))
         yield each_within("loops at least as fast as jax.lax.scan", figures, times, low=1)
         return
+    if run.set.endswith("models"):
+        what, figures = "models against JAX and torch.compile", _speed_ups(run, rows, run.sizes[0], COMPILERS)
+        yield mean_at_least(what, figures, 1.8)
+        yield each_within(f"{what}: no row under 0.9x", figures, times, low=0.9)
+        return
     for size in (MID, LARGE):
         what, figures = (
             f"{size_name(size)} against JAX and torch.compile",
             _speed_ups(run, rows, size, COMPILERS),
         )
-        yield mean_at_least(what, figures, 1.5)
-        yield each_within(f"{what}: no row under 0.9x", figures, times, low=0.9)
+        yield mean_at_least(what, figures, 3)
+        yield each_within(f"{what}: no row under 0.95x", figures, times, low=0.95)
     figures = _speed_ups(run, rows, TINY, ("numpy", *COMPILERS))
     yield mean_at_least(f"{size_name(TINY)} against NumPy, JAX and torch.compile", figures, 3)
     yield each_within(

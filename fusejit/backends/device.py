@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusejit.ir import Array, DType, Host, Shape, Type
 from fusejit.lowering.kernel import Launch
+from fusejit.lowering.product import ProductLaunch
 from fusejit.nests.nest import LoopNest
 
 Function: TypeAlias = Callable[..., Sequence[Array]]
@@ -35,6 +36,42 @@ class Scheduled(ABC):
 
     @abstractmethod
     def assembly(self) -> str: ...
+
+
+SCRATCH = -1
+
+
+class Slot(NamedTuple):
+    """Where in a chain's buffers, or in its scratch memory, an operand lies. The numbers are bytes."""
+
+    buffer: int
+    offset: int = 0
+    block_stride: int = 0
+    task_stride: int = 0
+
+
+class Link(NamedTuple):
+    load: Callable[[], Callable[..., None]]
+    slots: Sequence[Slot]
+    clock: Array | None
+
+
+class RunningTotal(NamedTuple):
+    """Each task has `nbytes` of the buffer, and first fills them with `start`."""
+
+    buffer: int
+    nbytes: int
+    start: bytes
+
+
+class Chain(NamedTuple):
+    """Launches that are made in turn for each block. The last list of `links` is for the last block."""
+
+    links: Sequence[Sequence[Link]]
+    scratch_bytes: int
+    blocks: int = 1
+    tasks: int = 1
+    totals: Sequence[RunningTotal] = ()
 
 
 class Device(ABC):
@@ -66,3 +103,19 @@ class Device(ABC):
     def load(self, build: Callable[[], Function]) -> Function:
         """Build a program's function, with whatever the device does around it."""
         return build()
+
+    def wait(self) -> None:
+        """Until all that was launched has run."""
+        if self.xp is not np:
+            self.xp.cuda.get_current_stream().synchronize()
+
+
+class ChainingDevice(Device):
+    """One that has its own products, and can make many launches from one."""
+
+    @abstractmethod
+    def schedule_product(self, launch: ProductLaunch) -> Scheduled: ...
+
+    @abstractmethod
+    def load_chain(self, chain: Chain) -> Callable[..., None]:
+        """A function of the chain's buffers."""

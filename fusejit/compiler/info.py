@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from fusejit import ops
 from fusejit.backends.device import Scheduled
 from fusejit.fusion.accesses import FREE, Copy
-from fusejit.ir import Graph, Node, Source
+from fusejit.ir import Array, Graph, Node, Source
 from fusejit.lowering.draft import Element
 from fusejit.lowering.kernel import Code
 from fusejit.lowering.shaping import Addresses
@@ -30,11 +30,28 @@ class KernelInfo:
     reasons: list[str]
     source: Callable[[], str]
     assembly: Callable[[], str]
+    is_helper: bool = False  # it only copies an operand of the node, or finishes its sums
 
     @property
     def summary(self) -> str:
         place = f" at {self.lines[0]}" if self.lines else ""
         return f"a new kernel of {len(self.ops)} ops{place} ({self.schedule})"
+
+
+@dataclass
+class Planned:
+    """A fused graph and its kernels. `clocks` count each node's nanoseconds, in a program that is timed."""
+
+    fused: Graph
+    kernels: list[KernelInfo] = field(default_factory=list)
+    # By inner graph: the loop bodies and branches that run between kernels, and the blocks of tiled ops.
+    nested: list[tuple[Graph, Planned]] = field(default_factory=list)
+    clocks: dict[Node, Array] = field(default_factory=dict)
+
+    def walk(self) -> Iterator[Planned]:
+        yield self
+        for _, inner in self.nested:
+            yield from inner.walk()
 
 
 def describe(node: Node, graph: Graph, addresses: Addresses, scheduled: Scheduled) -> KernelInfo:
@@ -61,6 +78,20 @@ def describe_nest(node: Node, op: LoopNest, scheduled: Scheduled) -> KernelInfo:
         [op_name(inner) for inner in work],
         list(dict.fromkeys(inner.source for inner in (node, *work) if inner.source)),
         sum(value.nbytes for value in (*node.inputs, *node.outputs)),
+        scheduled.describe(),
+        [],
+        scheduled.source,
+        scheduled.assembly,
+    )
+
+
+def describe_product(node: Node, scheduled: Scheduled) -> KernelInfo:
+    return KernelInfo(
+        node,
+        Graph(node.inputs, node.outputs),
+        [node.op.name],
+        [node.source] if node.source else [],
+        sum(value.nbytes for value in (*node.inputs, node.output)),
         scheduled.describe(),
         [],
         scheduled.source,

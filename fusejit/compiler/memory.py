@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fusejit import ops
@@ -22,6 +22,9 @@ class Location:
     strides: tuple[int, ...] | None = None  # None: row-major
     on_host: bool = False  # a scalar that the device does not hold
     owned: bool = False  # the program made it, and may write to it
+    # The view of the named array that it is. It starts `offset` bytes in. Without strides it needs a copy.
+    view: Node | None = None
+    offset: int = 0
 
     def strides_as(self, value: Value) -> tuple[int, ...]:
         return row_major_strides(value.shape) if self.strides is None else self.strides
@@ -33,6 +36,42 @@ def input_place(name: str, value: Value, strides: tuple[int, ...] | None) -> Loc
     packed = row_major_strides(value.shape)
     is_packed = all(n == 1 or a == b for n, a, b in zip(value.shape, strides, packed, strict=True))
     return Location(name, value.shape, None if is_packed else tuple(strides))
+
+
+def viewed_place(node: Node, source: Location) -> Location:
+    op, (x,), offset = node.op, node.inputs, source.offset
+    strides = source.strides_as(x)
+    if len(strides) != x.ndim:
+        pass
+    elif isinstance(op, ops.Transpose):
+        strides = tuple(strides[axis] for axis in op.axes)
+    elif isinstance(op, ops.Slice):
+        offset += (
+            sum(span.start * stride for span, stride in zip(op.box, strides, strict=True)) * x.dtype.itemsize
+        )
+        strides = tuple(span.step * stride for span, stride in zip(op.box, strides, strict=True))
+    else:
+        strides = reshaped_strides(x.shape, strides, node.output.shape)
+    return Location(source.name, node.output.shape, strides, view=node, offset=offset)
+
+
+def reshaped_strides(shape: Shape, strides: Sequence[int], new_shape: Shape) -> tuple[int, ...]:
+    """None at all, if the elements do not lie evenly along each new axis."""
+    runs: list[tuple[int, int]] = []  # the extent and the stride of each even run of elements
+    for extent, stride in zip(shape, strides, strict=True):
+        if runs and runs[-1][1] == extent * stride:
+            runs[-1] = (runs[-1][0] * extent, stride)
+        elif extent > 1:
+            runs.append((extent, stride))
+    found, (left, stride) = [], (1, 1)
+    for extent in reversed(new_shape):
+        if left == 1 and extent > 1:
+            left, stride = runs.pop()
+        if extent == 0 or left % extent:
+            return ()
+        found.append(stride)
+        left, stride = left // extent, stride * extent
+    return tuple(reversed(found))
 
 
 def base_of(node: Node, output: int) -> int | None:

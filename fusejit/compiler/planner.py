@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fusejit import ops
 from fusejit.backends.device import Device, Scheduled
-from fusejit.compiler.info import KernelInfo, describe, describe_nest
+from fusejit.compiler.info import KernelInfo, Planned, describe, describe_nest
 from fusejit.compiler.library import Binder, library_call
-from fusejit.compiler.memory import Lifetimes, Location, base_of, input_place
-from fusejit.compiler.script import Line, Role, Script
+from fusejit.compiler.memory import Lifetimes, Location, base_of, input_place, viewed_place
+from fusejit.compiler.script import Allocation, LaunchLine, Line, Script
 from fusejit.fusion.assemble import viewed_array
 from fusejit.fusion.fuse import fuse
+from fusejit.fusion.updates import arrange_updates
 from fusejit.ir import Array, DType, Graph, Node, Shape, Value
 from fusejit.ir.affine import row_major_strides
 from fusejit.lowering.draft import Loops, draft_fused
@@ -34,11 +37,17 @@ from fusejit.regions.fused import Fused, WriteKind
 
 
 class Planner:
-    def __init__(self, device: Device, host: Binder, fastmath: bool) -> None:
-        self.device, self.host, self.fastmath = device, host, fastmath
+    def __init__(self, device: Device, host: Binder, fastmath: bool, is_timed: bool) -> None:
+        self.device, self.host, self.fastmath, self.is_timed = device, host, fastmath, is_timed
         self.script = Script()
         self.places: dict[Value, Location] = {}
         self.kernels: list[KernelInfo] = []
+        self.blocks: list[tuple[Graph, Planned]] = []
+        self.clocks: dict[Node, Array] = {}
+        self.node: Node | None = None  # of the graph itself, for which lines are being added
+
+    def fused(self, graph: Graph) -> Graph:
+        return fuse(arrange_updates(graph, self.device.works_in_order))
 
     def plan(
         self, graph: Graph, strides: Sequence[tuple[int, ...] | None], overwrite: Mapping[int, int]
@@ -47,75 +56,90 @@ class Planner:
         for value, layout in zip(graph.inputs, strides, strict=True):
             self.places[value] = input_place(self.script.variable(), value, layout)
         parameters = [self.places[value].name for value in graph.inputs]
-        self.add_graph(graph, Lifetimes(graph, overwrite))
-        results = [self.array(value) for value in graph.outputs]
+        lifetimes = Lifetimes(graph, overwrite)
+        for node in graph.nodes:
+            self.node = node if not isinstance(node.op, ops.View) else self.node
+            self.add_node(node, lifetimes)
+        results = [
+            parameters[overwrite[k]] if k in overwrite else self.array(value)
+            for k, value in enumerate(graph.outputs)
+        ]
         for output, target in overwrite.items():
-            if results[output] != parameters[target]:
-                self.script.call(self.device.copy, parameters[target], results[output])
-                results[output] = parameters[target]
+            place = self.places[graph.outputs[output]]
+            if place.name != parameters[target] or place.view:
+                self.write_back(graph.outputs[output], graph.inputs[target])
         self.script.parameters, self.script.results = parameters, results
         return self.script
 
-    def add_graph(self, graph: Graph, lifetimes: Lifetimes) -> None:
+    def write_back(self, value: Value, target: Value) -> None:
+        self.script.call(self.device.copy, self.places[target].name, self.array(value))
+
+    def add_helpers(self, graph: Graph, overwrite: Mapping[int, int]) -> None:
+        lifetimes = Lifetimes(graph, overwrite)
         for node in graph.nodes:
-            if isinstance(node.op, Fused):
-                self.add_fused(node, lifetimes)
-            elif isinstance(node.op, ops.View):
-                self.add_view(node)
-            elif isinstance(node.op, ops.Table | ops.Const):
-                self.add_table(node)
-            elif isinstance(node.op, LoopNest):
-                self.add_nest(node, node.op, lifetimes)
-            elif loops := recurrence_loops(node):
-                self.add_recurrence(node, loops)
-            elif self.device.works_in_order and is_running_total(node):
-                self.add_running_total(node)
-            else:
-                self.add_library_call(node)
+            self.add_node(node, lifetimes)
+
+    def add_node(self, node: Node, lifetimes: Lifetimes) -> None:
+        if isinstance(node.op, Fused):
+            self.add_fused(node, lifetimes)
+        elif isinstance(node.op, ops.View):
+            source = self.places[node.inputs[0]]
+            is_free = isinstance(node.op, ops.Reshape) and source.strides is None
+            self.places[node.output] = source if is_free else viewed_place(node, source)
+        elif isinstance(node.op, ops.Table | ops.Const):
+            self.add_table(node)
+        elif isinstance(node.op, LoopNest):
+            self.add_nest(node, node.op, lifetimes)
+        elif loops := recurrence_loops(node):
+            self.add_recurrence(node, loops)
+        elif self.device.works_in_order and is_running_total(node):
+            self.add_running_total(node)
+        else:
+            self.add_library_call(node)
+
+    def clock(self) -> Array | None:
+        if self.node is None or not self.is_timed:
+            return None
+        return self.clocks.setdefault(self.node, np.zeros(1, np.int64))
+
+    def noted(self, info: KernelInfo) -> KernelInfo:
+        is_own = self.node is None or info.node is self.node
+        self.kernels.append(info if is_own else replace(info, node=self.node or info.node, is_helper=True))
+        return info
+
+    def launch(self, load: Callable[[], Callable[..., None]], places: Sequence[Location]) -> None:
+        names, offsets = [place.name for place in places], [place.offset for place in places]
+        self.script.lines.append(LaunchLine([], load, names, self.clock(), offsets))
 
     def array(self, value: Value) -> str:
         """The name of the value as an array of the device, in its own shape."""
         place = self.places[value]
+        if place.view:
+            return self.script.call(place.view.op.bind(self.host), self.array(place.view.inputs[0]))
         name = self.script.call(self.device.upload, place.name) if place.on_host else place.name
         if place.shape == value.shape:
             return name
-        return self.script.call(reshaped, name, self.script.constant(value.shape), role=Role.RESHAPE)
+        return self.script.call(operator.methodcaller("reshape", value.shape), name)
 
     def allocate(self, shape: Shape, dtype: DType) -> Location:
-        name, script = self.script.variable(), self.script
-        allocator = functools.partial(self.device.allocator, Value(shape, dtype).nbytes)
-        script.lines.append(
-            Line([name], allocator, [script.constant(shape), script.constant(dtype)], Role.ALLOCATE)
-        )
+        name = self.script.variable()
+        self.script.lines.append(Allocation(name, shape, dtype))
         return Location(name, shape, owned=True)
 
     def copied(self, value: Value) -> Location:
-        place = self.allocate(value.shape, value.dtype)
-        self.script.call(self.device.copy, place.name, self.array(value), role=Role.COPY)
+        place, copy = self.allocate(value.shape, value.dtype), self.device.copy
+        self.script.lines.append(Line([], lambda: copy, [place.name, self.array(value)], self.clock()))
         return place
-
-    def add_view(self, node: Node) -> None:
-        source = self.places[node.inputs[0]]
-        if isinstance(node.op, ops.Reshape) and source.strides is None:
-            self.places[node.output] = source
-        else:
-            name = self.script.call(node.op.bind(self.host), self.array(node.inputs[0]))
-            self.places[node.output] = Location(name, node.output.shape, strides=())
 
     def add_table(self, node: Node) -> None:
         host = self.host
-
-        def make() -> Callable[[], Array]:
-            array = host.xp.asarray(node.op.bind(host)(), order="C")
-            return lambda: array
-
-        self.places[node.output] = place = Location(self.script.variable(), node.output.shape)
-        self.script.lines.append(Line([place.name], make, [], Role.TABLE))
+        name = self.script.constant(lambda: host.xp.asarray(node.op.bind(host)(), order="C"))
+        self.places[node.output] = Location(name, node.output.shape)
 
     def add_library_call(self, node: Node) -> None:
-        names = [self.script.variable() for _ in node.outputs]
+        names, given = [self.script.variable() for _ in node.outputs], [self.array(x) for x in node.inputs]
         call = library_call(node, self.host)
-        self.script.lines.append(Line(names, lambda: call, [self.array(value) for value in node.inputs]))
+        self.script.lines.append(Line(names, lambda: call, given, self.clock()))
         for name, value in zip(names, node.outputs, strict=True):
             self.places[value] = Location(name, value.shape, owned=True)
 
@@ -132,11 +156,11 @@ class Planner:
             if not any(viewed_array(other) is viewed_array(x) for other in node.inputs if other is not x)
         }
         scheduled = self.device.schedule_nest(op, self.host, self.fastmath, spare)
-        info = describe_nest(node, op, scheduled)
-        self.kernels.append(info)
+        info = self.noted(describe_nest(node, op, scheduled))
         names, given = [self.script.variable() for _ in node.outputs], [self.array(x) for x in node.inputs]
         load = functools.partial(scheduled.load, info.summary)
-        self.script.lines.append(Line(names, load if len(names) > 1 else lambda: only_result(load()), given))
+        make = load if len(names) > 1 else lambda: only_result(load())
+        self.script.lines.append(Line(names, make, given, self.clock()))
         for name, value in zip(names, node.outputs, strict=True):
             self.places[value] = Location(name, value.shape, owned=True)
 
@@ -144,8 +168,7 @@ class Planner:
         place = self.places[value]
         if place.on_host and value.dtype.kind == "c":  # only a real number is passed by value
             return Location(self.array(value), value.shape)
-        # A view made by the library has strides that only the library knows.
-        return self.copied(value) if place.strides == () and value.ndim else place
+        return self.copied(value) if place.view else place
 
     def add_fused(self, node: Node, lifetimes: Lifetimes) -> None:
         op = node.op
@@ -201,7 +224,7 @@ class Planner:
             is_ours = place.owned and not (is_blank and target is not None)
             is_target = target is not None and place.name == self.places[target].name and not place.on_host
             same_type = (candidate.shape, candidate.dtype) == (value.shape, value.dtype)
-            if (is_ours or is_target) and same_type and lifetimes.dies_at(candidate, node):
+            if (is_ours or is_target) and same_type and not place.view and lifetimes.dies_at(candidate, node):
                 found.append(place)
         return found
 
@@ -226,12 +249,11 @@ class Planner:
             place or self.allocate((scheduled.row_blocks, launch.row_length), value.dtype)
             for place, value in zip(outputs, node.outputs, strict=True)
         ]
-        names = [(*inputs, *places)[k].name for k in first.values()]
+        buffers = [(*inputs, *places)[k] for k in first.values()]
         if scheduled.workspace_bytes:
-            names.append(self.allocate((scheduled.workspace_bytes,), np.dtype(np.uint8)).name)
-        info = describe(node, graph, addresses, scheduled)
-        self.kernels.append(info)
-        self.script.lines.append(Line([], lambda: scheduled.load(info.summary), names, Role.LAUNCH))
+            buffers.append(self.allocate((scheduled.workspace_bytes,), np.dtype(np.uint8)))
+        info = self.noted(describe(node, graph, addresses, scheduled))
+        self.launch(lambda: scheduled.load(info.summary), buffers)
         return scheduled, places
 
     def finish_sums(self, sums: Sequence[Value], blocks: int) -> None:
@@ -250,7 +272,7 @@ class Planner:
         self.places |= {
             new: self.places[old] for new, old in zip(graph.inputs, partials.values(), strict=True)
         }
-        self.add_graph(graph, Lifetimes(graph, {}))
+        self.add_helpers(graph, {})
         self.places |= {
             value: self.places[total] for value, total in zip(partials, graph.outputs, strict=True)
         }
@@ -277,7 +299,3 @@ class Planner:
 
 def only_result(run: Callable[..., Any]) -> Callable[..., Array]:
     return lambda *arrays: run(*arrays)[0]
-
-
-def reshaped(array: Array, shape: Shape) -> Array:
-    return array.reshape(shape)

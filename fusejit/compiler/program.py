@@ -11,16 +11,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusejit.backends.cuda import staging
-from fusejit.backends.device import Device, Function
+from fusejit.backends.device import ChainingDevice, Device, Function
 from fusejit.backends.reference import Reference
 from fusejit.compile_thread import on_compile_thread
+from fusejit.compiler.clocks import timed_programs
+from fusejit.compiler.cpu_planner import CpuPlanner
 from fusejit.compiler.footprint import graph_bytes
-from fusejit.compiler.info import KernelInfo
+from fusejit.compiler.info import Planned
 from fusejit.compiler.planner import Planner
 from fusejit.expansion.scans import with_nests
-from fusejit.fusion.fuse import fuse
 from fusejit.fusion.products import scale_products
-from fusejit.fusion.updates import arrange_updates
 from fusejit.ir import Array, Graph, Op
 from fusejit.ir.affine import row_major_strides
 from fusejit.lowering.recurrence import recurrence_loops
@@ -45,14 +45,10 @@ class Options:
 
 
 @dataclass
-class Program:
+class Program(Planned):
     """`run(*inputs)` returns a tuple of new C-contiguous arrays that share no memory, 0-d ones included."""
 
-    run: Function
-    fused: Graph
-    kernels: list[KernelInfo] = field(default_factory=list)
-    # The programs of loop bodies and branches that run between kernels. `kernels` holds theirs too.
-    nested: list[tuple[Graph, Program]] = field(default_factory=list)
+    run: Function = field(kw_only=True)
 
     @property
     def nbytes(self) -> int:
@@ -73,10 +69,11 @@ def prepare(
     overwrite = overwrite or {}
     simplified = optimise_loops(simplify(graph))
     if options.backend == "numpy":
-        return Program(writing_back(Reference(namespace(options)).compile(simplified), overwrite), simplified)
+        return Program(
+            simplified, run=writing_back(Reference(namespace(options)).compile(simplified), overwrite)
+        )
     device = choose_device(options.backend, options.gpu)
     nested = with_nests(simplified, lambda node: recurrence_loops(node) is not None, options.backend != "cpu")
-    fused = fuse(arrange_updates(scale_products(nested), device.works_in_order))
     is_staged = options.backend == "cuda" and not options.on_device
     if is_staged:
         on_host = [given is None for given in strides]
@@ -85,15 +82,21 @@ def prepare(
             for v, stays in zip(graph.inputs, on_host, strict=True)
         ]
     host = Nested(device, replace(options, on_device=True, from_host=True) if is_staged else options)
-    planner = Planner(device, host, options.fastmath)
+    settings = host, options.fastmath, timed_programs.get() is not None
+    planner = (
+        CpuPlanner(device, *settings) if isinstance(device, ChainingDevice) else Planner(device, *settings)
+    )
+    fused = planner.fused(scale_products(nested))
     script = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)
+
+    build = functools.partial(script.build, device)
 
     @functools.cache
     def load() -> Function:
         if not is_staged:
-            return device.load(script.build)
+            return device.load(build)
         if staging.gpu_is_usable():
-            return writing_back(staging.staged(device.load(script.build), on_host), overwrite)
+            return writing_back(staging.staged(device.load(build), on_host), overwrite)
         on_cpu = prepare(graph, strides, Options("cpu", False, options.fastmath), overwrite)
         return lambda *arrays: on_cpu.run(*arrays)
 
@@ -103,9 +106,9 @@ def prepare(
             owner.run = run
         return run(*arrays)
 
-    program = Program(first_run, fused, planner.kernels, host.finish_planning())
+    inner = [*host.finish_planning(), *planner.blocks]
+    program = Program(fused, planner.kernels, inner, planner.clocks, run=first_run)
     reference = weakref.ref(program)  # a strong one would be a cycle
-    planner.kernels += [kernel for _, inner in program.nested for kernel in inner.kernels]
     return program
 
 

@@ -22,6 +22,8 @@ TINY_PRODUCT = 1024
 SMALL_MATRIX = 1 << 14  # the same for a product with a vector, which reuses nothing
 # A matrix this narrow (a rotation, a colour transform, points in space) is a few operations an element.
 TINY_EXTENT = 4
+# A product that is this long in every direction keeps BLAS busy, and gains nothing from its neighbours.
+LARGE_EXTENT = 640
 
 
 def _last_two_swapped(ndim: int) -> tuple[int, ...]:
@@ -95,7 +97,11 @@ class Matmul(Op):
 
     def written_out(self, *inputs: Value) -> Value:
         """As ops that fuse."""
-        return _multiplied_and_summed(*self.factors(*inputs))
+        a, b = (swapped(x) if turn else x for x, turn in zip(inputs, self.turned, strict=False))
+        terms = _by_term(a, 0) * _by_term(b, 1)
+        if self.masked is not None:
+            terms = where(_by_term(inputs[2], self.masked), terms, 0)
+        return reduce(np.add, terms, [a.ndim])
 
     def pullback(self, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Terms:
         factors = self.factors(*node.inputs)
@@ -114,9 +120,7 @@ def _factor_gradient(k: int, incoming: Cotangent, other: Value, shape: tuple[int
     if mask is None:
         return Cotangent(reduce(np.add, matmul(*operands), stretched, keepdims=True))
     op = Matmul(masked=k)
-    product = (
-        matmul(*op.factors(*operands, mask)) if _product_fuses(*operands) else apply(op, *operands, mask)
-    )
+    product = op.written_out(*operands, mask) if _product_fuses(*operands) else apply(op, *operands, mask)
     value = reduce(np.add, product, stretched, keepdims=True)
     return Cotangent(
         value, broadcast(reduce(np.maximum, mask, [*stretched, g.ndim - 1 - k], keepdims=True), shape)
@@ -160,12 +164,45 @@ def matmul(a: Value, b: Value) -> Value:
         # One tall product is faster than a stack of them, and so is its gradient.
         tall = matmul(reshape(a, (math.prod(a.shape[:-1]), a.shape[-1])), reshape(b, b.shape[-2:]))
         return reshape(tall, (*a.shape[:-1], b.shape[-1]))
-    if not _product_fuses(a, b):
-        return apply(Matmul(), a, b)
-    return _multiplied_and_summed(a, b)
+    return Matmul().written_out(a, b) if _product_fuses(a, b) else apply(Matmul(), a, b)
 
 
-def _multiplied_and_summed(a: Value, b: Value) -> Value:
-    left = reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
-    right = reshape(swapped(b), (*b.shape[:-2], 1, b.shape[-1], b.shape[-2]))
-    return reduce(np.add, left * right, [a.ndim])
+def _by_term(x: Value, position: int) -> Value:
+    """The left or the right factor, over the stack, the rows, the columns and the inner axis."""
+    if position == 0:
+        return reshape(x, (*x.shape[:-1], 1, x.shape[-1]))
+    return reshape(swapped(x), (*x.shape[:-2], 1, x.shape[-1], x.shape[-2]))
+
+
+def inner_extent(node: Node) -> int:
+    assert isinstance(node.op, Matmul | NativeProduct)
+    return node.inputs[0].shape[-2 if node.op.turned[0] else -1]
+
+
+def multiplications(node: Node) -> int:
+    return node.output.size * inner_extent(node)
+
+
+def suits_library(node: Node) -> bool:
+    """Whether a node is a product that the CPU leaves to BLAS."""
+    if not isinstance(node.op, Matmul):
+        return False
+    return (
+        node.output.dtype.char not in "fd" or min(inner_extent(node), *node.output.shape[-2:]) >= LARGE_EXTENT
+    )
+
+
+@dataclass(frozen=True)
+class NativeProduct(Op):
+    """A `Matmul` that a kernel of the CPU computes. If it `adds`, a last input is added to the product."""
+
+    turned: tuple[bool, bool]
+    masked: int | None
+    adds: bool = False
+
+    @property
+    def name(self) -> str:
+        return "matmul"
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return Matmul(self.turned).infer(*inputs)

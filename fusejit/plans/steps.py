@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from fusejit import ops
+from fusejit.compiler.clocks import timed_programs
 from fusejit.compiler.program import Options, Program, Strides, prepare
 from fusejit.forks import cached_property
 from fusejit.ir import Array, Graph, Source
@@ -68,6 +69,9 @@ class Segment:
 
     @cached_property
     def program(self) -> Program:
+        if (timed := timed_programs.get()) is not None:
+            timed.append(program := prepare(self.graph, self.strides, self.options, self.overwrite))
+            return program
         return _programs.get(
             (self.graph.fingerprint, self._setting),
             lambda: prepare(self.graph, self.strides, self.options, self.overwrite or None),

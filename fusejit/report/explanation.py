@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from fusejit import ops
 from fusejit.autodiff import journal
 from fusejit.capture.calls import Arguments
-from fusejit.compiler.info import KernelInfo, op_name
+from fusejit.compiler.info import KernelInfo, Planned, op_name
 from fusejit.compiler.program import Program, prepare
 from fusejit.ir import Node, Source
 from fusejit.plans.steps import Call, Fetch, HostCall, Run, Segment
@@ -91,24 +92,20 @@ def programs(segments: Sequence[Segment]) -> Iterator[Program]:
         yield known[key]
 
 
-def plan_of(program: Program, kernels: list[KernelReport], launches: int) -> GraphReport:
+def plan_of(program: Planned, kernels: list[KernelReport], launches: int) -> GraphReport:
     """Pair the program's kernels with the nodes of its graph, and add them to `kernels` in running order."""
     steps = {node: StepReport(node) for node in work_in(program.fused)}
-    borrowed = {id(info) for _, inner in program.nested for info in inner.kernels}
-    own: dict[Node, list[KernelInfo]] = {}
+    own: dict[Node, list[KernelInfo]] = defaultdict(list)
     for info in program.kernels:
-        if info.node in steps:
-            latest = own[info.node] = [info]
-        elif id(info) not in borrowed:
-            latest.append(info)
-    nested = list(program.nested)
+        own[info.node].append(info)
+    nested = {id(graph): inner for graph, inner in program.nested}
     for node, step in steps.items():
-        for info in own.get(node, ()):
-            step.kernels.append(KernelReport(len(kernels), info, launches))
-            kernels.append(step.kernels[-1])
-        if not step.kernels and not isinstance(node.op, WhileGradient):
-            while nested and any(nested[0][0] is graph for graph in node.op.graphs[len(step.inner) :]):
-                step.inner.append(plan_of(nested.pop(0)[1], kernels, launches * repeats(node)))
+        for info in own[node]:
+            kernels.append(KernelReport(len(kernels), info, launches))
+            step.kernels.insert(len(step.kernels) if info.is_helper else 0, kernels[-1])
+        if not isinstance(node.op, WhileGradient):
+            bodies = [nested[id(graph)] for graph in node.op.graphs if id(graph) in nested]
+            step.inner = [plan_of(body, kernels, launches * repeats(node)) for body in bodies]
         step.bytes_moved = bytes_of(step)
     # A fused op whose results are all empty launches nothing.
     return GraphReport(

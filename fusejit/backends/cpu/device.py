@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -14,13 +15,17 @@ from fusejit import config
 from fusejit.backends.cpu import native
 from fusejit.backends.cpu.across import AcrossRows
 from fusejit.backends.cpu.along import AlongRows
+from fusejit.backends.cpu.chains import load_chain
+from fusejit.backends.cpu.gemm import ProductText, product_numbers
+from fusejit.backends.cpu.gemm_schedule import product_cuts, tile_shape, work_of_product
 from fusejit.backends.cpu.loop_launch import NestLaunch
-from fusejit.backends.cpu.schedule import Variant, schedule
+from fusejit.backends.cpu.schedule import THREADED_WORK, Variant, ceil_div, schedule
 from fusejit.backends.cpu.short import ShortRows
 from fusejit.backends.cpu.target import CpuTarget, Loaded, assembly, host_target
-from fusejit.backends.device import Device, Scheduled
+from fusejit.backends.device import Chain, ChainingDevice, Scheduled
 from fusejit.ir import Array, DType, Host, Shape, Type
 from fusejit.lowering.kernel import Kernel, Launch
+from fusejit.lowering.product import ProductLaunch
 from fusejit.lru import RecentlyUsed
 from fusejit.nests.nest import LoopNest
 
@@ -54,6 +59,10 @@ def compiled(kernel: Kernel, variant: Variant, cause: str) -> Loaded:
     return _compiled.get((kernel, variant), load)
 
 
+def scratch_of(code: Loaded) -> int:
+    return ctypes.c_int64.from_address(code.address("scratch_bytes")).value
+
+
 class CpuLaunch(Scheduled):
     def __init__(self, launch: Launch) -> None:
         self.launch, self.schedule = launch, schedule(launch)
@@ -66,11 +75,12 @@ class CpuLaunch(Scheduled):
         numbers = np.frombuffer(
             np.array([*launch.sizes, *plan.cuts], np.int64).tobytes() + constants, np.int64
         )
-        scratch_bytes = ctypes.c_int64.from_address(code.address("scratch_bytes")).value
         threads = config.thread_count() if plan.threaded else 1
         # A kernel that polls needs a launch that is watched.
         work = max(plan.work, native.POLLED_WORK) if plan.variant.polls else plan.work
-        return native.runtime().launcher(code, "kernel", numbers, work, scratch_bytes, plan.phases, threads)
+        return native.runtime().launcher(
+            code, "kernel", numbers, work, scratch_of(code), plan.phases, threads
+        )
 
     def describe(self) -> str:
         kernel, plan = self.launch.kernel, self.schedule
@@ -97,11 +107,48 @@ class CpuLaunch(Scheduled):
         return assembly(self.source(), host_target())
 
 
-class Cpu(Device):
+class ProductKernel(Scheduled):
+    workspace_bytes, row_blocks = 0, 1
+
+    def __init__(self, launch: ProductLaunch) -> None:
+        self.launch, self.shape = launch, tile_shape(launch, host_target())
+        self.work = work_of_product(launch)
+
+    def load(self, cause: str) -> Callable[..., None]:
+        launch, shape, identity = self.launch, self.shape, f"{generator_digest()} {self.shape!r}"
+        code = _compiled.get(shape, lambda: native.machine_code(identity, self.source, cause, SYMBOLS))
+        threads = config.thread_count() if self.work >= THREADED_WORK else 1
+        cuts = product_cuts(launch, shape, host_target(), threads)
+        extents = math.prod(launch.stack), launch.rows, launch.columns
+        tasks = math.prod(map(ceil_div, extents, cuts))
+        numbers = np.array(product_numbers(launch, cuts), np.int64)
+        return native.runtime().launcher(
+            code, "kernel", numbers, self.work, scratch_of(code), (tasks,), threads
+        )
+
+    def describe(self) -> str:
+        launch = self.launch
+        stack = f"{math.prod(launch.stack):,} products" if launch.stack else "a product"
+        return f"{stack} of {launch.rows:,} x {launch.inner:,} by {launch.inner:,} x {launch.columns:,}"
+
+    def source(self) -> str:
+        return ProductText(self.shape, host_target()).text()
+
+    def assembly(self) -> str:
+        return assembly(self.source(), host_target())
+
+
+class Cpu(ChainingDevice):
     works_in_order = True
 
     def schedule(self, launch: Launch) -> Scheduled:
         return CpuLaunch(launch)
+
+    def schedule_product(self, launch: ProductLaunch) -> Scheduled:
+        return ProductKernel(launch)
+
+    def load_chain(self, chain: Chain) -> Callable[..., None]:
+        return load_chain(chain)
 
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
         return native.allocator(nbytes)

@@ -35,6 +35,7 @@ UNLOCKED_WORK = 1 << 19  # from here on a launch releases the GIL
 POLLED_WORK = 1 << 26  # and from here on it polls for signals
 SIGNAL_SECONDS = 0.05  # between looks at them, each of which may have to wait for the GIL
 
+THREADS = 2  # its position in a launch record
 METH_FASTCALL = 0x80
 # Positions in NumPy's table of C functions, which is part of its stable ABI.
 SET_HANDLER, DEFAULT_HANDLER = 304, 306
@@ -67,16 +68,28 @@ def machine_code(
 
 def runtime_text() -> str:
     return "\n".join(
-        Path(__file__).with_name(f"{part}.ll").read_text() for part in ("runtime", "threads", "buffers")
+        Path(__file__).with_name(f"{part}.ll").read_text()
+        for part in ("runtime", "threads", "buffers", "chains")
     )
 
 
 class LaunchRecord(np.ndarray):
     """`%Record` in runtime.ll. It keeps alive the code and the numbers that it points to."""
 
-    keeps: object
+    keeps: list[object]
     work: int
     scratch_bytes: int
+
+    def alone(self) -> LaunchRecord:
+        """The same launch on one thread."""
+        record = self.copy()
+        record[THREADS], record.__dict__ = 1, self.__dict__
+        return record
+
+
+def record_of(launch: Callable[..., None]) -> LaunchRecord:
+    record: LaunchRecord = launch.__self__  # type: ignore[attr-defined]
+    return record
 
 
 class Runtime:
@@ -125,11 +138,11 @@ class Runtime:
         phases: Sequence[int] = (1,),
         threads: int = 1,
     ) -> Callable[..., None]:
-        """A function of a kernel's buffers. Its `__self__` is the record; `phases` are counts of tasks."""
+        """A function of a kernel's buffers. `phases` are counts of tasks."""
         header = [code.address(symbol), numbers.ctypes.data, min(threads, MOST_THREADS)]
         header += [work >= UNLOCKED_WORK, work >= POLLED_WORK, scratch_bytes, len(phases)]
         record = np.array([*header, *phases], np.int64).view(LaunchRecord)
-        record.keeps, record.work, record.scratch_bytes = (code, numbers), work, scratch_bytes
+        record.keeps, record.work, record.scratch_bytes = [code, numbers], work, scratch_bytes
         return self.builtin("launch", record)
 
     def array_test(self, dtype: DType, shape: Shape, strides: Sequence[int]) -> Callable[[object], bool]:
@@ -137,7 +150,7 @@ class Runtime:
         record = np.array([id(np.ndarray), id(dtype), len(shape), *shape, *strides], np.int64).view(
             LaunchRecord
         )
-        record.keeps = dtype
+        record.keeps = [dtype]
         return self.builtin("fits", record)
 
     def install_allocator(self) -> None:
