@@ -71,11 +71,11 @@ class CpuPlanner(Planner):
         self.add_helpers(graph, {} if target is None else {0: 1})
         return self.places[graph.outputs[0]]
 
-    def strided(self, value: Value, in_rows: bool = False) -> Location:
-        """A place whose strides are known. If `in_rows`, the last of them is one."""
+    def strided(self, value: Value, packed: Sequence[int] = ()) -> Location:
+        """A place whose strides are known, and in which one of the `packed` axes, if any, has a stride of one."""
         place = self.places[value]
         strides = place.strides_as(value)
-        is_fit = len(strides) == value.ndim and not (in_rows and strides[-1] != 1)
+        is_fit = len(strides) == value.ndim and (not packed or any(strides[axis] == 1 for axis in packed))
         return place if is_fit else self.copy_by_kernel(value, None)
 
     def result_place(
@@ -91,10 +91,17 @@ class CpuPlanner(Planner):
 
     def add_product(self, node: Node, op: NativeProduct, lifetimes: Lifetimes) -> None:
         y, addend = node.output, node.inputs[-1] if op.adds else None
-        factors = [(x, self.strided(x)) for x in node.inputs[:2]]
-        masks = [(x, self.strided(x, op.masked == 1)) for x in node.inputs[2 : 2 + (op.masked is not None)]]
+        has_vector = min(y.shape[-2:]) == 1
+        factors = [
+            (x, self.strided(x, [axis for axis in (-2, -1) if has_vector and x.shape[axis] > 1]))
+            for x in node.inputs[:2]
+        ]
+        masks = [
+            (x, self.strided(x, [-1] if op.masked else []))
+            for x in node.inputs[2 : 2 + (op.masked is not None)]
+        ]
         read = [place for _, place in (*factors, *masks)]
-        addends = [] if addend is None else [(addend, self.strided(addend, True))]
+        addends = [] if addend is None else [(addend, self.strided(addend, [-1]))]
         result = None
         for x, place in addends:
             is_spent = place.owned and lifetimes.dies_at(x, node) and y not in lifetimes.destination

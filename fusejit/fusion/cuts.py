@@ -111,8 +111,7 @@ def on_block(node: Node, cut: Cut, extent: int, inputs: Sequence[Value]) -> Valu
     """The node on blocks of its inputs. `extent` is that of the result's block, if the result is cut."""
     op, axis = node.op, cut.output
     if isinstance(op, Matmul):
-        product = apply(op, *inputs)
-        return op.written_out(*inputs) if min(product.shape[-2:]) == 1 else product
+        return apply(op, *inputs)
     if isinstance(op, ops.Reduce):
         return ops.reduce(getattr(np, op.kind), inputs[0], op.axes, keepdims=True)
     assert axis is not None

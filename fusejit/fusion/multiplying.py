@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -30,18 +31,30 @@ def with_native_products(graph: Graph, totals: Collection[Value] = ()) -> Graph:
     def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
         op = node.op
         if isinstance(op, Matmul) and not suits_library(node):
-            if min(node.output.shape[-2:]) == 1:
+            *stack, rows, columns = node.output.shape
+            is_plain = op.masked is None and math.prod(stack) == 1
+            if inner_extent(node) == 1 or (min(rows, columns) == 1 and not is_plain):
                 return [op.written_out(*inputs)]
             return [apply(NativeProduct(op.turned, op.masked), *inputs)]
         for k in (1, 0) if op == ADD else ():
             product, addend = without_reshapes(inputs[k]), inputs[1 - k]
             if (old := only_product(node.inputs[k])) and isinstance(product.op, NativeProduct):
-                # Any other addend is elementwise work, whose kernel adds the product for nothing.
-                is_stored = isinstance(without_reshapes(addend).op, NativeProduct)
-                if addend in totals or (is_stored and inner_extent(old) <= WHOLE_SUM):
+                if is_zero(addend):  # the kernel's sums start from zero too
+                    return [inputs[k]]
+                if addend in totals or (is_sum_of_products(addend) and inner_extent(old) <= WHOLE_SUM):
                     with sourced(old.source):
                         operands = [*product.operands, ops.reshape(addend, product.shape)]
                         return [ops.reshape(apply(replace(product.op, adds=True), *operands), addend.shape)]
         return node.on(inputs)
 
     return Graph(graph.inputs, inline(graph, graph.inputs, copy))
+
+
+def is_zero(value: Value) -> bool:
+    return isinstance(value.op, ops.Const) and not any(value.op.bits)
+
+
+def is_sum_of_products(value: Value) -> bool:
+    """Any other addend is elementwise work, whose kernel adds one product for nothing."""
+    terms = value.operands if value.op == ADD else (value,)
+    return any(isinstance(without_reshapes(term).op, NativeProduct) for term in terms)

@@ -23,6 +23,8 @@ LARGEST_BLOCK_BYTES = 2 << 20
 # Each block packs the matrices that all share, and adds to the totals: it needs the rows to repay that.
 FEWEST_PRODUCT_ROWS = 48
 FEWEST_COLUMNS = 128  # in a block that is cut across the lanes
+NESTED_RATIO = 3  # a block this much too large is cut again
+LONG_INNER = 32  # times the other extents
 GRAIN = 24  # whole tiles of registers
 MOST_TASKS = 64
 ENOUGH_TASKS = 8
@@ -37,7 +39,7 @@ class Blocking(NamedTuple):
 
 
 def tile(graph: Graph, most_tasks: int = MOST_TASKS) -> Graph:
-    """Replace bands by `Tiled` nodes, the dearest product's first."""
+    """Replace bands by `Tiled` nodes, the dearest product's first. A block's own graph has fewer tasks."""
     if any(node.op.has_effects for node in graph.nodes):
         return graph
     tried: set[Node] = set()
@@ -49,7 +51,9 @@ def tile(graph: Graph, most_tasks: int = MOST_TASKS) -> Graph:
             break
         finder = finder or BandFinder(graph)
         bands = [band for cut in finder.cuts(seed) for band in finder.bands(seed, cut)]
-        choices = [each for each in map(blocking, bands) if each.saved_bytes > 0]
+        choices = [
+            each for band in bands if (each := blocking(band, most_tasks < MOST_TASKS)).saved_bytes > 0
+        ]
         if not choices:
             tried.add(seed)
             tried.update(*[band.members for band in bands[:1]])
@@ -62,7 +66,7 @@ def tile(graph: Graph, most_tasks: int = MOST_TASKS) -> Graph:
     return graph
 
 
-def blocking(band: Band) -> Blocking:
+def blocking(band: Band, is_nested: bool) -> Blocking:
     products = products_in(band)
     uses = Counter(slab for node in products for slab in band.reads[node] if slab.axis is not None)
     uses.update(
@@ -78,7 +82,7 @@ def blocking(band: Band) -> Blocking:
         if axis is not None and 1 < math.prod(value.shape[:axis]) == value.size // value.shape[axis]:
             block = max(block, FEWEST_COLUMNS * band.rows // value.shape[axis])
     block = _even(band.rows, block)
-    if block >= band.rows:
+    if block >= band.rows or (is_nested and moving <= NESTED_RATIO * room):
         return Blocking(0, block, band)
 
     ends = {*band.inputs, *band.outputs}
@@ -87,8 +91,13 @@ def blocking(band: Band) -> Blocking:
         slab.value.nbytes * (count + (slab in read) - 1 if slab in ends else count + 1)
         for slab, count in uses.items()
     )
-    # A long inner axis has no other way onto the threads.
-    saved += moving * (len(products) == 1 and band.members[products[0]].output is None)
+    if (
+        len(products) == 1
+        and totals
+        and not is_nested
+        and band.rows >= LONG_INNER * max(products[0].output.shape)
+    ):
+        saved += moving  # its long inner axis has no other way onto the threads
     extra = sum(slab.value.nbytes for slab in band.outputs if slab.axis is not None and slab not in uses)
     repeated = (shared / 4 + totals) * band.rows / block
     return Blocking(saved - min(extra, saved / 2) - min(repeated / 4, saved / 2), block, band)

@@ -23,3 +23,8 @@ class ProductLaunch:
     strides: tuple[tuple[int, ...], ...]
     adds: bool
     masked: int | None
+
+    @property
+    def has_vector(self) -> bool:
+        """Such a product has no stack and no mask. Its vector is packed, and so is its matrix along one axis."""
+        return min(self.rows, self.columns) == 1

@@ -22,8 +22,8 @@ TINY_PRODUCT = 1024
 SMALL_MATRIX = 1 << 14  # the same for a product with a vector, which reuses nothing
 # A matrix this narrow (a rotation, a colour transform, points in space) is a few operations an element.
 TINY_EXTENT = 4
-# A product that is this long in every direction keeps BLAS busy, and gains nothing from its neighbours.
-LARGE_EXTENT = 640
+# From here on BLAS is as fast as our own kernel, and a product gains little from its neighbours.
+LARGE_EXTENT, LARGE_PRODUCT = 512, 1 << 29
 
 
 def _last_two_swapped(ndim: int) -> tuple[int, ...]:
@@ -187,9 +187,9 @@ def suits_library(node: Node) -> bool:
     """Whether a node is a product that the CPU leaves to BLAS."""
     if not isinstance(node.op, Matmul):
         return False
-    return (
-        node.output.dtype.char not in "fd" or min(inner_extent(node), *node.output.shape[-2:]) >= LARGE_EXTENT
-    )
+    extents = inner_extent(node), *node.output.shape[-2:]
+    is_large = min(extents) >= LARGE_EXTENT and math.prod(extents) >= LARGE_PRODUCT
+    return is_large or node.output.dtype.char not in "fd"
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from fusejit.backends.cpu.across import AcrossRows
 from fusejit.backends.cpu.along import AlongRows
 from fusejit.backends.cpu.chains import load_chain
 from fusejit.backends.cpu.gemm import ProductText, product_numbers
-from fusejit.backends.cpu.gemm_schedule import product_cuts, tile_shape, work_of_product
+from fusejit.backends.cpu.gemm_schedule import product_cuts, tile_shape, vector_share, work_of_product
+from fusejit.backends.cpu.gemv import VectorShape, VectorText, vector_numbers, vector_shape
 from fusejit.backends.cpu.loop_launch import NestLaunch
 from fusejit.backends.cpu.schedule import THREADED_WORK, Variant, ceil_div, schedule
 from fusejit.backends.cpu.short import ShortRows
@@ -111,19 +112,23 @@ class ProductKernel(Scheduled):
     workspace_bytes, row_blocks = 0, 1
 
     def __init__(self, launch: ProductLaunch) -> None:
-        self.launch, self.shape = launch, tile_shape(launch, host_target())
-        self.work = work_of_product(launch)
+        self.launch = launch
+        self.shape = vector_shape(launch) if launch.has_vector else tile_shape(launch, host_target())
 
     def load(self, cause: str) -> Callable[..., None]:
         launch, shape, identity = self.launch, self.shape, f"{generator_digest()} {self.shape!r}"
         code = _compiled.get(shape, lambda: native.machine_code(identity, self.source, cause, SYMBOLS))
-        threads = config.thread_count() if self.work >= THREADED_WORK else 1
-        cuts = product_cuts(launch, shape, host_target(), threads)
-        extents = math.prod(launch.stack), launch.rows, launch.columns
-        tasks = math.prod(map(ceil_div, extents, cuts))
-        numbers = np.array(product_numbers(launch, cuts), np.int64)
+        work = work_of_product(launch)
+        threads = config.thread_count() if work >= THREADED_WORK else 1
+        if isinstance(shape, VectorShape):
+            share = vector_share(launch, shape.is_dot, threads)
+            numbers, tasks = vector_numbers(launch, share), ceil_div(launch.rows * launch.columns, share)
+        else:
+            cuts = product_cuts(launch, shape, host_target(), threads)
+            numbers = product_numbers(launch, cuts)
+            tasks = math.prod(map(ceil_div, (math.prod(launch.stack), launch.rows, launch.columns), cuts))
         return native.runtime().launcher(
-            code, "kernel", numbers, self.work, scratch_of(code), (tasks,), threads
+            code, "kernel", np.array(numbers, np.int64), work, scratch_of(code), (tasks,), threads
         )
 
     def describe(self) -> str:
@@ -132,6 +137,8 @@ class ProductKernel(Scheduled):
         return f"{stack} of {launch.rows:,} x {launch.inner:,} by {launch.inner:,} x {launch.columns:,}"
 
     def source(self) -> str:
+        if isinstance(self.shape, VectorShape):
+            return VectorText(self.shape, host_target()).text()
         return ProductText(self.shape, host_target()).text()
 
     def assembly(self) -> str:

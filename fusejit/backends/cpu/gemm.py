@@ -48,24 +48,63 @@ class MatrixText(NamedTuple):
         return self._replace(start=self.at(row, column))
 
 
-class ProductText:
+class ProductLoops:
+    """What the kernels of products share."""
+
+    def __init__(self, dtype: DType, target: CpuTarget) -> None:
+        self.dtype, self.scalars = dtype, Lanes(FunctionText(), target, 1)
+        self.lanes = self.scalars.resized(target.vector_bytes // dtype.itemsize)
+        self.zero, self.numbers_read = self.scalars.literal(0, INDEX), 0
+
+    def numbers(self, number: int) -> list[Lane]:
+        """The next few."""
+        first, self.numbers_read = self.numbers_read, self.numbers_read + number
+        places = [self.scalars.advance("%numbers", INDEX, k) for k in range(first, self.numbers_read)]
+        return [self.scalars.load(place, INDEX) for place in places]
+
+    def buffer(self, position: int) -> str:
+        return self.scalars.code.emit(f"load ptr, ptr {self.scalars.advance('%buffers', INDEX, position)}")
+
+    def scratch(self, rows: int, columns: int) -> MatrixText:
+        start = self.scalars.code.array(rows * columns * self.dtype.itemsize)
+        return MatrixText(self.scalars, self.dtype, start, self.zero + columns, 1)
+
+    @contextmanager
+    def steps(self, span: Span, step: Lane | int) -> Iterator[tuple[Lane, Lane]]:
+        """Yields the start and the length of each piece."""
+        position = StackVariable(span.start)
+        with loop_while(self.scalars, lambda: position.get() < span.stop):
+            start = position.get()
+            yield start, least(span.stop - start, self.zero + step)
+            position.set(start + step)
+
+    def below(self, limit: Lane) -> Lane:
+        """A mask of the first lanes. The limit is small."""
+        number = limit.convert(np.dtype(f"i{self.dtype.itemsize}"))
+        return self.lanes.counting(number.dtype) < self.lanes.splat(number)
+
+    def added(self, total: Lane, a: Lane, b: Lane) -> Lane:
+        return a.apply("fma", b, total) if self.lanes.has_fma else a * b + total
+
+    def module(self) -> str:
+        code = self.scalars.code
+        code.line("ret void")
+        code.declare(f"@scratch_bytes = constant i64 {code.scratch_bytes}")
+        return code.module(HEADER)
+
+
+class ProductText(ProductLoops):
     def __init__(self, shape: TileShape, target: CpuTarget) -> None:
-        self.shape, self.dtype = shape, shape.dtype
-        self.scalars = scalars = Lanes(FunctionText(), target, 1)
-        self.lanes = scalars.resized(target.vector_bytes // shape.dtype.itemsize)
-        self.zero, self.span = scalars.literal(0, INDEX), shape.vectors * self.lanes.width
-        row_bytes = shape.vectors * target.vector_bytes
-        self.panel, self.spilled = (
-            MatrixText(scalars, self.dtype, scalars.code.array(rows * row_bytes), self.zero + self.span, 1)
-            for rows in (deepest_panel(shape, target) + self.lanes.width, shape.height)
-        )
+        super().__init__(shape.dtype, target)
+        self.shape, self.span = shape, shape.vectors * self.lanes.width
+        self.panel = self.scratch(deepest_panel(shape, target) + self.lanes.width, self.span)
+        self.spilled = self.scratch(shape.height, self.span)
 
     def text(self) -> str:
         scalars, rank, code = self.scalars, self.shape.stack_rank, self.scalars.code
-        numbers = (scalars.load(scalars.advance("%numbers", INDEX, k), INDEX) for k in range(1 << 16))
-        rows, inner, columns, adds, items, row_cut, column_cut, depth = (next(numbers) for _ in range(8))
-        stack = [next(numbers) for _ in range(rank)]
-        strides = [[next(numbers) for _ in range(rank + 2)] for _ in range(BUFFERS)]
+        rows, inner, columns, adds, items, row_cut, column_cut, depth = self.numbers(8)
+        stack = self.numbers(rank)
+        strides = [self.numbers(rank + 2) for _ in range(BUFFERS)]
         rest, shares = Lane(scalars, INDEX, "%task"), []
         for extent, cut in (
             (columns, column_cut),
@@ -89,9 +128,7 @@ class ProductText:
                     with self.steps(shares[1], self.shape.height) as (row, self.height):
                         corner = mask.moved(k, column) if self.shape.masked else mask.moved(row, k)
                         self.tile(a.moved(row, k), out.moved(row, column), earlier.moved(row, column), corner)
-        code.line("ret void")
-        code.declare(f"@scratch_bytes = constant i64 {code.scratch_bytes}")
-        return code.module(HEADER)
+        return self.module()
 
     def matrices(
         self, item: Lane, stack: Sequence[Lane], strides: Sequence[Sequence[Lane]]
@@ -104,7 +141,7 @@ class ProductText:
         for buffer, (*outer, down, along) in enumerate(strides):
             dtype = BYTE if buffer == BUFFERS - 1 else self.dtype
             offset = sum((k * stride for k, stride in zip([item, *index], outer, strict=False)), self.zero)
-            start = scalars.code.emit(f"load ptr, ptr {scalars.advance('%buffers', INDEX, buffer)}")
+            start = self.buffer(buffer)
             is_packed = buffer in (2, 3)
             found.append(
                 MatrixText(
@@ -112,20 +149,6 @@ class ProductText:
                 )
             )
         return found
-
-    @contextmanager
-    def steps(self, span: Span, step: Lane | int) -> Iterator[tuple[Lane, Lane]]:
-        """Yields the start and the length of each piece."""
-        position = StackVariable(span.start)
-        with loop_while(self.scalars, lambda: position.get() < span.stop):
-            start = position.get()
-            yield start, least(span.stop - start, self.zero + step)
-            position.set(start + step)
-
-    def below(self, limit: Lane) -> Lane:
-        """A mask of the first lanes. The limit is at most a panel's size."""
-        number = limit.convert(np.dtype(f"i{self.dtype.itemsize}"))
-        return self.lanes.counting(number.dtype) < self.lanes.splat(number)
 
     def pack(self, b: MatrixText) -> None:
         lanes, scalars, step = self.lanes, self.scalars, self.lanes.width
@@ -160,9 +183,6 @@ class ProductText:
         offsets = lanes.counting(INDEX) * lanes.splat(self.zero + matrix.along)
         return lanes.gather(lanes.advance(start, matrix.dtype, offsets), matrix.dtype, inside)
 
-    def added(self, total: Lane, a: Lane, b: Lane) -> Lane:
-        return a.apply("fma", b, total) if self.lanes.has_fma else a * b + total
-
     def tile(self, a: MatrixText, out: MatrixText, earlier: MatrixText, mask: MatrixText) -> None:
         lanes, scalars, shape = self.lanes, self.scalars, self.shape
         columns, nothing = range(0, self.span, lanes.width), lanes.literal(0, self.dtype)
@@ -170,6 +190,9 @@ class ProductText:
         # Past the last row, the last row again: its sums are dropped.
         lines = [a.at(least(self.zero + i, self.height - 1), 0) for i in range(shape.height)]
         with count(scalars, self.zero, self.depth) as k:
+            if shape.prefetches:
+                ahead = a.at((k & shape.height - 1) + shape.height, k & -shape.height)
+                scalars.prefetch(ahead, self.dtype)
             right = {j: lanes.load(self.panel.at(k, j), self.dtype) for j in columns}
             for i, line in enumerate(lines):
                 left = lanes.splat(scalars.load(scalars.advance(line, self.dtype, k * a.along), self.dtype))

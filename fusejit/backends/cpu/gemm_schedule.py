@@ -39,6 +39,8 @@ class TileShape:
     packing: Packing
     is_ragged: bool  # the columns end inside a vector
     masked: int | None
+    # A narrow product waits for its first factor, whose rows are too many streams for the hardware to follow.
+    prefetches: bool
 
 
 class ProductCuts(NamedTuple):
@@ -61,17 +63,23 @@ def tile_shape(launch: ProductLaunch, target: CpuTarget) -> TileShape:
 
     vectors, (down, along) = min(tiles, key=cost), launch.strides[1][-2:]
     packing = Packing.ROWS if along == 1 else Packing.COLUMNS if down == 1 else Packing.NEITHER
-    is_ragged = launch.columns % width != 0
+    height, is_ragged = tiles[vectors][0], launch.columns % width != 0
+    prefetches = (
+        height == 8 and launch.columns <= 2 * width and launch.inner >= 48 and launch.strides[0][-1] == 1
+    )
     return TileShape(
-        launch.dtype, len(launch.stack), tiles[vectors][0], vectors, packing, is_ragged, launch.masked
+        launch.dtype, len(launch.stack), height, vectors, packing, is_ragged, launch.masked, prefetches
     )
 
 
 def deepest_panel(shape: TileShape, target: CpuTarget) -> int:
-    return min(PANEL_BYTES // (shape.vectors * target.vector_bytes), DEEPEST_PANEL)
+    """A whole number of vectors, as every panel's depth is."""
+    return min(PANEL_BYTES // (shape.vectors * target.vector_bytes) // 16 * 16, DEEPEST_PANEL)
 
 
 def work_of_product(launch: ProductLaunch) -> int:
+    if launch.has_vector:
+        return launch.rows * launch.inner * launch.columns * launch.dtype.itemsize // 2
     each = (
         _rounded(launch.rows, 8) * (launch.inner + 8) * _rounded(launch.columns, 16) * launch.dtype.itemsize
     )
@@ -96,6 +104,14 @@ def product_cuts(launch: ProductLaunch, shape: TileShape, target: CpuTarget, thr
     return ProductCuts(
         share, _even(launch.rows, down, shape.height), _even(launch.columns, across, panel), depth
     )
+
+
+def vector_share(launch: ProductLaunch, is_dot: bool, threads: int) -> int:
+    """A task's elements of the result. Unless each is a line of its own, it is better to have few tasks."""
+    tasks = (
+        min(work_of_product(launch) // TASK_WORK, 8 * threads if is_dot else threads) if threads > 1 else 1
+    )
+    return _even(launch.rows * launch.columns, tasks, 8 if is_dot else 32)
 
 
 def _rounded(extent: int, grain: int) -> int:
