@@ -72,7 +72,7 @@ class CpuPlanner(Planner):
         return self.places[graph.outputs[0]]
 
     def strided(self, value: Value, packed: Sequence[int] = ()) -> Location:
-        """A place whose strides are known, and in which one of the `packed` axes, if any, has a stride of one."""
+        """A place whose strides are known. Along one of the `packed` axes, if any, the stride is one."""
         place = self.places[value]
         strides = place.strides_as(value)
         is_fit = len(strides) == value.ndim and (not packed or any(strides[axis] == 1 for axis in packed))

@@ -32,14 +32,20 @@ from fusejit.ir import Graph, Node, Value, apply_many
 from fusejit.ir.affine import Affine, Index
 from fusejit.ops import boxes
 from fusejit.ops.cumulative import Cumulative
+from fusejit.ops.matmul import NativeProduct
 from fusejit.ops.views import summarise_updates
 from fusejit.regions.fused import Root, WriteKind
 from fusejit.regions.loop import Loop
+from fusejit.regions.tiled import Tiled
 
 # How many of the latest kernels a root may join without being read by them.
 NEIGHBOURS = 6
 # How many of the kernels that read it. Each try looks at all the others.
 FIRST_READERS = 16
+OWN_KERNELS = (
+    *((kind, Refusal.IN_ORDER) for kind in (Cumulative, Loop)),
+    (NativeProduct, Refusal.PRODUCT),
+)
 
 
 def fuse(graph: Graph, *, eager: bool = False) -> Graph:
@@ -88,7 +94,7 @@ class Partitioner:
     def place_library_call(self, node: Node) -> None:
         group = Group(len(self.groups), node, library=True)
         self.groups.append(group)
-        reason = Refusal.IN_ORDER if isinstance(node.op, Cumulative | Loop) else Refusal.LIBRARY
+        reason = next((why for kind, why in OWN_KERNELS if isinstance(node.op, kind)), Refusal.LIBRARY)
         for value in node.outputs:
             self.store(value, group, reason)
         for value in node.inputs:
@@ -165,7 +171,7 @@ class Partitioner:
         for reader in self.readers(value) - {host}:
             self.precedence.require(host, reader)
             reader.load_count += 0 if host.library else len(self.demands.get(value, {}).get(reader, ()))
-            if value.node and not isinstance(value.op, ops.Table | ops.Const):
+            if value.node and not isinstance(value.op, ops.Table | ops.Const | Tiled):
                 place = f" ({value.node.source})" if value.node.source else ""
                 reader.refusals[f"{value.node.op.name}{place} is not fused in: {reason.value}"] = None
 

@@ -22,6 +22,7 @@ ACROSS_ROW_LENGTHS = range(TINY + 1, 4097)
 
 class Refusal(Enum):
     LIBRARY = "it is a library call"
+    PRODUCT = "a matrix product has a kernel of its own"
     IN_ORDER = "each of its steps needs the one before"
     NEEDED_WHOLE = "another kernel or the caller needs all of it"
     CYCLE = "this kernel must wait for another reader of it"

@@ -26,5 +26,5 @@ class ProductLaunch:
 
     @property
     def has_vector(self) -> bool:
-        """Such a product has no stack and no mask. Its vector is packed, and so is its matrix along one axis."""
+        """Such a product has no stack and no mask. Its vector is packed, as is one axis of its matrix."""
         return min(self.rows, self.columns) == 1

@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 
 from fusejit import tree
 from fusejit.counters import stats
+from fusejit.ir import Source
 from fusejit.report import wording
 from fusejit.report.explanation import explain
 from fusejit.report.markup import bars, page, table, tag
 from fusejit.report.measuring import Subject, as_numbers, copy_bandwidth, largest_errors
+from fusejit.report.profile import LineTime, StepTime, as_html, as_text, profile
 from fusejit.transforms.differentiation import Gradient
 from fusejit.transforms.dispatch import Compiled
 from fusejit.transforms.pullbacks import BackwardPass, Pullback
@@ -41,6 +43,9 @@ class Benchmark:
     bandwidth_share: float | None  # of a copy's; None if no kernel runs
     baseline: str
     notes: tuple[str, ...]
+    lines: tuple[LineTime, ...]  # dearest first
+    steps: tuple[StepTime, ...]
+    definition: Source | None
 
     @property
     def speedup(self) -> float:
@@ -78,13 +83,15 @@ class Benchmark:
             for heading, (name, amount) in zip((title, ""), amounts.items(), strict=True):
                 bar = "#" * math.ceil(BAR_WIDTH * amount / (max(amounts.values()) or 1))
                 lines.append(f"{heading:18}{name:{len(self.baseline)}}  {spell(amount):>8}  {bar}".rstrip())
-        return "\n".join([*lines, *[f"{name:18}{value}" for name, value in self._facts()]])
+        lines += [f"{name:18}{value}" for name, value in self._facts()]
+        return "\n".join([*lines, *as_text(self.lines, self.steps, self.time)])
 
     def _repr_html_(self) -> str:
         charts = [(title, bars(amounts, spell)) for title, amounts, spell in self._charts()]
         title = tag("p.title", tag("b", self.name), self._title())
         notes = [tag("div.notice", note) for note in self.notes]
-        return page(title, *notes, table([*charts, *self._facts()]))
+        times = as_html(self.lines, self.steps, self.time, self.definition)
+        return page(title, *notes, table([*charts, *self._facts()]), *times)
 
 
 def benchmark(f: Callable[..., object], /, *args: object, **kwargs: Any) -> Benchmark:
@@ -107,6 +114,7 @@ def benchmark(f: Callable[..., object], /, *args: object, **kwargs: Any) -> Benc
 
     report = explain(compiled, *args, **kwargs)
     moved = report.bytes_moved if report.kernels else 0
+    lines, steps = profile(Subject(both_forms(f)[0], args, kwargs), time) if report.steps else ((), ())
     return Benchmark(
         wording.subject(report),
         time,
@@ -119,6 +127,9 @@ def benchmark(f: Callable[..., object], /, *args: object, **kwargs: Any) -> Benc
         bandwidth_share=moved / time / copy_bandwidth(ours.xp, moved) if moved else None,
         baseline="unfused NumPy" if isinstance(plain, Gradient | Pullback) else "the plain function",
         notes=tuple(f"{title}: {cause}" for title, cause in wording.notices(report)),
+        lines=lines,
+        steps=steps,
+        definition=report.definition,
     )
 
 

@@ -1,7 +1,7 @@
 """What the picture of a report shows: boxes for ops, frames for kernels and loops, arrows for data.
 
-Its size is bounded whatever the trace: ops fold into source lines, lines into kernels, and the turns of a
-Python loop into one.
+Its size is bounded whatever the trace: ops fold into source lines, lines into kernels, the turns of a
+Python loop into one, and cheap steps into their lines.
 """
 
 from __future__ import annotations
@@ -12,8 +12,10 @@ from dataclasses import dataclass, field
 
 from fusejit.compiler.info import op_name
 from fusejit.ir import Graph, Node, Source, Value
-from fusejit.nests.nest import LoopNest
+from fusejit.regions.tiled import Tiled
 from fusejit.report import wording
+from fusejit.report.costs import ranked, seconds_of
+from fusejit.report.loops import LoopOutline, Site
 from fusejit.report.model import (
     Findings,
     GraphReport,
@@ -29,6 +31,7 @@ from fusejit.report.model import (
 MOST_OPS = 45  # drawn one by one, in the whole picture
 MOST_LINES = 8  # in one kernel
 MOST_FAMILIES = 14
+FEW_FAMILIES = 4
 MOST_ENDS = 8  # inputs, and results
 LONGEST_NAME = 28
 
@@ -59,9 +62,12 @@ class Diagram:
     def __init__(self, report: Findings) -> None:
         self.root = Cluster("")
         self.arrows: dict[tuple[Box, Box], None] = {}
-        families = folded(report.steps)
+        # A loop costs as much as its steps, so it comes before them.
+        families, self.report = ranked(report.steps), report
         self.families = {likeness(family[0]): family for family in families[:MOST_FAMILIES]}
-        self.hidden = sum(map(len, families[MOST_FAMILIES:]))
+        cheap = [step for family in families[MOST_FAMILIES:] for step in family]
+        self.folds_by_line = len({cheap_key(step, True) for step in cheap}) <= MOST_FAMILIES
+        self.cheap: dict[Box, list[StepReport]] = {}
         self.tints = tints(report)
         sizes = [len(kernel.ops) for family in self.families.values() for kernel in family[0].kernels[:1]]
         self.shows_ops = sum(sizes) <= MOST_OPS
@@ -79,6 +85,14 @@ class Diagram:
             self.results.append(self.add_plan(part.plan, inputs, self.root))
         for box, nodes in self.members.items():
             box.lines = self.label(nodes)
+        for box, steps in self.cheap.items():
+            where = self.place(steps[0].node.source) if self.folds_by_line else ""
+            names = [
+                name
+                for step in steps
+                for name in (step.kernels[0].ops if step.kernels else [step.node.op.name])
+            ]
+            box.lines = [wording.counted(len(steps), "cheap step"), wording.counted_ops(names, 2), where]
         for call in report.calls:
             for target in self.origins(call):
                 self.join(merged([self.origins(origin) for origin in call.inputs]), target)
@@ -101,8 +115,7 @@ class Diagram:
 
     def end(self, side: str, name: str, value: Value, backward: bool) -> Box:
         """Inputs or results of one name and type share a box."""
-        short = name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 1]}…"
-        lines = [short, repr(value)]
+        lines = [wording.shortened(name, LONGEST_NAME), repr(value)]
         if (side, *lines) not in self.root.boxes:
             self.ends[side] += 1
             lines = lines if self.ends[side] <= MOST_ENDS else [f"more {side}"]
@@ -136,18 +149,15 @@ class Diagram:
     def add_step(self, step: StepReport, operands: list[Origins], frame: Cluster) -> list[Origins]:
         key, node = likeness(step), step.node
         family = self.families.get(key)
-        if family and step.kernels:
-            inside = frame.frames.setdefault(key, Cluster(heading(family), self.tints[key]))
-            if isinstance(node.op, LoopNest):
-                box = inside.boxes.setdefault(key, Box("op", is_backward(node), []))
-                self.members.setdefault(box, []).extend(
-                    filter(lambda x: x.source, [node, *work_in(step.kernels[0].graph)])
-                )
-                self.join(merged(operands), box)
-                return [(box,)] * len(node.outputs)
+        if family and step.kernels and not step.inner:
+            inside = frame.frames.setdefault(key, Cluster(self.heading(family), self.tints[key]))
+            if step.outline:
+                return [self.add_loop(step.outline, merged(operands), inside)] * len(node.outputs)
             return self.add_kernel(step.kernels[0].graph, operands, inside, len(family) > 1)
         if family and step.inner:
-            inside = frame.frames.setdefault(key, Cluster(heading(family)))
+            inside = frame.frames.setdefault(key, Cluster(self.heading(family)))
+            if isinstance(node.op, Tiled):  # a block takes its outputs too
+                operands = [*operands, *[()] * len(node.outputs)]
             # A branch takes all of the operands but the predicate, which comes first.
             each = [
                 self.add_plan(p, operands[len(operands) - len(p.graph.inputs) :], inside) for p in step.inner
@@ -157,10 +167,42 @@ class Diagram:
             box = Box("library", is_backward(node), [wording.title(family), self.place(node.source)])
             box = frame.boxes.setdefault(key, box)
         else:
-            box = Box("library", False, [wording.counted(self.hidden, "more step")])
-            box = self.root.boxes.setdefault("hidden", box)
+            box = frame.boxes.setdefault(
+                cheap_key(step, self.folds_by_line), Box("op", is_backward(node), [])
+            )
+            self.cheap.setdefault(box, []).append(step)
         self.join(merged(operands), box)
         return [(box,)] * len(node.outputs)
+
+    def add_loop(self, loop: LoopOutline, origins: Origins, frame: Cluster) -> Origins:
+        """Its dearest lines and its inner loops, one after another. Gives the last of them."""
+        sites = sorted(loop.work, key=lambda site: -loop.work[site])[:MOST_LINES]
+        parts: list[Site | LoopOutline] = [
+            *(sites if loop.source or not loop.inner else ()),
+            *loop.inner[:MOST_LINES],
+        ]
+        # The backward pass takes the lines from the last to the first.
+        parts.sort(
+            key=lambda x: (x.is_backward, (x.source.line if x.source else 0) * (-1 if x.is_backward else 1))
+        )
+        for part in parts:
+            key = (isinstance(part, Site), part.source, part.is_backward)
+            if isinstance(part, Site):
+                box = frame.boxes.setdefault(key, Box("op", part.is_backward, []))
+                self.members.setdefault(box, []).extend(loop.nodes[part])
+                self.join(origins, box)
+                origins = (box,)
+            else:
+                title = f"loop, {self.place(part.source)}" + ", backward" * part.is_backward
+                origins = self.add_loop(part, origins, frame.frames.setdefault(key, Cluster(title)))
+        return origins
+
+    def heading(self, family: Sequence[StepReport]) -> str:
+        steps = getattr(family[0].node.op, "length", None)
+        part = wording.share(seconds_of(family), self.report) if len(self.families) > FEW_FAMILIES else ""
+        return ", ".join(
+            filter(None, [wording.title(family), steps and wording.counted(steps, "step"), part])
+        )
 
     def add_kernel(self, graph: Graph, inputs: list[Origins], frame: Cluster, repeats: bool) -> list[Origins]:
         work = work_in(graph)
@@ -187,10 +229,11 @@ def merged(each: Sequence[Origins]) -> Origins:
 
 def tints(report: Findings) -> dict[Hashable, int]:
     """A number for each family of kernels, which picks its colour everywhere on the page."""
-    keys = dict.fromkeys(likeness(step) for step in report.steps if step.kernels)
+    keys = dict.fromkeys(
+        likeness(family[0]) for family in ranked(report.steps) if family[0].kernels and not family[0].inner
+    )
     return {key: number for number, key in enumerate(keys)}
 
 
-def heading(family: Sequence[StepReport]) -> str:
-    steps = getattr(family[0].node.op, "length", None)
-    return wording.title(family) + (f", {wording.counted(steps, 'step')}" if steps else "")
+def cheap_key(step: StepReport, by_line: bool) -> Hashable:
+    return "cheap", is_backward(step.node), step.node.source if by_line else None

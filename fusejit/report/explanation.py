@@ -16,8 +16,11 @@ from fusejit.compiler.program import Program, prepare
 from fusejit.ir import Node, Source
 from fusejit.plans.steps import Call, Fetch, HostCall, Run, Segment
 from fusejit.regions.fused import Fused
+from fusejit.regions.tiled import Tiled
 from fusejit.regions.while_loop import WhileGradient
 from fusejit.report import text
+from fusejit.report.advice import advice
+from fusejit.report.costs import set_seconds
 from fusejit.report.model import (
     Findings,
     GraphReport,
@@ -28,6 +31,7 @@ from fusejit.report.model import (
     SegmentReport,
     StepReport,
     is_backward,
+    maker_of,
     without_views,
     work_in,
 )
@@ -40,6 +44,11 @@ from fusejit.transforms.pullbacks import Pullback
 
 class Report(Findings):
     """What a call runs. It prints as text, and shows as a page in a notebook."""
+
+    @property
+    def advice(self) -> list[str]:
+        """What would make the call faster."""
+        return advice(self)
 
     def __repr__(self) -> str:
         return text.render(self)
@@ -69,7 +78,8 @@ def explain(
     for segment, program, inputs in zip(
         inspection.segments, programs(inspection.segments), origins, strict=True
     ):
-        report.parts.append(SegmentReport(segment.graph, plan_of(program, report.kernels, 1), inputs))
+        plan = plan_of(program, report.kernels, 1)
+        report.parts.append(SegmentReport(segment.graph, plan, inputs, segment.strides))
     report.saved = [Saved(a.shape, a.dtype, a.nbytes, "held by the pullback") for a in inspection.saved]
     if not isinstance(f, Pullback):
         report.saved += [saved for part in report.parts for saved in saved_in(part.plan)]
@@ -107,6 +117,8 @@ def plan_of(program: Planned, kernels: list[KernelReport], launches: int) -> Gra
             bodies = [nested[id(graph)] for graph in node.op.graphs if id(graph) in nested]
             step.inner = [plan_of(body, kernels, launches * repeats(node)) for body in bodies]
         step.bytes_moved = bytes_of(step)
+        clock = program.clocks.get(node)
+        set_seconds(step, launches, None if not program.clocks else 0 if clock is None else int(clock[0]))
     # A fused op whose results are all empty launches nothing.
     return GraphReport(
         program.fused, [s for s in steps.values() if s.kernels or not isinstance(s.node.op, Fused)]
@@ -114,6 +126,8 @@ def plan_of(program: Planned, kernels: list[KernelReport], launches: int) -> Gra
 
 
 def bytes_of(step: StepReport) -> int:
+    if isinstance(step.node.op, Tiled):  # what passes between its kernels stays in the cache
+        return sum(value.nbytes for value in (*step.node.inputs, *step.node.outputs))
     if step.kernels:
         return sum(kernel.bytes_moved for kernel in step.kernels)
     if step.inner:
@@ -126,9 +140,7 @@ def saved_in(plan: GraphReport) -> Iterator[Saved]:
     backward = [step.node for step in plan.steps if is_backward(step.node)]
     is_forward = functools.cache(lambda node: not is_backward(node))  # one loop may make many of them
     for value in dict.fromkeys(without_views(value) for node in backward for value in node.inputs):
-        maker = value.node
-        if maker is not None and isinstance(maker.op, Fused):
-            maker = without_views(maker.op.graph.outputs[maker.outputs.index(value)]).node
+        maker = maker_of(value)
         if maker and maker.source and is_forward(maker) and not isinstance(maker.op, ops.Table | ops.Const):
             yield Saved(value.shape, value.dtype, value.nbytes, f"{op_name(maker)} at {place(maker.source)}")
 

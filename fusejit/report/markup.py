@@ -66,6 +66,11 @@ def listing(text: str, language: str, most_lines: int, whole: str) -> Html:
     return joined([tag("pre", shown), tag("p.quiet", rest) if len(lines) > most_lines else ""])
 
 
+def split_bar(forward: float, backward: float, largest: float) -> Html:
+    parts = [("span.bar.t0", forward), ("span.bar.backward", backward)]
+    return tag("span.split", *[tag(name, style=f"width: {x / largest:.1%}") for name, x in parts if x > 0])
+
+
 def bars(amounts: Mapping[str, float], spell: Callable[[float], str]) -> Html:
     """A bar chart. The first bar is the one in colour."""
     largest = max(amounts.values()) or 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -11,8 +11,13 @@ from fusejit.compiler.info import KernelInfo
 from fusejit.forks import cached_property
 from fusejit.fusion.accesses import FREE, Copy
 from fusejit.ir import DType, GradientSource, Graph, Node, Shape, Source, Value
+from fusejit.nests.nest import LoopNest
+from fusejit.ops.matmul import NativeProduct
 from fusejit.passes.simplify import simplify
 from fusejit.plans.effects import HostEffect
+from fusejit.regions.fused import Fused
+from fusejit.regions.tiled import Tiled
+from fusejit.report.loops import LoopOutline, outline
 from fusejit.report.stages import Stage
 from fusejit.report.traffic import unfused_bytes
 
@@ -55,9 +60,18 @@ class StepReport:
     """A node of a fused graph that does work: kernels, a library call, or a loop around more steps."""
 
     node: Node
-    kernels: list[KernelReport] = field(default_factory=list)  # a second one finishes the first one's sums
+    kernels: list[KernelReport] = field(default_factory=list)  # later ones only help the first
     inner: list[GraphReport] = field(default_factory=list)
     bytes_moved: int = 0
+    seconds: float = 0  # in a whole call, with the steps inside it
+
+    @property
+    def own_seconds(self) -> float:
+        return max(self.seconds - sum(each.seconds for plan in self.inner for each in plan.steps), 0)
+
+    @cached_property
+    def outline(self) -> LoopOutline | None:
+        return outline(self.node.op) if isinstance(self.node.op, LoopNest) else None
 
 
 @dataclass
@@ -95,6 +109,7 @@ class SegmentReport:
     traced: Graph
     plan: GraphReport
     inputs: list[InputOrigin]
+    strides: Sequence[tuple[int, ...] | None]
 
 
 class Saved(NamedTuple):
@@ -153,6 +168,11 @@ class Findings:
         return sum(step.bytes_moved for part in self.parts for step in part.plan.steps)
 
     @cached_property
+    def seconds(self) -> float:
+        """A rough estimate."""
+        return sum(step.seconds for part in self.parts for step in part.plan.steps)
+
+    @cached_property
     def numpy_bytes_moved(self) -> int:
         return sum(unfused_bytes(simplify(part.traced)) for part in self.parts)
 
@@ -174,7 +194,8 @@ def likeness(step: StepReport | PythonCall) -> Hashable:
         return step.name, step.source
     node = step.node
     inner = [(each.op.name, each.source) for graph in node.op.graphs for each in work_in(graph)]
-    shapes = tuple(value.shape for value in node.outputs)
+    is_told_by_shape = isinstance(node.op, NativeProduct | Tiled)
+    shapes = tuple(value.shape for value in node.inputs) if is_told_by_shape else ()
     return node.op.name, is_backward(node), frozenset(inner or [(node.op.name, node.source)]), shapes
 
 
@@ -191,9 +212,34 @@ def work_in(graph: Graph) -> list[Node]:
 
 def is_backward(node: Node) -> bool:
     """Whether the node, or anything inside it, computes part of a gradient."""
+    if isinstance(node.op, LoopNest):
+        return node.op.is_gradient
     if node.op.graphs and node.op.name != "while_gradient":
         return any(is_backward(inner) for graph in node.op.graphs for inner in work_in(graph))
     return isinstance(node.source, GradientSource)
+
+
+def direction_of(step: StepReport) -> str:
+    if step.kernels and not step.inner:
+        return step.kernels[0].direction
+    found = {direction_of(each) for plan in step.inner for each in plan.steps if each.node.source}
+    return (
+        "both"
+        if len(found) > 1
+        else found.pop()
+        if found
+        else "backward"
+        if is_backward(step.node)
+        else "forward"
+    )
+
+
+def maker_of(value: Value) -> Node | None:
+    """The user's op that computes a step's result."""
+    node = value.node
+    if node is not None and isinstance(node.op, Fused | Tiled):
+        return without_views(node.op.graphs[0].outputs[node.outputs.index(value)]).node
+    return node
 
 
 def without_views(value: Value) -> Value:

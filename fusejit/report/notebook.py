@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fusejit.report import wording
+from fusejit.report.advice import advice
+from fusejit.report.costs import ranked
 from fusejit.report.diagram import Diagram, tints
 from fusejit.report.drawing import TINTS, NoDrawing, draw
 from fusejit.report.markup import Html, bars, listing, page, section, table, tag
-from fusejit.report.model import Findings, KernelReport, PythonCall, StepReport, folded, likeness
+from fusejit.report.model import Findings, KernelReport, PythonCall, StepReport, likeness
 from fusejit.report.source_view import source_view
 
-MOST_STEPS = 24
+MOST_STEPS = 12  # in one list
 MOST_SAVED = 12
 MOST_STAGES = 4  # of one name
 STAGE_LINES = 80
@@ -34,9 +36,10 @@ LEGEND = "Forward runs down and backward, in pink, runs up. Dashed arrows are th
 def render(report: Findings) -> str:
     top = [tag("p.title", tag("b", wording.subject(report)), f": {wording.headline(report)}")]
     top += [tag("div.notice", tag("b", f"{title}: "), cause) for title, cause in wording.notices(report)]
-    families = folded(report.in_order(with_inner=True))
+    top += [tag("div.notice.t2", tag("b", "What would help: "), hint) for hint in advice(report)]
+    every = list(report.in_order(with_inner=False))
     if not report.parts:
-        return page(*top, *steps(report, families))
+        return page(*top, *steps(report, every))
     moved = {"fusejit": report.bytes_moved, "NumPy, op by op": report.numpy_bytes_moved}
     source = list(source_view(report))
     return page(
@@ -44,7 +47,7 @@ def render(report: Findings) -> str:
         bars(moved, lambda count: f"{wording.size(count)} moved{wording.while_note(report)}"),
         section("Source", *source, is_open=True) if source else "",
         section("Graph", *picture(report), is_open=True),
-        section("Kernels", *steps(report, families), is_open=True),
+        section("Kernels", *steps(report, every), is_open=True),
         section(wording.saved_summary(report), saved_table(report)) if report.is_gradient else "",
         section("Stages", *stages(report)),
     )
@@ -60,33 +63,36 @@ def picture(report: Findings) -> Iterator[Html]:
             yield tag("p.quiet", LEGEND)
 
 
-def steps(report: Findings, families: Sequence[Sequence[StepReport | PythonCall]]) -> Iterator[Html]:
+def steps(report: Findings, listed: Sequence[StepReport | PythonCall]) -> Iterator[Html]:
     colours = tints(report)
-    for alike in families[:MOST_STEPS]:
+    shown, cheap = wording.shown_and_cheap(ranked(listed), MOST_STEPS, report)
+    for alike in shown:
         if isinstance(alike[0], PythonCall):
             name, facts = wording.python_call(alike[0], len(alike))
             yield tag("div.step", tag("b", name), tag("span.quiet", f" {facts}"))
             continue
         family = [each for each in alike if isinstance(each, StepReport)]
-        step, moved = family[0], wording.size(sum(each.bytes_moved for each in family))
-        facts = "; ".join(
-            filter(None, [wording.places(family), wording.nature(family, report.is_gradient), moved])
-        )
-        if not step.kernels:
-            yield tag("div.step", tag("b", wording.title(family)), tag("span.quiet", f" {facts}"))
+        step = family[0]
+        head = tag("b", wording.title(family)), tag("span.quiet", f" {wording.facts(family, report)}")
+        if step.inner or not step.kernels:
+            inside = [each for plan in step.inner for each in plan.steps]
+            yield tag("div.step.untinted" + ".repeats" * bool(inside), *head, *steps(report, inside))
             continue
-        number, kernel = colours[likeness(step)], step.kernels[0]
+        number = colours[likeness(step)]
+        work = (
+            wording.loop_lines(step.outline, report.is_gradient)
+            if step.outline
+            else [(0, wording.operations(family))]
+        )
         yield tag(
             f"div.step.t{number % TINTS}",
-            tag("b", wording.title(family)),
-            tag("span.quiet", f" {facts}"),
-            tag("p", tag("code", wording.operations(family))),
+            *head,
+            *[tag("p", tag("code", line), style=f"margin-left: {1.5 * depth}em") for depth, line in work],
             *[tag("p.quiet", reason) for reason in wording.reasons(family)],
-            *code(kernel, report.backend, is_listed=number < MOST_LISTINGS),
+            *code(step.kernels[0], report.backend, is_listed=number < MOST_LISTINGS),
         )
-    if len(families) > MOST_STEPS:
-        rest = wording.counted(sum(map(len, families[MOST_STEPS:])), "more step")
-        yield tag("p.quiet", f"… and {rest}. Every kernel is in report.kernels.")
+    if cheap:
+        yield tag("p.quiet", f"{cheap}. Every kernel is in report.kernels.")
 
 
 def code(kernel: KernelReport, backend: str, is_listed: bool) -> Iterator[Html]:

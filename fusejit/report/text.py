@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fusejit.report import wording
-from fusejit.report.model import Findings, PythonCall, StepReport, folded
+from fusejit.report.advice import advice
+from fusejit.report.costs import ranked
+from fusejit.report.model import Findings, PythonCall, StepReport
 
 WIDTH = 100
-MOST_STEPS = 40
+MOST_STEPS = 12  # in one list
 MOST_SAVED = 12
 
 
@@ -19,7 +21,8 @@ def render(report: Findings) -> str:
     if report.parts:
         lines.append(wording.traffic(report))
     lines += [f"{title}: {cause}" for title, cause in wording.notices(report)]
-    lines += describe(list(report.in_order(with_inner=False)), report.is_gradient, "")
+    lines += [line for hint in advice(report) for line in wrapped(f"What would help: {hint}", "")]
+    lines += describe(list(report.in_order(with_inner=False)), report, "")
     if report.is_gradient:
         lines += ["", wording.saved_summary(report)]
         for saved, count in Counter(report.saved).most_common(MOST_SAVED):
@@ -30,27 +33,26 @@ def render(report: Findings) -> str:
     return "\n".join(lines)
 
 
-def describe(steps: Sequence[StepReport | PythonCall], is_gradient: bool, indent: str) -> Iterator[str]:
-    families = folded(steps)
-    for alike in families[:MOST_STEPS]:
+def describe(steps: Sequence[StepReport | PythonCall], report: Findings, indent: str) -> Iterator[str]:
+    shown, cheap = wording.shown_and_cheap(ranked(steps), MOST_STEPS, report)
+    for alike in shown:
         if isinstance(alike[0], PythonCall):
             yield from ["", *wrapped(": ".join(wording.python_call(alike[0], len(alike))), indent)]
             continue
         family = [each for each in alike if isinstance(each, StepReport)]
-        step, moved = family[0], wording.size(sum(each.bytes_moved for each in family))
-        facts = filter(None, [wording.places(family), wording.nature(family, is_gradient), moved])
-        details = [wording.operations(family)] if step.kernels else []
-        details += [f"- {reason}" for reason in wording.reasons(family)]
+        step = family[0]
         yield ""
-        yield from wrapped(f"{wording.title(family)}: {'; '.join(facts)}", indent)
-        for detail in details:
-            yield from wrapped(detail, indent + "  ")
-        yield from describe(
-            [each for plan in step.inner for each in plan.steps], is_gradient, indent + "    "
-        )
-    if len(families) > MOST_STEPS:
-        yield ""
-        yield f"{indent}… and {wording.counted(sum(map(len, families[MOST_STEPS:])), 'more step')}"
+        yield from wrapped(f"{wording.title(family)}: {wording.facts(family, report)}", indent)
+        if step.outline:
+            for depth, line in wording.loop_lines(step.outline, report.is_gradient):
+                yield from wrapped(line, indent + "  " * (depth + 1))
+        elif step.kernels and not step.inner:
+            yield from wrapped(wording.operations(family), indent + "  ")
+        for reason in wording.reasons(family):
+            yield from wrapped(f"- {reason}", indent + "  ")
+        yield from describe([each for plan in step.inner for each in plan.steps], report, indent + "    ")
+    if cheap:
+        yield from ["", *wrapped(cheap, indent)]
 
 
 def wrapped(line: str, indent: str) -> list[str]:

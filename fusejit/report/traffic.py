@@ -6,6 +6,7 @@ from fusejit import ops
 from fusejit.fusion.accesses import FREE
 from fusejit.ir import Graph, Node, Value
 from fusejit.regions.scan import Scan
+from fusejit.regions.tiled import Tiled
 
 
 def unfused_bytes(graph: Graph) -> int:
@@ -27,6 +28,8 @@ def node_bytes(node: Node) -> int:
 
 def repeats(node: Node) -> int:
     """How often an op runs its inner graph. A `while_loop`, whose count depends on the data, counts once."""
+    if isinstance(node.op, Tiled):
+        return node.op.blocks
     return node.op.length if isinstance(node.op, Scan) else 1
 
 

@@ -5,23 +5,29 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from fusejit.compiler.info import op_name
 from fusejit.ir import Source
+from fusejit.ops.matmul import NativeProduct
 from fusejit.plans.effects import HostEffect
 from fusejit.regions.cond import Cond
 from fusejit.regions.scan import Scan
+from fusejit.regions.tiled import Tiled
 from fusejit.regions.while_loop import While, WhileGradient
-from fusejit.report.model import Findings, PythonCall, StepReport, is_backward
+from fusejit.report.costs import CALL_SECONDS, seconds_of
+from fusejit.report.loops import LoopOutline
+from fusejit.report.model import Findings, PythonCall, StepReport, direction_of
 
 MOST_OPS_LISTED = 24
 MOST_REASONS = 4
+MOST_LOOPS = 8  # directly within one
 IN_PYTHON = "not compiled: Python calls it on the real values"
 
 # The file in which IPython keeps a cell's text, whose name says nothing to a reader.
 _CELL = re.compile(r"[^\s(]*ipykernel_\d+.\d+\.py|<ipython-input-[\w-]+>")
 _PLACE = re.compile(r"\(([^()]+):(\d+)\)")
-_DIRECTIONS = {"forward": "forward", "backward": "backward", "both": "forward and backward"}
+DIRECTIONS = {"forward": "forward", "backward": "backward", "both": "forward and backward"}
 
 
 def size(count: float) -> str:
@@ -33,9 +39,8 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    unit, scale = next(
-        (u, s) for u, s in (("us", 1e6), ("ms", 1e3), ("s", 1)) if seconds * s < 999.5 or s == 1
-    )
+    units = ("ns", 1e9), ("us", 1e6), ("ms", 1e3), ("s", 1)
+    unit, scale = next((u, s) for u, s in units if seconds * s < 999.5 or s == 1)
     return f"{seconds * scale:.3g} {unit}"
 
 
@@ -103,7 +108,9 @@ def python_call(call: PythonCall, count: int) -> tuple[str, str]:
 
 def title(family: Sequence[StepReport]) -> str:
     step, op = family[0], family[0].node.op
-    if step.kernels:
+    if isinstance(op, Tiled):
+        return counted(op.blocks, "block") + f", {len(family):,} times" * (len(family) > 1)
+    if step.kernels and not step.inner:
         numbers = [kernel.number for each in family for kernel in each.kernels]
         listed = ", ".join(map(str, numbers)) if len(numbers) < 4 else f"{numbers[0]} … {numbers[-1]}"
         return f"kernel{'s' * (len(numbers) > 1)} {listed}"
@@ -116,12 +123,16 @@ def nature(family: Sequence[StepReport], is_gradient: bool) -> str:
     step, op = family[0], family[0].node.op
     notes = []
     if is_gradient and places(family):
-        direction = "backward" if is_backward(step.node) else "forward"
-        notes.append(_DIRECTIONS[step.kernels[0].direction if step.kernels else direction])
-    if step.kernels:
+        notes.append(DIRECTIONS[direction_of(step)])
+    if isinstance(op, Tiled):
+        where = "in the cache, on all threads" if op.tasks > 1 else "in the cache"
+        notes.append(
+            f"a loop that takes {op.block:,} of {op.rows:,} rows at a time through these steps, {where}"
+        )
+    elif step.kernels:
         notes.append(step.kernels[0].schedule)
         notes += [f"{len(family):,} alike"] * (len(family) > 1)
-        notes += ["then its partial sums are added"] * (len(step.kernels) > 1)
+        notes += ["with a copy or a last sum beside it"] * (len(step.kernels) > 1)
     elif isinstance(op, WhileGradient):
         notes.append("planned when the number of steps is known")
     elif isinstance(op, HostEffect):
@@ -135,15 +146,90 @@ def nature(family: Sequence[StepReport], is_gradient: bool) -> str:
     return ", ".join(notes)
 
 
+def share(seconds: float, report: Findings) -> str:
+    """Nothing, where there is nothing to compare."""
+    if len(report.steps) < 2 or report.seconds < 4 * CALL_SECONDS:
+        return ""
+    part = seconds / report.seconds
+    return "under 1%" if part < 0.01 else f"about {part:.0%}"
+
+
+def facts(family: Sequence[StepReport], report: Findings) -> str:
+    part, moved = share(seconds_of(family), report), size(sum(each.bytes_moved for each in family))
+    return "; ".join(
+        filter(
+            None, [part and f"{part} of the time", places(family), nature(family, report.is_gradient), moved]
+        )
+    )
+
+
+def shown_and_cheap(
+    families: Sequence[list[StepReport | PythonCall]], most: int, report: Findings
+) -> tuple[list[list[StepReport | PythonCall]], str]:
+    """The dear families and those in Python, and a sentence that stands for the rest."""
+    shown: list[list[StepReport | PythonCall]] = []
+    cheap: list[StepReport] = []
+    for number, family in enumerate(families):
+        is_dear = number < most and (
+            len(families) <= most // 2 or share(seconds_of(family), report) != "under 1%"
+        )
+        if is_dear or (isinstance(family[0], PythonCall) and len(shown) < 2 * most):
+            shown.append(family)
+        else:
+            cheap += [each for each in family if isinstance(each, StepReport)]
+    if not cheap:
+        return shown, ""
+    part = share(seconds_of(cheap), report)
+    where = _spans([line for step in cheap for line in lines_of(step)])
+    details = "; ".join(filter(None, [part and f"{part} of the time", where]))
+    return shown, f"{counted(len(cheap), 'cheaper step')}: {details}"
+
+
+def loop_heading(loop: LoopOutline, is_gradient: bool) -> str:
+    return f"loop at {place(loop.source)}" + ", backward" * (is_gradient and loop.is_backward)
+
+
+def loop_lines(loop: LoopOutline, is_gradient: bool, depth: int = 0) -> Iterator[tuple[int, str]]:
+    """The loops within a native loop, and what each does itself, with their depths."""
+    if loop.source:
+        own = counted_ops([op_name(node) for nodes in loop.nodes.values() for node in nodes])
+        yield depth, ": ".join(filter(None, [loop_heading(loop, is_gradient), own]))
+    for inner in loop.inner[:MOST_LOOPS]:
+        yield from loop_lines(inner, is_gradient, depth + bool(loop.source))
+
+
+def counted_ops(names: Sequence[str], most: int = 8) -> str:
+    counts = Counter(names).most_common()
+    listed = ", ".join(name if count == 1 else f"{count:,} {name}" for name, count in counts[:most])
+    return listed + ", …" * (len(counts) > most)
+
+
+def summary(family: Sequence[StepReport]) -> str:
+    """What a step does, in a few words."""
+    step, op = family[0], family[0].node.op
+    if step.outline:
+        return (
+            ", ".join(dict.fromkeys(f"loop at {place(loop.source)}" for loop in step.outline.inner[:2]))
+            or "loop"
+        )
+    if isinstance(op, NativeProduct):
+        return step.kernels[0].schedule
+    if step.inner:
+        return "the loop itself" if not isinstance(op, Cond) else "the choice of a branch"
+    return counted_ops(step.kernels[0].ops, 5) or "copy or fill" if step.kernels else nature(family, False)
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
 def operations(family: Sequence[StepReport]) -> str:
     """Few ops are listed in order, many are counted."""
     each = [step.kernels[0].ops for step in family]
     if len(each[0]) <= MOST_OPS_LISTED and all(names == each[0] for names in each):
         return ", ".join(each[0]) or "copy or fill"
     names = [name for names in each for name in names]
-    counts = Counter(names).most_common()
-    listed = ", ".join(f"{count:,} {name}" for name, count in counts[:8])
-    return f"{len(names):,} ops: {listed}{', …' * (len(counts) > 8)}"
+    return f"{len(names):,} ops: {counted_ops(names)}"
 
 
 def reasons(family: Sequence[StepReport]) -> list[str]:
@@ -155,12 +241,20 @@ def reasons(family: Sequence[StepReport]) -> list[str]:
 
 
 def lines_of(step: StepReport) -> list[Source]:
+    if step.inner:
+        return list(
+            dict.fromkeys(line for plan in step.inner for each in plan.steps for line in lines_of(each))
+        )
     return step.kernels[0].lines if step.kernels else [step.node.source] if step.node.source else []
 
 
 def places(family: Sequence[StepReport]) -> str:
+    return _spans(lines_of(family[0]))
+
+
+def _spans(lines: Iterable[Source]) -> str:
     by_file: dict[str, list[int]] = {}
-    for file, line in sorted(lines_of(family[0])):
+    for file, line in sorted(set(lines)):
         by_file.setdefault(file, []).append(line)
     return ", ".join(
         f"{file_name(file)}:{found[0]}{f'-{found[-1]}' * (len(found) > 1)}" for file, found in by_file.items()
