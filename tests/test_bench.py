@@ -123,7 +123,7 @@ def test_targets_use_the_faster_peer_and_own_up_to_missing_rows():
     verdicts = cpu_targets(Run("main", "", results=results))
     mean, worst = (each for each in verdicts if each.target.startswith("2**22 against"))
 
-    assert (mean.measured, mean.outcome) == ("2.00x", "met on 2 of 19 rows")
+    assert (mean.measured, mean.outcome) == ("2.00x", "missed on 2 of 19 rows")
     assert worst.measured.startswith("worst 0.50x (gelu)") and worst.outcome == "missed on 2 of 19 rows"
 
 

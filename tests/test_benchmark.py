@@ -109,6 +109,36 @@ def test_gradients_and_pullbacks_are_compared_with_unfused_ops():
         assert result.peak_bytes < result.plain_peak_bytes
 
 
+def model(w, x):
+    hidden = np.tanh(x @ w)
+    ranks = np.sort(hidden, axis=1)  # <b>
+    return (ranks * ranks).sum()
+
+
+def test_time_is_measured_for_each_line_and_each_step_in_both_directions(rng):
+    result = fusejit.benchmark(fusejit.grad(model), rng.random((40, 50)), rng.random((3000, 40)))
+    lines = {each.line - model.__code__.co_firstlineno: each for each in result.lines}
+
+    assert lines[1].forward > 0 and all(lines[k].backward > 0 for k in (1, 2, 3))
+    assert {"forward", "backward"} <= {step.direction for step in result.steps}
+    assert any("x 40 by 40 x 50" in step.work for step in result.steps)
+    for times in ([each.seconds for each in listed] for listed in (result.lines, result.steps)):
+        assert times == sorted(times, reverse=True) and 0 < sum(times) <= result.time
+    assert "hidden = np.tanh(x @ w)" in str(result)
+    assert 'class="bar backward"' in result._repr_html_() and "# &lt;b&gt;" in result._repr_html_()
+
+
+def test_a_step_is_charged_what_its_clock_counted(monkeypatch):
+    readings = itertools.count(step=1000).__next__
+    monkeypatch.setattr("fusejit.compiler.clocks.perf_counter_ns", readings)
+    monkeypatch.setattr("fusejit.report.profile.perf_counter_ns", readings)
+
+    result = fusejit.benchmark(lambda x: np.sort(x), X)
+
+    # A call spans three readings, and its one step one of them.
+    assert [(step.name, step.seconds) for step in result.steps] == [("sort", pytest.approx(1 / 3))]
+
+
 def test_a_fallback_is_pointed_out():
     with pytest.warns(fusejit.FallbackWarning):
         result = fusejit.benchmark(lambda x: np.array(x.data), X)

@@ -263,9 +263,8 @@ def test_checkpoint_computes_again_within_one_program(rng):
     x, w = rng.normal(size=(2, 100, 100))
 
     def products(f):
-        return fusejit.explain(fusejit.value_and_grad(lambda w: f(x, w).sum()), w).library_calls.count(
-            "matmul"
-        )
+        report = fusejit.explain(fusejit.value_and_grad(lambda w: f(x, w).sum()), w)
+        return [kernel.ops for kernel in report.kernels].count(["matmul"])
 
     assert products(checkpoint(layers)) == products(layers) + 3
 

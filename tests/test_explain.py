@@ -112,14 +112,14 @@ def test_a_fallback_after_an_error_in_the_trace_is_reported():
 
 def test_each_split_gives_its_cause():
     def function(x, w):
-        y = np.exp(x @ w)
+        y = np.exp(np.sort(x @ w))
         return y * 2 if y.sum() > 0 else y
 
     report, line = fusejit.explain(function, X, W), function.__code__.co_firstlineno
 
-    assert report.library_calls == ["matmul"]
+    assert report.library_calls == ["sort"]
     for text in (str(report), Page(report).text):
-        assert f"matmul (test_explain.py:{line + 1}) is not fused in: it is a library call" in text
+        assert f"sort (test_explain.py:{line + 1}) is not fused in: it is a library call" in text
         assert f"Python needs the value computed at test_explain.py:{line + 2}" in text
 
 
@@ -186,10 +186,10 @@ def test_methods_and_keywords_name_their_inputs():
 def test_the_page_boxes_kernels_and_tells_forward_from_backward():
     page = Page(fusejit.explain(fusejit.grad(layer), W, X))
 
-    assert page.drawn("cluster kernel") == ["kernel 0"]
-    assert page.drawn("op forward") == ["tanh"]
+    assert page.drawn("cluster kernel") == ["kernel 0", "kernel 1", "kernel 2"]
+    assert page.drawn("op forward") == ["matmul", "tanh"]
     assert "subtract" in page.drawn("op backward")
-    assert len(page.drawn("library forward")) == len(page.drawn("library backward")) == 1
+    assert "matmul" in page.drawn("op backward")
     assert "hidden = np.tanh(x @ w)" in page.text
     assert '<span class="k">return</span>' in page.markup
 
@@ -228,7 +228,7 @@ def test_the_page_does_without_its_extras(monkeypatch):
     assert "svg" not in page.tags
 
 
-def test_many_different_kernels_are_cut_short():
+def test_the_kernels_of_one_line_fold_whatever_their_sizes():
     def shrinking(x):
         for _ in range(60):
             x = fusejit.barrier(x[1:] + x[:-1])
@@ -238,8 +238,71 @@ def test_many_different_kernels_are_cut_short():
     page = Page(report)
 
     assert len(report.kernels) == 60
-    assert len(page.drawn("node")) < 20 and "106 more steps" in page.drawn("library")
-    assert str(report).endswith("… and 80 more steps")
+    assert len(page.drawn("node")) == 4 and page.drawn("op") == [
+        f"60 add line {report.kernels[0].lines[0].line}"
+    ]
+    assert "60 alike" in str(report)
+
+
+def mixture(logits, means, factors, x):
+    weights = logits - np.log(np.exp(logits).sum())
+    scales = np.log(abs(np.linalg.det(factors)))
+    z = (x - means[:, None]) @ factors
+    scores = (weights + scales)[:, None] - 0.5 * (z * z).sum(-1)
+    top = scores.max(0)
+    spread = np.sort(means, 0).std(0).sum() + np.cumsum(logits).var() + np.linalg.inv(factors).max()
+    return spread - np.mean(top + np.log(np.exp(scores - top).sum(0)))
+
+
+MIXTURE = np.arange(13.0), np.eye(13, 8), np.eye(8) + np.zeros((13, 1, 1)), np.ones((20_000, 8))
+
+
+def test_the_dearest_steps_come_first_and_the_rest_fold_into_their_lines():
+    report = fusejit.explain(fusejit.grad(mixture, (0, 1, 2)), *MIXTURE)
+    page, first = Page(report), mixture.__code__.co_firstlineno
+
+    heads = [line for line in str(report).splitlines() if re.match(r"\S.* of the time", line)]
+    assert re.match(r"loop over \d+ blocks: about 9\d%", heads[0]) and "cheaper steps" in heads[-1]
+    assert len(report.steps) > 20 > len(str(report).split("\n\n"))
+    assert page.drawn("cluster loop")[0].startswith("loop over")
+    assert any(re.fullmatch(rf"\d+ cheap steps .* line {first + 6}", x) for x in page.drawn("op backward"))
+    assert "more step" not in page.text + str(report)
+
+
+def carried(x):
+    level = 0.0
+    for i in range(len(x)):
+        for j in range(x.shape[1]):
+            level = np.tanh(0.5 * level + x[i, j])
+    return level
+
+
+def test_loops_are_shown_as_loops_in_both_directions():
+    report, first = fusejit.explain(fusejit.grad(carried), np.ones((50, 60))), carried.__code__.co_firstlineno
+
+    titles = [f"loop, line {first + k}{way}" for way in ("", ", backward") for k in (2, 3)]
+    assert Page(report).drawn("cluster loop") == titles
+    assert re.search(
+        rf"\n  loop at test_explain.py:{first + 2}.*\n    loop at \S+:{first + 3}: .*tanh", str(report)
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "hint"),
+    [
+        (softmax, X[:2, :8], "call costs more than its work"),
+        (carried, np.ones((900, 900)), "runs on one core"),
+        (lambda x: np.linalg.inv(x) * 2, np.eye(500, dtype="f"), "inv at test_explain.py"),
+        (lambda x: np.sort(np.sin(x[:, None] - x))[:, 5], np.ones(2000, "f"), "because sort needs all of it"),
+        (softmax, np.ones((1000, 2000), "f")[:, ::2], "x is a view that skips elements"),
+        (softmax, np.ones((1000, 1000)), "float32 is up to twice as fast"),
+    ],
+)
+def test_a_report_says_what_would_help(function, argument, hint):
+    report = fusejit.explain(function, argument)
+
+    assert any(hint in each for each in report.advice) and hint in Page(report).text
+    assert fusejit.explain(softmax, np.ones((1000, 1000), "f")).advice == []
 
 
 @pytest.mark.slow

@@ -99,7 +99,7 @@ def test_the_gradient_is_derived_on_the_inner_graph_of_the_fused_op(monkeypatch,
 def test_a_library_call_splits_kernels_and_the_report_says_so(rng):
     x = rng.standard_normal((20, 20))
 
-    before, after = kernels(lambda x: np.tanh(np.exp(x) @ x) + np.exp(x), x)
+    before, after = kernels(lambda x: np.tanh(np.sort(np.exp(x))) + np.exp(x), x)
 
     assert (before.ops, after.ops) == (["exp"], ["tanh", "add"])
     assert any("library call" in reason for reason in after.reasons)

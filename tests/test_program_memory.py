@@ -61,7 +61,7 @@ def test_a_dropped_program_is_freed_without_the_collector(runs, backend, no_coll
     program = prepare(Graph([x], [x * ops.table(np.arange(50.0))]), [(1,)], Options(backend))
     array = np.ones(50)
     references = [weakref.ref(program.run(array)[0]) for _ in range(runs)]
-    references += map(weakref.ref, (array, program, program.run, program.script))
+    references += map(weakref.ref, (array, program, program.run))
 
     del array, program
 

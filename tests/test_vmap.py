@@ -204,7 +204,9 @@ def test_a_shared_matrix_is_multiplied_and_factorised_once(rng):
     mapped = vmap(lambda w, x: np.linalg.solve(w, np.tanh(x @ w)), (None, 0))
 
     assert_allclose(mapped(w, x), np.linalg.solve(w, np.tanh(x @ w).T).T)
-    assert list(fusejit.explain(mapped, w, x).library_calls) == ["matmul", "solve"]
+    report = fusejit.explain(mapped, w, x)
+    assert [kernel.ops for kernel in report.kernels].count(["matmul"]) == 1
+    assert report.library_calls == ["solve"]
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])

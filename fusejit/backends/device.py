@@ -41,7 +41,7 @@ class Scheduled(ABC):
 SCRATCH = -1
 
 
-class Slot(NamedTuple):
+class ChainOperand(NamedTuple):
     """Where in a chain's buffers, or in its scratch memory, an operand lies. The numbers are bytes."""
 
     buffer: int
@@ -50,9 +50,9 @@ class Slot(NamedTuple):
     task_stride: int = 0
 
 
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     load: Callable[[], Callable[..., None]]
-    slots: Sequence[Slot]
+    slots: Sequence[ChainOperand]
     clock: Array | None
 
 
@@ -67,7 +67,7 @@ class RunningTotal(NamedTuple):
 class Chain(NamedTuple):
     """Launches that are made in turn for each block. The last list of `links` is for the last block."""
 
-    links: Sequence[Sequence[Link]]
+    links: Sequence[Sequence[ChainLink]]
     scratch_bytes: int
     blocks: int = 1
     tasks: int = 1

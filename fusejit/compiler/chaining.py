@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from fusejit.backends.device import SCRATCH, Chain, Link, Slot
+from fusejit.backends.device import SCRATCH, Chain, ChainLink, ChainOperand
 from fusejit.compiler.script import Allocation, Entry, LaunchLine, Line
 
 LINE = 64  # bytes in a cache line
@@ -13,7 +13,7 @@ LINE = 64  # bytes in a cache line
 CHAINED_BYTES = 1 << 20
 
 
-def linked(lines: Sequence[Entry], slot_of: Callable[[str], Slot]) -> tuple[list[Link], int]:
+def linked(lines: Sequence[Entry], slot_of: Callable[[str], ChainOperand]) -> tuple[list[ChainLink], int]:
     """The launches, and the scratch memory that the allocations take. `slot_of` places all other names."""
     last_use = {name: k for k, line in enumerate(lines) if isinstance(line, Line) for name in line.arguments}
     taken: dict[str, range] = {}
@@ -25,11 +25,12 @@ def linked(lines: Sequence[Entry], slot_of: Callable[[str], Slot]) -> tuple[list
             continue
         assert isinstance(line, LaunchLine), "a block holds only kernels"
         slots = [
-            Slot(SCRATCH, taken[name].start) if name in taken else slot_of(name) for name in line.arguments
+            ChainOperand(SCRATCH, taken[name].start) if name in taken else slot_of(name)
+            for name in line.arguments
         ]
         for at, offset in enumerate(line.offsets):
             slots[at] = slots[at]._replace(offset=slots[at].offset + offset)
-        links.append(Link(line.make_function, slots, line.clock))
+        links.append(ChainLink(line.make_function, slots, line.clock))
         taken = {name: span for name, span in taken.items() if last_use.get(name, k) > k}
     return links, most
 
@@ -64,7 +65,9 @@ def chained(
             else:
                 inside.append(line)
         buffers: dict[str, int] = {}
-        links, scratch_bytes = linked(inside, lambda name: Slot(buffers.setdefault(name, len(buffers))))
+        links, scratch_bytes = linked(
+            inside, lambda name: ChainOperand(buffers.setdefault(name, len(buffers)))
+        )
         yield Line([], functools.partial(load, Chain([links], scratch_bytes)), list(buffers))
 
     start = allocated = 0

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from fusejit.backends.device import Chain, ChainingDevice, Link, RunningTotal, Slot
+from fusejit.backends.device import Chain, ChainingDevice, ChainLink, ChainOperand, RunningTotal
 from fusejit.compiler.chaining import chained, linked
 from fusejit.compiler.info import Planned, describe_product
 from fusejit.compiler.library import Binder
@@ -139,20 +139,22 @@ class CpuPlanner(Planner):
         for buffer, (value, piece, place, axis) in enumerate(pieces):
             strides.append(place.strides_as(value)[value.ndim - piece.ndim :])
             if axis is not None:
-                slots.append(Slot(buffer, 0, strides[-1][axis] * piece.shape[axis] * value.dtype.itemsize))
+                slots.append(
+                    ChainOperand(buffer, 0, strides[-1][axis] * piece.shape[axis] * value.dtype.itemsize)
+                )
             elif buffer < len(node.inputs):
-                slots.append(Slot(buffer))
+                slots.append(ChainOperand(buffer))
             else:
-                slots.append(Slot(buffer, 0, 0, piece.nbytes))
+                slots.append(ChainOperand(buffer, 0, 0, piece.nbytes))
                 totals.append(RunningTotal(buffer, piece.nbytes, op.starts[buffer - len(node.inputs)]))
 
-        def links_of(body: Graph) -> tuple[list[Link], int]:
+        def links_of(body: Graph) -> tuple[list[ChainLink], int]:
             script = self.plan_block(op, body, strides)
             known = dict(zip(script.parameters, slots, strict=True))
 
-            def slot_of(name: str) -> Slot:
+            def slot_of(name: str) -> ChainOperand:
                 if name not in known:  # a table
-                    known[name] = Slot(len(places))
+                    known[name] = ChainOperand(len(places))
                     places.append(Location(name, ()))
                 return known[name]
 

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from fusejit import ops
 from fusejit.fusion.cuts import Cut, cuts
 from fusejit.ir import Graph, Node, Value
-from fusejit.ops.matmul import Matmul, suits_library
+from fusejit.ops.matmul import Matmul, inner_extent, suits_library
 from fusejit.ops.views import ends_long_chain
 
 FEWEST_ROWS = 8  # that a reshape may leave
+VIRTUAL_BYTES, VIRTUAL_RATIO, DEEPEST_VIRTUAL = 8 << 20, 8, 128
 
 
 class Slab(NamedTuple):
@@ -158,11 +159,25 @@ class BandFinder:
 
     def band(self, rows: int, members: dict[Node, Cut], reads: dict[Node, list[Slab]]) -> Band:
         inputs = dict.fromkeys(s for node in members for s in reads[node] if s.value.node not in members)
-        outputs = [
-            Slab(node.output, cut.output)
-            for node, cut in members.items()
-            if any(reader not in members for reader in self.users(node.output))
-        ]
+        # The inputs that each member comes from, and the multiplications behind each of its elements.
+        sources: dict[Node, set[Value]] = {}
+        depths: dict[Node, int] = {}
+        outputs = []
+        for node, cut in members.items():
+            makers = [slab.value.node for slab in reads[node] if slab.value.node in members]
+            own = {slab.value for slab in reads[node] if slab.value.node not in members}
+            sources[node] = own.union(*[sources[maker] for maker in makers if maker])
+            depths[node] = max([depths[maker] for maker in makers if maker], default=0)
+            depths[node] += inner_extent(node) if isinstance(node.op, Matmul) else 0
+            later = [reader for reader in self.users(node.output) if reader not in members]
+            # All pairs of two sets of points are computed again by a later band, and so are never stored.
+            is_virtual = (
+                node.output.nbytes >= max(VIRTUAL_BYTES, VIRTUAL_RATIO * sum(x.nbytes for x in sources[node]))
+                and depths[node] <= DEEPEST_VIRTUAL
+                and all(reader in reads for reader in later)
+            )
+            if later and not is_virtual:
+                outputs.append(Slab(node.output, cut.output))
         return Band(rows, members, {node: reads[node] for node in members}, list(inputs), outputs)
 
 

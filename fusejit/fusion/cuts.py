@@ -32,7 +32,9 @@ def cuts(node: Node) -> Iterator[Cut]:
         yield from _product_cuts(node, op)
         return
     if not isinstance(op, ops.Pointwise | ops.View | ops.Const | ops.Update | ops.Reduce | ops.Gather):
-        if isinstance(op, ops.Scatter) and isinstance(node.inputs[0].op, ops.Const | ops.Scatter):
+        if isinstance(op, ops.Scatter) and isinstance(
+            node.inputs[0].op, ops.Const | ops.Pointwise | ops.Scatter
+        ):
             yield from _own_row_cuts(node.inputs[3:], node.inputs[0], count, is_write=True)
         return
     shape = node.output.shape

@@ -28,6 +28,7 @@ LONG_INNER = 32  # times the other extents
 GRAIN = 24  # whole tiles of registers
 MOST_TASKS = 64
 ENOUGH_TASKS = 8
+TOTALS_BYTES = 2 << 20  # of all tasks, once there are enough of them
 TASK_PRODUCTS = 200  # multiplications that a task makes for each element of its own totals
 SEARCH_BUDGET = 100_000  # nodes, over all searches of one graph
 
@@ -82,7 +83,7 @@ def blocking(band: Band, is_nested: bool) -> Blocking:
         if axis is not None and 1 < math.prod(value.shape[:axis]) == value.size // value.shape[axis]:
             block = max(block, FEWEST_COLUMNS * band.rows // value.shape[axis])
     block = _even(band.rows, block)
-    if block >= band.rows or (is_nested and moving <= NESTED_RATIO * room):
+    if block >= band.rows or not band.outputs or (is_nested and moving <= NESTED_RATIO * room):
         return Blocking(0, block, band)
 
     ends = {*band.inputs, *band.outputs}
@@ -170,12 +171,13 @@ def _body(finder: BandFinder, band: Band, block: int) -> Graph:
 def _tiled(finder: BandFinder, choice: Blocking, most_tasks: int) -> Tiled:
     _, block, band = choice
     blocks, work = -(-band.rows // block), sum(map(multiplications, products_in(band)))
-    starts, totals = [], 1
+    starts, totals, total_bytes = [], 1, 1
     for value, axis in band.outputs:
         if axis is None and value.node:
             fold, dtype = _fold_of(value.node)
             starts.append(np.asarray(ops.neutral_element(fold.__name__, dtype), dtype).tobytes())
             totals += value.size
+            total_bytes += value.nbytes
         else:
             starts.append(b"")
     affordable = 1 << max(work // (totals * TASK_PRODUCTS), 2).bit_length() - 1
@@ -186,7 +188,7 @@ def _tiled(finder: BandFinder, choice: Blocking, most_tasks: int) -> Tiled:
         tuple(starts),
         band.rows,
         block,
-        min(blocks, most_tasks, affordable),
+        min(blocks, most_tasks, affordable, max(TOTALS_BYTES // total_bytes // 2 * 2, ENOUGH_TASKS)),
     )
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from fusejit.ir.graph import nested_nodes
 from fusejit.ops.library import Stacked
 from fusejit.ops.matmul import Matmul, NativeProduct, multiplications
-from fusejit.report.loops import Site, op_work, site_of
+from fusejit.report.loops import LineSide, op_work, side_of
 from fusejit.report.model import PythonCall, StepReport, folded, work_in
 
 # Rough rates of one core. They serve only to rank steps.
@@ -57,20 +57,20 @@ def ranked(steps: Iterable[S]) -> list[list[S]]:
     return sorted(folded(steps), key=lambda family: -max(seconds_of(family), 2 * CALL_SECONDS))
 
 
-def seconds_by_site(steps: Sequence[StepReport]) -> dict[Site, float]:
+def seconds_by_line(steps: Sequence[StepReport]) -> dict[LineSide, float]:
     """A kernel's time is shared between its lines by the work of their ops."""
-    found: dict[Site, float] = defaultdict(float)
+    found: dict[LineSide, float] = defaultdict(float)
     for step in steps:
-        work: dict[Site, float] = defaultdict(float)
+        work: dict[LineSide, float] = defaultdict(float)
         if step.outline:
-            for site, amount in (pair for loop in step.outline.walk() for pair in loop.work.items()):
-                work[site] += amount
+            for side, amount in (pair for loop in step.outline.walk() for pair in loop.work.items()):
+                work[side] += amount
         else:
             is_fused = step.kernels and not step.inner
             for node in nested_nodes(work_in(step.kernels[0].graph)) if is_fused else [step.node]:
-                if own := site_of(node):
+                if own := side_of(node):
                     work[own] += op_work(node)
         total = sum(work.values()) or 1
-        for site, amount in work.items():
-            found[site] += step.own_seconds * amount / total
+        for side, amount in work.items():
+            found[side] += step.own_seconds * amount / total
     return found

@@ -15,7 +15,7 @@ from fusejit.ir import Graph, Node, Source, Value
 from fusejit.regions.tiled import Tiled
 from fusejit.report import wording
 from fusejit.report.costs import ranked, seconds_of
-from fusejit.report.loops import LoopOutline, Site
+from fusejit.report.loops import LineSide, LoopOutline
 from fusejit.report.model import (
     Findings,
     GraphReport,
@@ -176,9 +176,9 @@ class Diagram:
 
     def add_loop(self, loop: LoopOutline, origins: Origins, frame: Cluster) -> Origins:
         """Its dearest lines and its inner loops, one after another. Gives the last of them."""
-        sites = sorted(loop.work, key=lambda site: -loop.work[site])[:MOST_LINES]
-        parts: list[Site | LoopOutline] = [
-            *(sites if loop.source or not loop.inner else ()),
+        sides = sorted(loop.work, key=lambda side: -loop.work[side])[:MOST_LINES]
+        parts: list[LineSide | LoopOutline] = [
+            *(sides if loop.source or not loop.inner else ()),
             *loop.inner[:MOST_LINES],
         ]
         # The backward pass takes the lines from the last to the first.
@@ -186,8 +186,8 @@ class Diagram:
             key=lambda x: (x.is_backward, (x.source.line if x.source else 0) * (-1 if x.is_backward else 1))
         )
         for part in parts:
-            key = (isinstance(part, Site), part.source, part.is_backward)
-            if isinstance(part, Site):
+            key = (isinstance(part, LineSide), part.source, part.is_backward)
+            if isinstance(part, LineSide):
                 box = frame.boxes.setdefault(key, Box("op", part.is_backward, []))
                 self.members.setdefault(box, []).extend(loop.nodes[part])
                 self.join(origins, box)

@@ -14,15 +14,15 @@ from fusejit.nests.nest import LoopNest
 from fusejit.nests.statements import Block, For, GraphCall
 
 
-class Site(NamedTuple):
+class LineSide(NamedTuple):
     """A source line, or its gradient."""
 
     source: Source
     is_backward: bool
 
 
-def site_of(node: Node) -> Site | None:
-    return node.source and Site(node.source, isinstance(node.source, GradientSource))
+def side_of(node: Node) -> LineSide | None:
+    return node.source and LineSide(node.source, isinstance(node.source, GradientSource))
 
 
 def op_work(node: Node) -> int:
@@ -36,8 +36,8 @@ class LoopOutline:
     """The outermost one has no source. Loops over an array's elements belong to their line, not in here."""
 
     source: Source | None
-    nodes: dict[Site, list[Node]] = field(default_factory=lambda: defaultdict(list))
-    work: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
+    nodes: dict[LineSide, list[Node]] = field(default_factory=lambda: defaultdict(list))
+    work: dict[LineSide, float] = field(default_factory=lambda: defaultdict(float))
     inner: list[LoopOutline] = field(default_factory=list)
 
     def walk(self) -> Iterator[LoopOutline]:
@@ -51,7 +51,7 @@ class LoopOutline:
 
     @property
     def is_backward(self) -> bool:
-        return any(site.is_backward for loop in self.walk() for site in loop.work)
+        return any(side.is_backward for loop in self.walk() for side in loop.work)
 
     def absorb(self, loop: LoopOutline) -> None:
         """Take in an inner loop. A line's loops in one direction count as one."""
@@ -59,9 +59,9 @@ class LoopOutline:
         if (twin := next(same, None)) is None:
             self.inner.append(loop)
             return
-        for site, work in loop.work.items():
-            twin.work[site] += work
-            twin.nodes[site] += loop.nodes[site]
+        for side, work in loop.work.items():
+            twin.work[side] += work
+            twin.nodes[side] += loop.nodes[side]
         for each in loop.inner:
             twin.absorb(each)
 
@@ -74,9 +74,9 @@ def outline(op: LoopNest) -> LoopOutline:
             nodes = nodes_behind(statement.operands, seen.__contains__)
             seen.update(statement.results, *[node.outputs for node in nodes])
             for node in (*nodes, *(statement.graph.nodes if isinstance(statement, GraphCall) else ())):
-                if (site := site_of(node)) and not isinstance(node.op, FREE):
-                    loop.nodes[site].append(node)
-                    loop.work[site] += trips * op_work(node)
+                if (side := side_of(node)) and not isinstance(node.op, FREE):
+                    loop.nodes[side].append(node)
+                    loop.work[side] += trips * op_work(node)
             if isinstance(statement, For):
                 is_users = statement.source and not statement.is_unordered
                 inner = LoopOutline(statement.source) if is_users else loop

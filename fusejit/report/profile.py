@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fusejit.compiler.clocks import timing
 from fusejit.ir import Source
 from fusejit.report import wording
-from fusejit.report.costs import ranked, seconds_by_site
+from fusejit.report.costs import ranked, seconds_by_line
 from fusejit.report.explanation import plan_of
 from fusejit.report.markup import Html, section, split_bar, table, tag
 from fusejit.report.measuring import Subject
@@ -53,6 +53,7 @@ def profile(subject: Subject, seconds: float) -> tuple[tuple[LineTime, ...], tup
     with timing() as programs:
         for _ in range(2):  # it is compiled and confirmed
             subject.timed_call()
+            subject.copies.note_writes()
         for clock in (
             clock for program in programs for each in program.walk() for clock in each.clocks.values()
         ):
@@ -70,7 +71,7 @@ def profile(subject: Subject, seconds: float) -> tuple[tuple[LineTime, ...], tup
     steps = [step for program in used for step in plan_of(program, kernels, 1).walk()]
     scale = seconds * 1e9 / passed
     by_line: dict[Source, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for (source, is_backward), amount in seconds_by_site(steps).items():
+    for (source, is_backward), amount in seconds_by_line(steps).items():
         by_line[source][is_backward] += amount * scale
     lines = [LineTime(*source, forward, backward) for source, (forward, backward) in by_line.items()]
     families = [

@@ -11,7 +11,7 @@ from tokenize import TokenError
 
 from fusejit.ir import Source
 from fusejit.report import wording
-from fusejit.report.costs import ranked, seconds_by_site
+from fusejit.report.costs import ranked, seconds_by_line
 from fusejit.report.diagram import tints
 from fusejit.report.drawing import TINTS
 from fusejit.report.markup import Html, highlighted, joined, tag
@@ -30,8 +30,8 @@ Margins = tuple[str, str, str]
 def source_view(report: Findings) -> Iterator[Html]:
     marks = marks_of(report)
     shares: dict[Source, float] = defaultdict(float)
-    for site, seconds in seconds_by_site(report.steps).items():
-        shares[site.source] += seconds
+    for side, seconds in seconds_by_line(report.steps).items():
+        shares[side.source] += seconds
 
     def margins(source: Source) -> Margins:
         own = marks.get(source, {})

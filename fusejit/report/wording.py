@@ -109,7 +109,7 @@ def python_call(call: PythonCall, count: int) -> tuple[str, str]:
 def title(family: Sequence[StepReport]) -> str:
     step, op = family[0], family[0].node.op
     if isinstance(op, Tiled):
-        return counted(op.blocks, "block") + f", {len(family):,} times" * (len(family) > 1)
+        return f"loop over {counted(op.blocks, 'block')}" + f", {len(family):,} times" * (len(family) > 1)
     if step.kernels and not step.inner:
         numbers = [kernel.number for each in family for kernel in each.kernels]
         listed = ", ".join(map(str, numbers)) if len(numbers) < 4 else f"{numbers[0]} … {numbers[-1]}"
@@ -125,10 +125,8 @@ def nature(family: Sequence[StepReport], is_gradient: bool) -> str:
     if is_gradient and places(family):
         notes.append(DIRECTIONS[direction_of(step)])
     if isinstance(op, Tiled):
-        where = "in the cache, on all threads" if op.tasks > 1 else "in the cache"
-        notes.append(
-            f"a loop that takes {op.block:,} of {op.rows:,} rows at a time through these steps, {where}"
-        )
+        where = "stay in the cache" + ", on all threads" * (op.tasks > 1)
+        notes.append(f"{op.block:,} of {op.rows:,} rows at a time, which {where}")
     elif step.kernels:
         notes.append(step.kernels[0].schedule)
         notes += [f"{len(family):,} alike"] * (len(family) > 1)
@@ -147,8 +145,8 @@ def nature(family: Sequence[StepReport], is_gradient: bool) -> str:
 
 
 def share(seconds: float, report: Findings) -> str:
-    """Nothing, where there is nothing to compare."""
-    if len(report.steps) < 2 or report.seconds < 4 * CALL_SECONDS:
+    """Nothing, where there is nothing to compare, or Python takes a time that cannot be told."""
+    if len(report.steps) < 2 or report.python_calls or report.seconds < 4 * CALL_SECONDS:
         return ""
     part = seconds / report.seconds
     return "under 1%" if part < 0.01 else f"about {part:.0%}"

@@ -9,7 +9,7 @@ import numpy as np
 from fusejit import config
 from fusejit.backends.cpu import native
 from fusejit.backends.cpu.schedule import THREADED_WORK
-from fusejit.backends.device import Chain, Link
+from fusejit.backends.device import Chain, ChainLink
 from fusejit.ir import Array
 
 
@@ -43,7 +43,7 @@ def load_chain(chain: Chain) -> Callable[..., None]:
     return launch
 
 
-def _table(links: Sequence[Link], records: Sequence[native.LaunchRecord]) -> Array:
+def _table(links: Sequence[ChainLink], records: Sequence[native.LaunchRecord]) -> Array:
     words: list[int] = []
     for link, record in zip(links, records, strict=True):
         words += [record.ctypes.data, 0 if link.clock is None else link.clock.ctypes.data, len(link.slots)]
