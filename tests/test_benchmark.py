@@ -128,6 +128,21 @@ def test_time_is_measured_for_each_line_and_each_step_in_both_directions(rng):
     assert 'class="bar backward"' in result._repr_html_() and "# &lt;b&gt;" in result._repr_html_()
 
 
+def decayed(x):
+    level = 0.0
+    for each in x:
+        level = np.tanh(0.5 * level + each)
+    return level
+
+
+def test_a_loops_gradient_is_timed_by_line_beside_the_plain_value():
+    result = fusejit.benchmark(fusejit.grad(decayed), X[:3000])
+
+    assert result.lines[0].line == decayed.__code__.co_firstlineno + 3
+    assert result.lines[0].forward > 0 and result.lines[0].backward > 0
+    assert result.baseline == "the plain value alone" and "largest error" not in str(result)
+
+
 def test_a_step_is_charged_what_its_clock_counted(monkeypatch):
     readings = itertools.count(step=1000).__next__
     monkeypatch.setattr("fusejit.compiler.clocks.perf_counter_ns", readings)

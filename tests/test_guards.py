@@ -13,6 +13,7 @@ import pytest
 from twin_worlds import Twins
 
 import fusejit
+from fusejit.backends.cpu import native
 
 # name: (program, edits that each change the answer)
 EDITS = {
@@ -368,3 +369,23 @@ def test_names_and_keys_never_become_code():
 
     twins.warm()
     assert twins.traces() == 0
+
+
+def test_the_native_test_of_an_array_tells_every_difference():
+    x = np.zeros((3, 4))
+    fits = native.runtime().array_test(x.dtype, x.shape, x.strides)
+    unaligned = np.ndarray(x.shape, x.dtype, bytearray(x.nbytes + 1), 1)
+    others = [
+        x.view(np.int64),
+        x[:2],
+        x.T.copy().T,
+        x[None],
+        x.view(np.matrix),
+        unaligned,
+        x.tolist(),
+        None,
+        1.0,
+    ]
+
+    assert fits(x) and fits(x + 1)
+    assert [fits(other) for other in others] == [False] * len(others)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fusejit.backends.device import Chain, ChainingDevice, ChainLink, ChainOperand, RunningTotal
 from fusejit.compiler.chaining import chained, linked
-from fusejit.compiler.info import Planned, describe_product
+from fusejit.compiler.info import KernelInfo, Planned, describe_product
 from fusejit.compiler.library import Binder
 from fusejit.compiler.memory import Lifetimes, Location
 from fusejit.compiler.planner import Planner
@@ -50,6 +50,11 @@ class CpuPlanner(Planner):
             self.add_tiled(node, node.op, lifetimes)
         else:
             super().add_node(node, lifetimes)
+
+    def noted(self, info: KernelInfo) -> KernelInfo:
+        if self.is_block:  # it is the blocks that go to threads
+            info.schedule = ", ".join(note for note in info.schedule.split(", ") if "thread" not in note)
+        return super().noted(info)
 
     def copied(self, value: Value) -> Location:
         return self.copy_by_kernel(value, None) if self.is_block else super().copied(value)

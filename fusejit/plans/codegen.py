@@ -164,14 +164,21 @@ class _Writer:
                 yield f"{indent}if not ({self.test(step)}):"
                 for fork in tuple(branch.forks.get(position, ())):
                     yield f"{indent} if {self.test(fork.steps[0])}:"  # type: ignore[arg-type]
+                    known = dict(self.identities)  # a fork numbers its slots as this branch does
                     yield from self.branch(fork, indent + "  ")
+                    self.identities = known
                 yield f"{indent} {self.miss}"
-            elif type(step) is Call and _is_guarded_identity(branch, position) and readers[step.result] == 1:
+            elif (
+                type(step) is Call
+                and _is_guarded_identity(branch, position)
+                and readers[step.result] == 1
+                and position not in dead
+            ):
                 self.identities[step.result] = " is ".join(map(self.name, step.arguments))
             else:
                 yield indent + self.statement(step)
-            if position in dead:
-                yield f"{indent}del {', '.join(map(self.name, dead[position]))}"
+            if held := [slot for slot in dead.get(position, ()) if slot not in self.identities]:
+                yield f"{indent}del {', '.join(map(self.name, held))}"
 
     def test(self, guard: Expect) -> str:
         slot, outcome, bind = f"s{guard.slot}", guard.outcome, self.bind

@@ -73,7 +73,11 @@ class Benchmark:
         return [
             ("compile time", f"{wording.duration(self.compile_time)}, {made}"),
             ("breaks even", "never" if calls is None else f"after {wording.counted(calls, 'call')}"),
-            ("largest error", error if self.largest_error else "0"),
+            *(
+                []
+                if math.isnan(self.largest_error)
+                else [("largest error", error if self.largest_error else "0")]
+            ),
             *([] if share is None else [("memory bandwidth", f"{share:.0%} of a copy's")]),
         ]
 
@@ -102,6 +106,15 @@ def benchmark(f: Callable[..., object], /, *args: object, **kwargs: Any) -> Benc
     if isinstance(f, types.MethodType) and inspect.isfunction(inspect.unwrap(f.__func__)):
         args, f = (f.__self__, *args), f.__func__
     compiled, plain = both_forms(f)
+    baseline = "unfused NumPy" if isinstance(plain, Gradient | Pullback) else "the plain function"
+    # A loop's gradient has no unfused form, short of unrolling it.
+    is_apart = isinstance(plain, Gradient | Pullback) and any(
+        step.outline for step in explain(both_forms(f)[0], *args, **kwargs).steps
+    )
+    if is_apart and isinstance(plain, Gradient):
+        plain, baseline = inspect.unwrap(plain.function), "the plain value alone"
+    elif is_apart:
+        plain, baseline = both_forms(f)[0], "itself"
     ours, theirs = Subject(compiled, args, kwargs), Subject(plain, args, kwargs)
 
     expected = first_call(theirs)[1]
@@ -121,11 +134,11 @@ def benchmark(f: Callable[..., object], /, *args: object, **kwargs: Any) -> Benc
         plain_time,
         max(first + second - 2 * time, 0.0),
         compiles,
-        *largest_errors(found, expected),
+        *((math.nan, math.nan) if is_apart else largest_errors(found, expected)),
         peak_bytes=ours.peak_bytes(),
         plain_peak_bytes=theirs.peak_bytes(),
         bandwidth_share=moved / time / copy_bandwidth(ours.xp, moved) if moved else None,
-        baseline="unfused NumPy" if isinstance(plain, Gradient | Pullback) else "the plain function",
+        baseline=baseline,
         notes=tuple(f"{title}: {cause}" for title, cause in wording.notices(report)),
         lines=lines,
         steps=steps,

@@ -30,7 +30,7 @@ from fusejit.report.model import (
 
 MOST_OPS = 45  # drawn one by one, in the whole picture
 MOST_LINES = 8  # in one kernel
-MOST_FAMILIES = 14
+MOST_FAMILIES = 12
 FEW_FAMILIES = 4
 MOST_ENDS = 8  # inputs, and results
 LONGEST_NAME = 28
@@ -206,14 +206,14 @@ class Diagram:
 
     def add_kernel(self, graph: Graph, inputs: list[Origins], frame: Cluster, repeats: bool) -> list[Origins]:
         work = work_in(graph)
-        by_line = len({node.source for node in work}) <= MOST_LINES
+        by_line = len({node.source for node in work}) <= MOST_LINES and len(self.families) <= FEW_FAMILIES
         found = dict(zip(graph.inputs, inputs, strict=True))
         working = set(work)
         for node in graph.nodes:
             origins = merged([found[value] for value in node.inputs])
             if node in working or (not work and node is graph.nodes[-1]):
                 backward = is_backward(node) if node.source else any(box.is_backward for box in origins)
-                is_single = self.shows_ops and not repeats
+                is_single = self.shows_ops and not repeats and len(self.families) <= 2 * FEW_FAMILIES
                 key = node if is_single else (backward, node.source if by_line else None)
                 box = frame.boxes.setdefault(key, Box("op", backward, []))
                 self.members.setdefault(box, []).append(node)

@@ -66,8 +66,8 @@ def listing(text: str, language: str, most_lines: int, whole: str) -> Html:
     return joined([tag("pre", shown), tag("p.quiet", rest) if len(lines) > most_lines else ""])
 
 
-def split_bar(forward: float, backward: float, largest: float) -> Html:
-    parts = [("span.bar.t0", forward), ("span.bar.backward", backward)]
+def split_bar(forward: float, backward: float, largest: float, other: float = 0) -> Html:
+    parts = [("span.bar.t0", forward), ("span.bar.backward", backward), ("span.bar", other)]
     return tag("span.split", *[tag(name, style=f"width: {x / largest:.1%}") for name, x in parts if x > 0])
 
 

@@ -144,7 +144,8 @@ def as_html(
     rows = []
     for step in shown:
         back = step.seconds * {"backward": 1, "both": 0.5}.get(step.direction, 0)
-        bar = split_bar(step.seconds - back, back, shown[0].seconds)
+        other = 0 if step.direction else step.seconds
+        bar = split_bar(step.seconds - back - other, back, shown[0].seconds, other)
         figures = wording.duration(step.seconds), f"{step.seconds / seconds:.0%}"
         rows.append([bar, *figures, step.name, step.work, step.place])
     yield section("Time by step", tag("div.wide", table(rows)), is_open=True)

@@ -78,6 +78,8 @@ def traffic(report: Findings) -> str:
 
 
 def while_note(report: Findings) -> str:
+    if any(step.outline for step in report.steps):
+        return ", counting a loop's arrays once"
     has_while = any(isinstance(step.node.op, While | WhileGradient) for step in report.steps)
     return ", counting one step of each while_loop" if has_while else ""
 
