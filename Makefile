@@ -22,6 +22,9 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python bench/run.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python bench/run.py --set models)
+	$(if $(ARGS),,$(BIN)/python bench/run.py --set other-models)
+	$(if $(ARGS),,$(BIN)/python bench/stencil_loops.py)
 	$(if $(ARGS),,$(BIN)/python bench/derivatives.py)
 	$(if $(ARGS),,$(BIN)/python bench/loops.py)
 	$(if $(ARGS),,$(BIN)/python bench/libraries.py)

@@ -15,7 +15,7 @@ from fusejit import ops
 from fusejit.errors import TraceError
 from fusejit.expansion.placement import ELEMENTWISE
 from fusejit.expansion.windows import RAGGED, Extent, Length, RaggedReduce, Window, capacity_of, count_of
-from fusejit.ir import Node, Shape, Value, apply, apply_many
+from fusejit.ir import Node, Shape, Value, apply, apply_many, sourced
 from fusejit.nests.ranges import LinearSum
 from fusejit.nests.scalars import (
     FLOAT64,
@@ -100,8 +100,11 @@ class ElementWriter(BlockWriter):
 
     def element(self, value: Value, index: Position) -> Value:
         key = value, index
-        if key not in self.known:
-            self.known[key] = self._held(value, index) if value in self.held else self.computed(value, index)
+        if key not in self.known and value in self.held:
+            self.known[key] = self._held(value, index)
+        elif key not in self.known:
+            with sourced(value.node.source if value.node else None):
+                self.known[key] = self.computed(value, index)
         return self.known[key]
 
     def _held(self, value: Value, index: Position) -> Value:

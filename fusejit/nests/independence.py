@@ -28,6 +28,8 @@ class Independence:
         ]
 
     def holds(self, loop: For) -> bool:
+        if loop.common:
+            return True
         is_plain = all(isinstance(each, Load | Assign | Assert | For | If) for each in walk(loop.body))
         return loop.stop is None and is_plain and not self.conflicts(loop)
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from fusejit import ops
 from fusejit.autodiff.reverse import backpropagate
 from fusejit.autodiff.totals import added
-from fusejit.ir import Cotangent, Graph, Node, Value, rewrite
+from fusejit.ir import Cotangent, GradientSource, Graph, Node, Value, rewrite, sourced
 from fusejit.ir.graph import nodes_behind
 from fusejit.nests.routine import Places, varying
 from fusejit.nests.scalars import FLOAT64, UNREACHED, BlockWriter, accumulated, decoded, encoded, integer
@@ -113,11 +113,12 @@ class BackwardBlock(BlockWriter):
         while self.pending and -self.pending[0][0] >= since:
             node = heapq.heappop(self.pending)[2]
             incoming = [self.totals.pop(y, None) for y in node.outputs]
-            terms = node.op.vjp(node, incoming, [x in self.active for x in node.inputs])
-            for x, term in zip(node.inputs, terms, strict=True):
-                if term is not None:
-                    assert isinstance(term, Cotangent)
-                    self.contribute(x, term)
+            with sourced(node.source and GradientSource(*node.source)):
+                terms = node.op.vjp(node, incoming, [x in self.active for x in node.inputs])
+                for x, term in zip(node.inputs, terms, strict=True):
+                    if term is not None:
+                        assert isinstance(term, Cotangent)
+                        self.contribute(x, term)
 
     def total_of(self, result: Value) -> Value:
         total = encoded(self.totals.pop(result, None))

@@ -112,10 +112,13 @@ class For(Statement):
     stop: Variable | None = None
     is_unordered: bool = False  # it stands for an operation on arrays, whose steps may come in any order
     source: Source | None = None
+    common: tuple[
+        Variable, ...
+    ] = ()  # if it has any, its steps are known to keep to their own parts of these
 
     operands = property(lambda self: (self.count,))
     results = property(lambda self: (self.index,))
-    reads = property(lambda self: () if self.stop is None else (self.stop,))
+    reads = property(lambda self: self.common if self.stop is None else (self.stop,))
     blocks = property(lambda self: (self.body,))
 
     def renamed(self, new: Rename) -> Self:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from fusejit import ops
-from fusejit.ir import Node, Value, apply
+from fusejit.ir import Node, Value, apply, sourced
 from fusejit.ir.graph import nodes_behind
 from fusejit.nests.ranges import LinearSum, Ranges
 from fusejit.nests.routine import Routine, leaves_of, substituted
@@ -54,7 +54,8 @@ class Tidier:
     def simplest(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
         key = (node.op, *inputs)
         if key not in self.made:
-            self.made[key] = self.rewritten(node, inputs)
+            with sourced(node.source):
+                self.made[key] = self.rewritten(node, inputs)
         return self.made[key]
 
     def constant(self, number: object, like: Value) -> Value:

@@ -53,6 +53,16 @@ class LoopOutline:
     def is_backward(self) -> bool:
         return any(side.is_backward for loop in self.walk() for side in loop.work)
 
+    def settle(self, start: Source | None) -> None:
+        """Share the bookkeeping between the lines that need it. What a backward loop repeats is backward."""
+        own = {side: work for side, work in self.work.items() if side.source != start} or self.work
+        scale = sum(self.work.values()) / (sum(own.values()) or 1)
+        is_backward = any(side.is_backward for side in self.work)
+        nodes, self.nodes, self.work = self.nodes, defaultdict(list), defaultdict(float)
+        for side, work in own.items():
+            self.work[LineSide(side.source, is_backward)] += work * scale
+            self.nodes[LineSide(side.source, is_backward)] += nodes[side]
+
     def absorb(self, loop: LoopOutline) -> None:
         """Take in an inner loop. A line's loops in one direction count as one."""
         same = (x for x in self.inner if (x.source, x.is_backward) == (loop.source, loop.is_backward))
@@ -66,7 +76,8 @@ class LoopOutline:
             twin.absorb(each)
 
 
-def outline(op: LoopNest) -> LoopOutline:
+def outline(op: LoopNest, start: Source | None) -> LoopOutline:
+    """`start` is the line of the whole nest, to which its bookkeeping belongs."""
     seen: set[Value] = set()
 
     def add(block: Block, loop: LoopOutline, trips: float) -> None:
@@ -88,4 +99,6 @@ def outline(op: LoopNest) -> LoopOutline:
                     add(branch, loop, trips / 2)
 
     add(op.routine.body, whole := LoopOutline(None), 1)
+    for loop in whole.walk():
+        loop.settle(start)
     return whole

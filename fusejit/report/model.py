@@ -71,7 +71,7 @@ class StepReport:
 
     @cached_property
     def outline(self) -> LoopOutline | None:
-        return outline(self.node.op) if isinstance(self.node.op, LoopNest) else None
+        return outline(self.node.op, self.node.source) if isinstance(self.node.op, LoopNest) else None
 
 
 @dataclass

@@ -21,6 +21,8 @@ from fusejit.lru import RecentlyUsed
 from fusejit.nests.nest import LoopNest
 from fusejit.nests.statements import For
 from fusejit.nests.tidy import tidied
+from fusejit.nests.time_blocks import with_time_blocks
+from fusejit.nests.twins import with_twins
 
 CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 SPARE_TAPES = 2  # fresh memory costs more to touch than a gradient costs to compute
@@ -53,7 +55,7 @@ class NestLaunch(Scheduled):
         self.routine, self.taken = tidied(op.routine, keep_rules=False).in_place(
             lambda k, output: spare.get(k) == op.types[output]
         )
-        self.nest = NestText(self.routine, host_target(), fastmath)
+        self.nest = NestText(with_time_blocks(with_twins(self.routine)), host_target(), fastmath)
         self.callbacks = [(each.graph, host.compile(each.graph)) for each in self.nest.callbacks]
 
     def describe(self) -> str:
@@ -63,6 +65,9 @@ class NestLaunch(Scheduled):
             *[f"the steps of line {line} on all threads" for line in _lines(nest.threaded)],
             "array operations on all threads" if any(not loop.source for loop in nest.threaded) else "",
             "" if nest.threaded else "one thread",
+            "several steps at a time on each strip of the grid"
+            if any(x.common for x in nest.threaded)
+            else "",
             *[f"the steps of line {line} in vector lanes" for line in _lines(nest.masked)],
             "inner loops in vector lanes" if nest.lane_loops else "",
             f"{len(nest.callbacks)} calls back into Python" if nest.callbacks else "",

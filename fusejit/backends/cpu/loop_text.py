@@ -219,6 +219,11 @@ class NestFunction:
                         self.block(side)
                     code.line(f"br label %{labels[2]}")
                 code.begin(labels[2])
+            case Swap(first, second):
+                for variable, pointer in ((first, self.pointer(second)), (second, self.pointer(first))):
+                    code.line(f"store ptr {pointer}, ptr {self.pointers[variable]}")
+                # From here on the same memory has another type.
+                code.line('fence syncscope("singlethread") seq_cst')
             case For():
                 values.hoist([x for each in walk([statement]) for x in each.operands])
                 self.start_loop(statement)
@@ -235,7 +240,7 @@ class NestFunction:
         self.loop(loop, self.integer(0), self.values.of(loop.count))
 
     def loop(self, loop: For, start: Lane, stop: Lane) -> None:
-        if (masked := MaskedLoop.of(self, loop, self.nest.independence)) is not None:
+        if not loop.common and (masked := MaskedLoop.of(self, loop, self.nest.independence)) is not None:
             self.nest.masked.append(loop)
             masked.emit(start, stop)
             return
@@ -359,6 +364,15 @@ class MainFunction(NestFunction):
             self.values, records, nest.tag, lambda full: self.fail_if(full, self.integer(OUT_OF_MEMORY))
         )
         self.block(routine.body)
+        for k, variable in enumerate(given):
+            if variable in nest.swapped:  # it may have ended in its twin's memory
+                home, found = self.pointer_at("%buffers", k), self.pointer(variable)
+                is_away = self.lanes.emit(BOOL, f"icmp ne ptr {home}, {found}")
+                nbytes = is_away.select(self.values.number(_bytes_of(variable)), 0)
+                code.declare("declare void @llvm.memmove.p0.p0.i64(ptr, ptr, i64, i1)")
+                code.line(
+                    f"call void @llvm.memmove.p0.p0.i64(ptr {home}, ptr {found}, i64 {nbytes.text}, i1 0)"
+                )
 
     def move_top(self, tape: Tape, words: Lane) -> str:
         return self.tapes.move_top(tape, words)
@@ -370,11 +384,6 @@ class MainFunction(NestFunction):
                 self.tapes.push(statement)
             case Pop():
                 self.tapes.pop(statement)
-            case Swap(first, second):
-                for variable, pointer in ((first, self.pointer(second)), (second, self.pointer(first))):
-                    code.line(f"store ptr {pointer}, ptr {self.pointers[variable]}")
-                # From here on the same memory has another type.
-                code.line('fence syncscope("singlethread") seq_cst')
             case GraphCall(graph, inputs, outputs) if outputs and (layout := product_layout(graph)):
                 buffers = self.packed([f"ptr {self.pointer(x)}" for x in (*inputs, *outputs)])
                 extents, strides = (self.packed([f"i64 {values.number(n).text}" for n in x]) for x in layout)
