@@ -264,3 +264,15 @@ def test_polyfit_warns_in_each_call_that_is_short_of_rank():
 
     assert warned(fusejit.jit(fit, strict=True)) == warned(fit)
     assert warned(fit)[0] == [0, 1, 1, 2, 2, 3]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("span", [None, (0.1, 0.7), (-1e6, 3.3)])
+def test_a_histogram_puts_numbers_on_and_beside_its_edges_where_numpy_does(span, dtype, backend):
+    edges = np.linspace(*(span or (0.1, 0.7)), 38).astype(dtype)
+    x = np.concatenate([edges, np.nextafter(edges[1:], -np.inf), np.nextafter(edges[:-1], np.inf)])
+    x = np.append(x, np.array([np.nan, np.inf, -np.inf], dtype)) if span else x
+
+    counts = fusejit.jit(lambda x: np.histogram(x, 37, span)[0], strict=True, backend=backend)(x)
+
+    np.testing.assert_array_equal(counts, np.histogram(x, 37, span)[0])

@@ -163,7 +163,8 @@ def random_stencil(rng):
         ]
         lines.append(kinds[rng.choice(4, p=[0.5, 0.2, 0.15, 0.15]) if lines else 0])
     body = "".join(f"        {line}\n" for line in rng.permutation(lines))
-    return defined(f"def f(u, v, steps):\n    for k in range(steps):\n{body}    return u - v\n")
+    text = f"def program(u, v, steps):\n    for k in range(steps):\n{body}    return u - v\n"
+    return defined(text, f"stencil {rng.integers(1 << 30)}")
 
 
 @pytest.mark.parametrize("seed", [0, *[pytest.param(k, marks=pytest.mark.slow) for k in (1, 2, 3)]])

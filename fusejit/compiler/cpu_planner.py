@@ -10,11 +10,12 @@ from fusejit.backends.device import Chain, ChainingDevice, ChainLink, ChainOpera
 from fusejit.compiler.chaining import chained, linked
 from fusejit.compiler.info import KernelInfo, Planned, describe_product
 from fusejit.compiler.library import Binder
-from fusejit.compiler.memory import Lifetimes, Location
+from fusejit.compiler.memory import Lifetimes, Location, base_of
 from fusejit.compiler.planner import Planner
 from fusejit.compiler.script import Script
-from fusejit.fusion.accesses import Copy
+from fusejit.fusion.accesses import TINY, Copy
 from fusejit.fusion.fuse import fuse
+from fusejit.fusion.groups import points
 from fusejit.fusion.multiplying import with_native_products
 from fusejit.fusion.tiles import ENOUGH_TASKS, MOST_TASKS, tile
 from fusejit.fusion.updates import arrange_updates
@@ -22,7 +23,10 @@ from fusejit.ir import Graph, Node, Value, apply_many, rewrite
 from fusejit.lowering.product import ProductLaunch
 from fusejit.ops.matmul import NativeProduct, inner_extent
 from fusejit.passes.simplify import simplify
+from fusejit.regions.fused import Domain
 from fusejit.regions.tiled import Tiled
+
+FEWEST_PAIRS, PAIRS_A_POINT = 1 << 14, 32
 
 
 class CpuPlanner(Planner):
@@ -75,6 +79,27 @@ class CpuPlanner(Planner):
             self.places[new] = replace(self.places[old], owned=False)
         self.add_helpers(graph, {} if target is None else {0: 1})
         return self.places[graph.outputs[0]]
+
+    def kernel_operands(self, node: Node, domain: Domain) -> list[Location]:
+        """A kernel over all pairs of points takes each coordinate from an array of its own."""
+        places = super().kernel_operands(node, domain)
+        largest = max(value.size for value in (*node.inputs, *node.outputs))
+        if points([*domain.parallel, *domain.swept]) < max(FEWEST_PAIRS, PAIRS_A_POINT * largest):
+            return places
+        bases = [base_of(node, k) for k in range(len(node.outputs))]
+        for k, x in enumerate(node.inputs):
+            if (
+                x.ndim == 2
+                and 1 < x.shape[1] <= TINY < x.shape[0]
+                and places[k].strides is None
+                and k not in bases
+            ):
+                target = x.placeholder()
+                self.places[target] = replace(
+                    self.allocate(x.shape, x.dtype), strides=(1, x.shape[0]), owned=False
+                )
+                places[k] = self.copy_by_kernel(x, target)
+        return places
 
     def strided(self, value: Value, packed: Sequence[int] = ()) -> Location:
         """A place whose strides are known. Along one of the `packed` axes, if any, the stride is one."""

@@ -33,7 +33,7 @@ from fusejit.lowering.recurrence import (
 )
 from fusejit.lowering.shaping import Addresses, shape_loops
 from fusejit.nests.nest import LoopNest
-from fusejit.regions.fused import Fused, WriteKind
+from fusejit.regions.fused import Domain, Fused, WriteKind
 
 
 class Planner:
@@ -170,6 +170,9 @@ class Planner:
             return Location(self.array(value), value.shape)
         return self.copied(value) if place.view else place
 
+    def kernel_operands(self, node: Node, domain: Domain) -> list[Location]:
+        return [self.operand(value) for value in node.inputs]
+
     def add_fused(self, node: Node, lifetimes: Lifetimes) -> None:
         op = node.op
         assert isinstance(op, Fused) and op.domain is not None
@@ -177,7 +180,7 @@ class Planner:
         if all(value.size == 0 for value in node.outputs):
             self.places |= {value: self.allocate(value.shape, value.dtype) for value in node.outputs}
             return
-        inputs = [self.operand(value) for value in node.inputs]
+        inputs = self.kernel_operands(node, domain)
         strides = [place.strides_as(value) for place, value in zip(inputs, node.inputs, strict=True)]
         loops = Loops(list(domain.parallel), list(domain.swept))
         draft = draft_fused(graph, domain, loops)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusejit import ops
-from fusejit.ir import apply
+from fusejit.ir import Value, apply
 from fusejit.ops.cumulative import cumulative
 from fusejit.ops.sorting import Argsort, Partition, Sort, search_sorted
 from fusejit.surface.functions.support import (
@@ -146,6 +146,20 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
     return new_array(ops.scatter_add(counts, [ops.clamp_index(index, length)], added) if length else counts)
 
 
+def _even_bin(x: Tracer, edges: Tracer) -> Value:
+    """As NumPy finds it: by proportion, which may round wrongly, and then by the edges on either side."""
+    last, number = edges.size - 2, ops.cast(x.value, edges.dtype)
+    low, high = (ops.take_span(edges.value, 0, range(k, k + 1)) for k in (0, last + 1))
+    share = (number - low) / (high - low) * (last + 1)
+    guess = ops.cast(ops.where(share > 0, ops.where(share < last, share, last), 0), np.int64)
+    below, above = (ops.gather(edges.value, [guess + k]) for k in (0, 1))
+    return (
+        guess
+        - ops.cast((number < below) & (guess > 0), np.int64)
+        + ops.cast((number >= above) & (guess < last), np.int64)
+    )
+
+
 @implements(np.histogram)
 def histogram(
     a: ArrayLike,
@@ -172,7 +186,12 @@ def histogram(
         raise ValueError("weights should have the same shape as a.")
     amounts = traced(tnp.ones_like(x, np.intp) if weights is None else weights).ravel()
     count = edges.size - 1
-    place = ops.clamp_index((searchsorted(edges, x, "right") - 1).value, count)
+    is_even = np.ndim(bins) == 0 and ops.is_float(edges.dtype) and edges.dtype.itemsize >= 4
+    place = (
+        _even_bin(x, edges)
+        if is_even
+        else ops.clamp_index((searchsorted(edges, x, "right") - 1).value, count)
+    )
     inside = (x >= edges[0]) & (x <= edges[-1])
     # One by one in single precision, a bin would stop growing once it dwarfs its weights.
     wide = (
