@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 
-.PHONY: demo test test-all lint bench gpu-check
+.PHONY: demo test test-all test-platforms lint bench gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,10 @@ test: $(VENV)/.test
 test-all: test $(VENV)/.bench
 	$(PYTEST) -m slow
 	tools/test_other_python.sh $(VENV)
+
+# Other Pythons, ARM and Windows. It takes long, and is no part of CI.
+test-platforms:
+	$(PYTHON) tools/test_platforms.py $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

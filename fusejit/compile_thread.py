@@ -8,16 +8,16 @@ waits for the job at hand.
 from __future__ import annotations
 
 import atexit
-import ctypes
 import functools
 import importlib
 import logging  # noqa: F401  (its fork hook takes a lock that a job may need, so it must run after ours)
-import os
 import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import ParamSpec, TypeVar
+
+from fusejit import system
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def hold_over_fork(lock: threading.RLock) -> None:
 
 
 def _run_and_wait(job: Callable[[], None]) -> None:
-    """`threading` can choose a stack size only for the whole process, so the thread is the C library's."""
+    """`threading` can choose a stack size only for the whole process, so the thread is the system's."""
     done = threading.Lock()
     done.acquire()
 
@@ -78,29 +78,19 @@ def _run_and_wait(job: Callable[[], None]) -> None:
             _thread.has_turn = False
         done.release()
 
-    libc, thread, attributes = _libc(), ctypes.c_void_p(), (ctypes.c_int64 * 32)()
-    libc.pthread_attr_init(attributes)
-    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(STACK_BYTES))
     _waiting[id(done)] = take_turn
-    failed = libc.pthread_create(ctypes.byref(thread), attributes, _start, ctypes.c_void_p(id(done)))
-    libc.pthread_attr_destroy(attributes)
-    if failed:  # the process may have no more threads
+    if (release := system.start_thread(_start, id(done), STACK_BYTES)) is None:
         _waiting.pop(id(done))()
         return
     try:
         done.acquire()
     except BaseException:
-        libc.pthread_detach(thread)
+        release(False)
         raise
-    libc.pthread_join(thread, None)
+    release(True)
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
-_start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda key: _waiting.pop(key)())
+_start = system.ThreadStart(lambda key: _waiting.pop(key)())
 
 
 def _acquire_locks() -> None:
@@ -113,8 +103,7 @@ def _release_locks() -> None:
         lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_acquire_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
+system.on_fork(before=_acquire_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
 
 
 @atexit.register

@@ -26,4 +26,6 @@ def thread_count() -> int:
 def cache_dir() -> Path:
     if chosen := os.environ.get("FUSEJIT_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fusejit"
+    import platformdirs
+
+    return platformdirs.user_cache_path("fusejit", appauthor=False)

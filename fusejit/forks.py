@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import weakref
 from typing import TYPE_CHECKING
+
+from fusejit import system
 
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 
@@ -23,8 +24,7 @@ def _renew_locks() -> None:
         lock._at_fork_reinit()  # type: ignore[attr-defined]  # as `logging` does
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+system.on_fork(after_in_child=_renew_locks)
 
 if TYPE_CHECKING:
     from functools import cached_property as cached_property

@@ -34,8 +34,11 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "emulator" in item.nodeid:
+            item.add_marker(pytest.mark.cuda_compiler)
         if not GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs CuPy and a CUDA device"))
 

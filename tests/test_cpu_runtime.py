@@ -256,4 +256,6 @@ def test_kernels_compile_for_other_processors_and_agree_where_they_can_run(name,
 
 @pytest.mark.parametrize("processor", [name for name, target in NAMED_TARGETS.items() if target.is_arm])
 def test_the_runtime_compiles_for_arm(processor):
-    assert b"launch" in compile_object(native.runtime_text(), NAMED_TARGETS[processor])
+    assert b"launch" in compile_object(
+        native.runtime_text(NAMED_TARGETS[processor]), NAMED_TARGETS[processor]
+    )

@@ -12,7 +12,18 @@ import fusejit
 PACKAGE = Path(fusejit.__file__).parent
 # Each may import only itself and those before it.
 LAYERS = [
-    *("errors", "introspection", "cgroups", "config", "forks", "compile_thread", "counters", "lru", "tree"),
+    *(
+        "errors",
+        "introspection",
+        "system",
+        "cgroups",
+        "config",
+        "forks",
+        "compile_thread",
+        "counters",
+        "lru",
+        "tree",
+    ),
     *(
         "ir",
         "ops",

@@ -1,4 +1,7 @@
-"""Compiled code on disk. It is disposable: whatever cannot be read or trusted is compiled again."""
+"""Compiled code on disk. It is disposable: whatever cannot be read or trusted is compiled again.
+
+Entries are executed, so a folder that someone else can write to is not used.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,12 @@ import contextlib
 import hashlib
 import os
 import re
-import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fusejit import config, counters
 from fusejit.compile_thread import on_compile_thread
+from fusejit.system import is_private
 
 FORMAT = "fusejit kernel 1"
 LIMIT_BYTES = 256 << 20
@@ -37,12 +40,6 @@ def read_or_build(name: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
     with contextlib.suppress(OSError):
         write(name, code)
     return code, True
-
-
-def is_private(folder: Path) -> bool:
-    """Entries are executed, so a folder that someone else can write to is not used."""
-    status = folder.stat()
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def folder() -> Path:

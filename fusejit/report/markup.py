@@ -35,7 +35,7 @@ def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> Html:
 
 
 def page(*children: str) -> str:
-    style = Path(__file__).with_name("style.css").read_text()
+    style = Path(__file__).with_name("style.css").read_text("utf-8")
     # Jupyter would otherwise typeset the dollar signs of PTX and of assembly as mathematics.
     return str(tag("div.fusejit.tex2jax_ignore.mathjax_ignore", tag("style", Html(style)), *children))
 

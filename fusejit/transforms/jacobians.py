@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
 
-from fusejit import ops
+from fusejit import ops, system
 from fusejit.ir import Cotangent, Graph, Value, inline
 from fusejit.ops.views import inverse
 from fusejit.passes.forward import push_forward
@@ -166,17 +164,11 @@ class Jacobian(Derivative):
         ]
 
 
-def physical_memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 def _check_fits(y: Value, target: DifferentiatedLeaf) -> None:
     nbytes = y.size * target.outer.size * max(y.dtype.itemsize, target.outer.dtype.itemsize)
-    if nbytes > physical_memory() and not active_trace().on_device:
+    if nbytes > system.memory_bytes() and not active_trace().on_device:
         raise MemoryError(
             f"the derivative with respect to {target.name} has shape {(*y.shape, *target.shape)}, which "
-            f"takes {nbytes / 1e9:,.0f} GB of the {physical_memory() / 1e9:,.0f} GB of memory. If most of it "
+            f"takes {nbytes / 1e9:,.0f} GB of the {system.memory_bytes() / 1e9:,.0f} GB of memory. If most of it "
             "is zero, pass sparse=True; otherwise take products with fusejit.jvp or fusejit.vjp."
         )

@@ -5,7 +5,6 @@
 
 declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
 declare void @Py_DecRef(ptr)
-declare i32 @madvise(ptr, i64, i32)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 
 ; Set by native.py.
@@ -17,7 +16,6 @@ declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 @spare_limit = global i64 0
 @huge_size = global i64 -1
 @huge_discount = global i64 1
-@lending_advice = global i64 0       ; MADV_FREE
 
 ; There may be no GIL. A thread that finds the list in use does without it, so none ever waits, even after a fork.
 @spare_in_use = internal global i64 0
@@ -86,10 +84,7 @@ lend:
   %last = and i64 %end, -2097152
   %length = sub i64 %last, %first
   %start = inttoptr i64 %first to ptr
-  %advice = load i64, ptr @lending_advice
-  %advice.int = trunc i64 %advice to i32
-  %status = call i32 @madvise(ptr %start, i64 %length, i32 %advice.int)
-  %is.lent = icmp eq i32 %status, 0
+  %is.lent = call i1 @lend_pages(ptr %start, i64 %length)
   ret i1 %is.lent
 small:
   ret i1 true

@@ -32,12 +32,6 @@ _compiled: RecentlyUsed[Loaded] = RecentlyUsed(256, 128 << 20, lambda code: code
 _spare_tapes: list[tuple[int, int]] = []
 
 
-@functools.cache
-def _free() -> Callable[[int], None]:
-    function: Callable[[int], None] = native.python_function("free", None, ctypes.c_void_p)
-    return function
-
-
 def _array_at(address: int, like: Value) -> Array:
     memory = (ctypes.c_char * like.nbytes).from_address(address)
     return np.frombuffer(memoryview(memory), like.dtype).reshape(like.shape)
@@ -139,7 +133,7 @@ class NestLaunch(Scheduled):
                 if size <= LARGEST_SPARE_TAPE and len(_spare_tapes) < SPARE_TAPES:
                     _spare_tapes.append((address, size))
                 else:
-                    _free()(address)
+                    native.runtime().free(address)
         if errors:
             raise errors.pop()
         if frame[Frame.STATUS] == OUT_OF_MEMORY:

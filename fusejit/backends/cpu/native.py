@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
-import os
 import sys
 import threading
 import time
@@ -17,8 +16,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fusejit import system
 from fusejit.backends import cache
-from fusejit.backends.cpu.target import Loaded, compile_object, host_target, load_object, toolchain_version
+from fusejit.backends.cpu.target import (
+    CpuTarget,
+    Loaded,
+    compile_object,
+    host_target,
+    load_object,
+    toolchain_version,
+)
 from fusejit.compile_thread import on_compile_thread
 from fusejit.ir import DType, Shape
 
@@ -27,8 +34,7 @@ POOLED_BYTES = 1 << 14
 SPARE_BYTES = 256 << 20
 HUGE_BYTES = SPARE_BYTES // 2
 LENT_SHARE = 1 / 16  # of the machine's memory, for huge blocks
-# A Python built on old headers, as conda's is, lacks the name.
-MADV_FREE = getattr(mmap, "MADV_FREE", 8 if sys.platform == "linux" else None)
+LINUX_MADV_FREE = 8
 
 # In the schedule's units of work, some of which take a nanosecond and most far less.
 UNLOCKED_WORK = 1 << 19  # from here on a launch releases the GIL
@@ -66,11 +72,9 @@ def machine_code(
     return load_object(cache.fetch(key, lambda: compile_object(text(), target), cause), symbols)
 
 
-def runtime_text() -> str:
-    return "\n".join(
-        Path(__file__).with_name(f"{part}.ll").read_text()
-        for part in ("runtime", "threads", "buffers", "chains")
-    )
+def runtime_text(target: CpuTarget) -> str:
+    parts = "windows" if target.is_windows else "posix", "runtime", "threads", "buffers", "chains"
+    return "\n".join(Path(__file__).with_name(f"{part}.ll").read_text("utf-8") for part in parts)
 
 
 class LaunchRecord(np.ndarray):
@@ -94,7 +98,8 @@ def record_of(launch: Callable[..., None]) -> LaunchRecord:
 
 class Runtime:
     def __init__(self) -> None:
-        self.code = machine_code(runtime_text(), runtime_text, None, ["launch"])
+        text = runtime_text(host_target())
+        self.code = machine_code(text, lambda: text, None, ["launch"])
         self.definitions = {
             name: MethodDef(name.encode(), self.code.address(name), METH_FASTCALL, None)
             for name in ("launch", "allocate", "fits")
@@ -104,20 +109,23 @@ class Runtime:
             self.variable(name).value = id(constant)
         self.variable("data_offset").value = object.__basicsize__
         self.variable("main_thread").value = threading.main_thread().ident or 0
-        self.variable("monotonic_clock").value = time.CLOCK_MONOTONIC
         self.variable("signal_interval").value = round(SIGNAL_SECONDS * 1e9)
         self.variable("spare_limit").value = SPARE_BYTES
-        if MADV_FREE is not None:
-            memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-            self.variable("huge_discount").value = max(round(memory * LENT_SHARE / SPARE_BYTES), 1)
-            self.variable("lending_advice").value = MADV_FREE
+        if sys.platform != "win32":
+            self.variable("monotonic_clock").value = time.CLOCK_MONOTONIC
+            self.variable("huge_discount").value = max(
+                round(system.memory_bytes() * LENT_SHARE / SPARE_BYTES), 1
+            )
+            # A Python built on old headers, as conda's is, lacks the name.
+            self.variable("lending_advice").value = getattr(mmap, "MADV_FREE", LINUX_MADV_FREE)
             self.variable("huge_size").value = HUGE_BYTES
         self.install_allocator()
         self.allocate = self.builtin("allocate", np.empty)
+        self.free = ctypes.PYFUNCTYPE(None, c_void_p)(self.code.address("release"))
         before, after = (
             ctypes.PYFUNCTYPE(None)(self.code.address(name)) for name in ("before_fork", "after_fork")
         )
-        os.register_at_fork(before=before, after_in_child=after)
+        system.on_fork(before=before, after_in_child=after)
         # Workers and pooled arrays may outlive the interpreter's last collection, so this is never freed.
         python_function("Py_IncRef", None, py_object)(self)
 

@@ -6,9 +6,7 @@ declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()
 declare ptr @PyErr_NoMemory()
 declare void @Py_IncRef(ptr)
-declare i64 @PyThread_get_thread_ident()
-declare i32 @clock_gettime(i32, ptr)
-declare ptr @aligned_alloc(i64, i64)
+declare ptr @malloc(i64)
 declare void @free(ptr)
 declare void @llvm.memmove.p0.p0.i64(ptr, ptr, i64, i1)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
@@ -20,7 +18,6 @@ declare i64 @llvm.umin.i64(i64, i64)
 @false = global ptr null
 @data_offset = global i64 0          ; of the data pointer in an ndarray
 @main_thread = global i64 0
-@monotonic_clock = global i64 0
 @signal_interval = global i64 0      ; in nanoseconds
 
 ; ---------------------------------------------------------------- arguments
@@ -208,7 +205,8 @@ done:
 ; ---------------------------------------------------------------- scratch memory
 ;
 ; A kernel's large arrays are not on the stack, which may be small. A slot keeps one block between launches,
-; with its size in the cache line before it. Whoever finds the slot empty allocates another.
+; which starts with its size. The memory lies from the next cache line on, and the word before it points
+; back to the block. Whoever finds the slot empty allocates another.
 
 @callers_scratch = internal global ptr null
 
@@ -223,8 +221,8 @@ measure:
   br i1 %fits, label %found, label %allocate
 allocate:
   call void @free(ptr %kept)
-  %padded = add i64 %bytes, 64
-  %fresh = call ptr @aligned_alloc(i64 64, i64 %padded)
+  %padded = add i64 %bytes, 80
+  %fresh = call ptr @malloc(i64 %padded)
   %failed = icmp eq ptr %fresh, null
   br i1 %failed, label %fail, label %mark
 mark:
@@ -232,16 +230,28 @@ mark:
   br label %found
 found:
   %block = phi ptr [%kept, %measure], [%fresh, %mark]
-  %scratch = getelementptr i8, ptr %block, i64 64
+  %address = ptrtoint ptr %block to i64
+  %past.header = add i64 %address, 79
+  %aligned = and i64 %past.header, -64
+  %scratch = inttoptr i64 %aligned to ptr
+  %block.at = getelementptr ptr, ptr %scratch, i64 -1
+  store ptr %block, ptr %block.at
   ret ptr %scratch
 fail:
   ret ptr null
 }
 
 define internal void @return_scratch(ptr %slot, ptr %scratch) nounwind {
-  %block = getelementptr i8, ptr %scratch, i64 -64
+  %block.at = getelementptr ptr, ptr %scratch, i64 -1
+  %block = load ptr, ptr %block.at
   %other = atomicrmw xchg ptr %slot, ptr %block acq_rel
   call void @free(ptr %other)
+  ret void
+}
+
+; For a loop's tapes. A process may have several C libraries, and this is the one that kernels use.
+define void @release(ptr %memory) nounwind {
+  call void @free(ptr %memory)
   ret void
 }
 
@@ -257,19 +267,6 @@ define internal i1 @is_cancelled(ptr %watch) nounwind {
   ret i1 %is.set
 }
 
-define internal i64 @now() nounwind {
-  %time.at = alloca [2 x i64]
-  %clock = load i64, ptr @monotonic_clock
-  %clock.int = trunc i64 %clock to i32
-  %status = call i32 @clock_gettime(i32 %clock.int, ptr %time.at)
-  %time = load [2 x i64], ptr %time.at
-  %seconds = extractvalue [2 x i64] %time, 0
-  %fraction = extractvalue [2 x i64] %time, 1
-  %whole = mul i64 %seconds, 1000000000
-  %nanoseconds = add i64 %whole, %fraction
-  ret i64 %nanoseconds
-}
-
 ; True if the launch has to stop. Without a watch it never has to.
 define internal i1 @poll(ptr %watch) nounwind {
 entry:
@@ -279,7 +276,7 @@ watched:
   %is.cancelled = call i1 @is_cancelled(ptr %watch)
   br i1 %is.cancelled, label %stop, label %identify
 identify:
-  %me = call i64 @PyThread_get_thread_ident()
+  %me = call i64 @this_thread()
   %main = load i64, ptr @main_thread
   %is.main = icmp eq i64 %me, %main
   br i1 %is.main, label %time, label %go

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +37,10 @@ class CpuTarget:
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
 
     @property
     def has_avx512(self) -> bool:
@@ -86,7 +91,9 @@ def host_target() -> CpuTarget:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the processor's name implies them.
         features = ""
-    return CpuTarget(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    # LLVM's linker for Windows takes ELF objects, whose calls still follow the system's convention.
+    triple = llvm.get_process_triple() + "-elf" * (sys.platform == "win32")
+    return CpuTarget(triple, llvm.get_host_cpu_name(), features)
 
 
 @functools.cache
@@ -105,8 +112,10 @@ def _machine(target: CpuTarget) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     # The small model addresses a constant inside the instruction that uses it, and so spares a register.
+    # The linker for Windows may put the two too far apart for that.
+    reloc, model = ("static", "large") if target.is_windows else ("pic", "small")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=2, reloc=reloc, codemodel=model
     )
 
 
@@ -185,7 +194,10 @@ def load_object(code: bytes, symbols: Sequence[str] = ()) -> Loaded:
     llvm = _llvm()
     # Unlike MCJIT, JITLink keeps code and constants together, as the small code model needs, and raises
     # on a missing symbol. A linker shared between objects would keep 10 kB of each for good.
-    linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    if (target := host_target()).is_windows:  # llvmlite has no JITLink there
+        linker = llvm.create_lljit_compiler(_machine(target), suppress_errors=True)
+    else:
+        linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().link(linker, LIBRARY)
     loaded = Loaded(len(code) + LINKER_BYTES)
     _linked[weakref.ref(loaded)] = [linker, library]

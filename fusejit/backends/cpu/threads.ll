@@ -8,9 +8,6 @@ declare ptr @PyThread_allocate_lock()
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
 declare void @PyThread_free_lock(ptr)
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_join(ptr, ptr)
-declare i32 @sched_yield()
 
 %Job = type {ptr, ptr, ptr, i64, i64}                  ; record, buffers, watch, phase, team size
 %Member = type {i64, i64, i64, ptr, ptr, [11 x i64]}   ; next task, end, is asleep, semaphore, thread
@@ -44,7 +41,7 @@ look:
   br i1 %is.missing, label %next, label %join
 join:
   call void @wake(i64 %w)
-  %joined = call i32 @pthread_join(ptr %thread, ptr null)
+  call void @join_thread(ptr %thread)
   store ptr null, ptr %thread.at
   %semaphore.at = getelementptr %Pool, ptr @pool, i64 0, i32 7, i64 %w, i32 3
   %semaphore = load ptr, ptr %semaphore.at
@@ -61,7 +58,7 @@ done:
 }
 
 define void @after_fork() nounwind {
-  %me = call i64 @PyThread_get_thread_ident()
+  %me = call i64 @this_thread()
   store i64 %me, ptr @main_thread
   store i64 0, ptr @retiring
   call void @llvm.memset.p0.i64(ptr @pool, i8 0, i64 ptrtoint (ptr getelementptr (%Pool, ptr null, i64 1) to i64), i1 0)
@@ -119,11 +116,8 @@ start:                               ; if this fails, the others take the missin
   store i64 %w, ptr %started.at
   %argument = inttoptr i64 %w to ptr
   %thread.at = getelementptr %Pool, ptr @pool, i64 0, i32 7, i64 %w, i32 4
-  %error = call i32 @pthread_create(ptr %thread.at, ptr null, ptr @work, ptr %argument)
-  %runs = icmp eq i32 %error, 0
-  br i1 %runs, label %called, label %missing
-missing:
-  store ptr null, ptr %thread.at
+  %thread = call ptr @start_thread(ptr @work, ptr %argument)
+  store ptr %thread, ptr %thread.at
   br label %called
 check:
   call void @wake(i64 %w)
@@ -147,7 +141,7 @@ spin:
   br i1 %keeps.spinning, label %wait, label %yield
 yield:
   %is.cancelled = call i1 @poll(ptr %watch)
-  %yielded = call i32 @sched_yield()
+  call void @give_way()
   br label %wait
 done:
   ret void
@@ -243,7 +237,7 @@ leave:
   %left = atomicrmw sub ptr %inside.at, i64 1 seq_cst
   br label %look
 idle:
-  %yielded = call i32 @sched_yield()
+  call void @give_way()
   %looks.next = add i64 %looks, 1
   %keeps.polling = icmp ult i64 %looks.next, 400
   br i1 %keeps.polling, label %look, label %doze

@@ -43,7 +43,8 @@ class CudaSource(NamedTuple):
 def toolchain() -> str:
     """All that decides the code beside the source: the tools' versions, and what the intrinsics expand to."""
     parts = [
-        Path(__file__).with_name(f"{name}.py").read_text() for name in ("intrinsics", "accesses", "compiler")
+        Path(__file__).with_name(f"{name}.py").read_text("utf-8")
+        for name in ("intrinsics", "accesses", "compiler")
     ]
     for tool in TOOLS:
         try:
