@@ -17,7 +17,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import ParamSpec, TypeVar
 
-from fusejit import system
+from fusejit.system import ThreadStart, on_fork, start_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -79,7 +79,7 @@ def _run_and_wait(job: Callable[[], None]) -> None:
         done.release()
 
     _waiting[id(done)] = take_turn
-    if (release := system.start_thread(_start, id(done), STACK_BYTES)) is None:
+    if (release := start_thread(_start, id(done), STACK_BYTES)) is None:
         _waiting.pop(id(done))()
         return
     try:
@@ -90,7 +90,7 @@ def _run_and_wait(job: Callable[[], None]) -> None:
     release(True)
 
 
-_start = system.ThreadStart(lambda key: _waiting.pop(key)())
+_start = ThreadStart(lambda key: _waiting.pop(key)())
 
 
 def _acquire_locks() -> None:
@@ -103,7 +103,7 @@ def _release_locks() -> None:
         lock.release()
 
 
-system.on_fork(before=_acquire_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
+on_fork(before=_acquire_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
 
 
 @atexit.register

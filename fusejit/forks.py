@@ -7,7 +7,7 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
-from fusejit import system
+from fusejit.system import on_fork
 
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 
@@ -24,7 +24,7 @@ def _renew_locks() -> None:
         lock._at_fork_reinit()  # type: ignore[attr-defined]  # as `logging` does
 
 
-system.on_fork(after_in_child=_renew_locks)
+on_fork(after_in_child=_renew_locks)
 
 if TYPE_CHECKING:
     from functools import cached_property as cached_property

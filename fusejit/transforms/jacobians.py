@@ -166,9 +166,9 @@ class Jacobian(Derivative):
 
 def _check_fits(y: Value, target: DifferentiatedLeaf) -> None:
     nbytes = y.size * target.outer.size * max(y.dtype.itemsize, target.outer.dtype.itemsize)
-    if nbytes > system.memory_bytes() and not active_trace().on_device:
+    if nbytes > (memory := system.memory_bytes()) and not active_trace().on_device:
         raise MemoryError(
             f"the derivative with respect to {target.name} has shape {(*y.shape, *target.shape)}, which "
-            f"takes {nbytes / 1e9:,.0f} GB of the {system.memory_bytes() / 1e9:,.0f} GB of memory. If most of it "
+            f"takes {nbytes / 1e9:,.0f} GB of the {memory / 1e9:,.0f} GB of memory. If most of it "
             "is zero, pass sparse=True; otherwise take products with fusejit.jvp or fusejit.vjp."
         )
