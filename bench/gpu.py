@@ -1,4 +1,4 @@
-"""Time the gallery on a GPU, beside CuPy, cupy.fuse, JAX and torch.compile.
+"""Time the gallery and then the models on a GPU, beside CuPy, cupy.fuse, JAX and torch.compile.
 
 The contenders compile side by side in many processes. Then each result is checked against eager PyTorch in
 float64, and they take turns to be timed while the others are idle.
@@ -24,7 +24,7 @@ from suite import command
 from suite.contenders import GPU_CONTENDERS
 from suite.oracles import TorchOracle
 from suite.results import Result, Run, attempt, core_count, describe_host, judge, start, with_timing
-from suite.rows import Case, Row
+from suite.rows import Case, Row, rows_of
 from suite.targets import GPU_SIZE, gpu_targets
 from suite.workers import Failure, Worker
 from tqdm import tqdm
@@ -85,9 +85,9 @@ def compile_all(run: Run, assignments: list[Assignment], deadline: float) -> Non
 
 
 def time_in_turns(
-    run: Run, oracle: Assignment, assignments: list[Assignment], cases: list[Case], budget: float
+    run: Run, oracle: Assignment, assignments: list[Assignment], cases: list[Case], budget: float, path: Path
 ) -> None:
-    """One request at a time, so the device runs nothing else."""
+    """One request at a time, so the device runs nothing else. A run that is cut short keeps its rows."""
 
     def measure(case: Case, *request: Any) -> list[Result]:
         results = []
@@ -100,6 +100,7 @@ def time_in_turns(
     run.probes["host time"] = measure(HOST_CASE, "time_host", HOST_CASE)
     for case in tqdm(cases, "timing", leave=False, disable=None):
         run.results += measure(case, "time", case, budget)
+        run.save(path)
 
 
 def measure_device(run: Run, oracle: Worker, size: int, budget: float) -> None:
@@ -124,6 +125,8 @@ def main() -> int:
     options = command.parse(parser)
     began, on_gpu, sizes = time.monotonic(), not options.rehearse, sorted(set(options.sizes or [GPU_SIZE]))
     cases = [Case(row, size) for size in sizes for row in options.selected]
+    if options.set == "main" and not options.rows:
+        cases += [Case(row, sizes[-1]) for row in rows_of("models")]
     run = Run(options.set, describe_host())
     with ExitStack() as stack:
         folder = tempfile.TemporaryDirectory(prefix="fusejit-bench-", ignore_cleanup_errors=True)
@@ -141,7 +144,7 @@ def main() -> int:
             each.worker.deadline = began + options.limit
             each.retry_crowded()
         measure_device(run, oracle.worker, sizes[-1], options.seconds)
-        time_in_turns(run, oracle, contenders, cases, options.seconds)
+        time_in_turns(run, oracle, contenders, cases, options.seconds, command.result_path(options, "gpu"))
     print(f"Compiled in {compiled - began:.0f} s, by {len(everyone)} processes at once, slowing first calls.")
     print(f"Timed in {time.monotonic() - compiled:.0f} s.\n")
     return command.publish(run, options, gpu_targets, "gpu")

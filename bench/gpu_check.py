@@ -1,4 +1,4 @@
-"""Run the GPU tests and then the GPU benchmark, within eight minutes.
+"""Run the GPU tests and then the GPU benchmarks, within eight minutes.
 
 A failure in one does not stop the other. Options that it does not know go to `bench/gpu.py`.
 """
@@ -19,7 +19,8 @@ from suite import CHECKOUT
 from suite.results import core_count
 
 TOTAL_SECONDS = 470
-TEST_SECONDS = 260
+TEST_SECONDS = 150
+PROGRAM_SECONDS = 70  # for the loops and the derivatives, which come last
 # For a step that is out of time to print what it has.
 GRACE_SECONDS = 10
 REPORT_SECONDS = 30
@@ -77,10 +78,21 @@ def main() -> int:
     outcomes["tests"] = run_step(pytest, TEST_SECONDS, options.out / "tests.log")
     if outcomes["device"] != "passed":
         outcomes["tests"] = "NOT RUN: they need CuPy and a CUDA device"
-    left = deadline - time.monotonic() - GRACE_SECONDS
+    left = deadline - time.monotonic() - 2 * GRACE_SECONDS - PROGRAM_SECONDS
     benchmark = [str(CHECKOUT / "bench" / "gpu.py"), "--out", str(options.out)]
     benchmark += ["--limit", f"{left - REPORT_SECONDS:.0f}", *benchmark_options]
+    if "--against" not in benchmark_options:  # the last step adds to this file
+        (options.out / "gpu.json").unlink(missing_ok=True)
     outcomes["benchmark"] = run_step(benchmark, left, options.out / "benchmark.log")
+    if {"--rows", "--against"}.isdisjoint(benchmark_options):
+        left = deadline - time.monotonic() - GRACE_SECONDS
+        programs = [str(CHECKOUT / "bench" / "gpu_programs.py"), "--out", str(options.out)]
+        programs += [
+            "--limit",
+            f"{left - GRACE_SECONDS:.0f}",
+            *{"--rehearse"}.intersection(benchmark_options),
+        ]
+        outcomes["programs"] = run_step(programs, left, options.out / "programs.log")
 
     # The tests' own summary has scrolled far away by now.
     print(*(options.out / "tests.log").read_text(errors="replace").splitlines()[-8:], sep="\n")

@@ -13,6 +13,7 @@ from fusejit.backends import cache
 from fusejit.backends.cpu.target import host_target
 from fusejit.backends.cuda.availability import problem
 from fusejit.report.wording import counted, size
+from fusejit.system import is_private
 
 REQUIRED = ("fusejit", "numpy", "llvmlite")
 OPTIONAL = (
@@ -38,7 +39,7 @@ def versions(names: Sequence[str]) -> str:
 
 def describe_cache() -> str:
     folder, entries = cache.folder(), cache.entries()
-    if folder.is_dir() and not cache.is_private(folder):
+    if folder.is_dir() and not is_private(folder):
         return f"{folder}: not used, because another user owns it or can write to it"
     used = size(sum(status.st_size for _, status in entries))
     return f"{folder}: {counted(len(entries), 'file')}, {used} of at most {size(cache.LIMIT_BYTES)}"

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tempfile
 
 import numpy as np
@@ -39,6 +40,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "emulator" in item.nodeid:
             item.add_marker(pytest.mark.cuda_compiler)
+        if sys.platform == "win32" and item.get_closest_marker("posix"):
+            item.add_marker(pytest.mark.skip(reason="Windows has no fork, no such signal and no such rights"))
         if not GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs CuPy and a CUDA device"))
 

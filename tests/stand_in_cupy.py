@@ -1,12 +1,13 @@
 """A pytest plugin that plays CuPy on the emulator, so that the code for device arrays runs without a GPU.
 
-Like CuPy's, its arrays are not NumPy's and never convert to them silently. It has no streams,
-and a second GPU only as a label: as in CuPy, `asarray` copies an array that is not on the current one.
+Like CuPy's, its arrays are not NumPy's and never convert to them silently. Its streams only record graphs,
+and it has a second GPU only as a label: as in CuPy, `asarray` copies an array that is not on the current one.
 Its linear algebra fails silently unless `errstate` says otherwise, its partition misplaces NaN, and
 its cumprod is not in order.
 """
 
 import contextlib
+import functools
 import importlib.machinery
 import sys
 import types
@@ -147,7 +148,44 @@ class Module:
 
     def get_function(self, name):
         assert name == compiler.ENTRY
-        return lambda grid, block, args: machine.launch(self.program, grid, block, to_host(args))
+        return lambda grid, block, args: streams[-1].run(
+            functools.partial(machine.launch, self.program, grid, block, to_host(args))
+        )
+
+
+class Stream:
+    """Work runs at once, unless it is being captured."""
+
+    def __init__(self, non_blocking=False, ptr=1):
+        self.ptr, self.captured = ptr, None
+
+    def __enter__(self):
+        streams.append(self)
+        return self
+
+    def __exit__(self, *error):
+        streams.pop()
+
+    def run(self, launch):
+        launch() if self.captured is None else self.captured.append(launch)
+
+    def synchronize(self):
+        assert self.captured is None
+
+    def is_capturing(self):
+        assert self.ptr, "cannot capture on the default stream"
+        return self.captured is not None
+
+    def begin_capture(self):
+        assert not self.is_capturing()
+        self.captured = []
+
+    def end_capture(self):
+        launches, self.captured = self.captured, None
+        return types.SimpleNamespace(launch=lambda stream: [stream.run(each) for each in launches])
+
+
+streams = [Stream(ptr=0)]
 
 
 def asarray(source, dtype=None, order="K", copy=None):
@@ -264,6 +302,8 @@ cupy = mirror(
         None,
         Device=Device,
         Module=Module,
+        Stream=Stream,
+        get_current_stream=lambda: streams[-1],
         runtime=runtime,
         driver=types.SimpleNamespace(CUDADriverError=OSError),
     ),

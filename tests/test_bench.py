@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import publish_gpu
 import pytest
 from suite.contenders import CPU_CONTENDERS, Contender, NumPy
 from suite.measuring import Bench
@@ -193,6 +194,44 @@ def test_the_gpu_check_goes_on_to_the_benchmark_after_failed_tests(tmp_path):
 
     assert "1 failed" in printed and "benchmark: passed" in printed and "REHEARSAL" in printed
     assert len(timed_cells(tmp_path / "gpu.json")) == 4 * 6 + 4
+
+
+@pytest.mark.slow
+def test_loops_and_derivatives_join_a_gpu_run(tmp_path):
+    Run("main", "REHEARSAL", results=[Result("triad", 64, "fusejit", "right", seconds=1)]).save(
+        tmp_path / "gpu.json"
+    )
+
+    rows = ["--rows", "jacobi_2d", "tiny_jacobian"]
+    run_script("bench/gpu_programs.py", "--rehearse", *rows, "--seconds", "0.001", "--out", tmp_path)
+
+    added = {(row, name) for row in rows[1:] for name in ("fusejit", "jax")}
+    assert timed_cells(tmp_path / "gpu.json") == {("triad", "fusejit"), *added}
+    run_script("bench/publish_gpu.py", tmp_path / "gpu.json", status=2)
+
+
+def test_a_gpu_run_replaces_only_its_section_of_the_manual():
+    times = {"fusejit": 1e-3, "jax": 3e-3, "torch.compile": 2e-3}
+    results = [Result("triad", 2**26, name, "right", seconds=time) for name, time in times.items()]
+
+    page = publish_gpu.with_section(
+        "## CPU\na\n\n## GPU\nold\n\n## Next\nb\n", Run("main", "H100", results=results)
+    )
+
+    assert page.startswith("## CPU\na\n\n## GPU\n\nH100") and page.endswith("|\n\n## Next\nb\n")
+    assert re.search(r"`triad` +\| +1 ms.*2.00x", page) and "old" not in page
+
+
+@pytest.mark.slow
+def test_models_and_stencils_are_checked_and_timed(tmp_path):
+    options = ["--seconds", "0.001", "--out", tmp_path]
+    run_script(
+        "bench/run.py", "--set", "models", "--rows", "small*", "--contenders", "fusejit", "jax", *options
+    )
+    printed = run_script("bench/stencil_loops.py", "--rows", "heat_1d", "--sizes", "16", "--out", tmp_path)
+
+    assert len(timed_cells(tmp_path / "results-models.json")) == 4
+    assert re.search(r"heat_1d +\| +2\*\*16 \| +\d", printed)
 
 
 @pytest.mark.slow

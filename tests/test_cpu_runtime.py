@@ -2,20 +2,25 @@
 
 import functools
 import os
+import re
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from agreement import assert_same
 from child_process import run_script
+from like_python import loops_in
 from schedule_cases import CASES, arguments, expected, softmax
 
 import fusejit
 from fusejit import config
 from fusejit.backends.cpu import device, native
 from fusejit.backends.cpu.device import generate
-from fusejit.backends.cpu.target import NAMED_TARGETS, compile_object, load_object
+from fusejit.backends.cpu.loop_text import NestText
+from fusejit.backends.cpu.target import AVX2, NAMED_TARGETS, CpuTarget, compile_object, load_object
 from fusejit.cgroups import cpu_quota
 from fusejit.lru import RecentlyUsed
 from fusejit.transforms.inspection import inspect_call
@@ -23,12 +28,12 @@ from fusejit.transforms.inspection import inspect_call
 
 def test_results_do_not_depend_on_the_thread_count(tmp_path):
     script = """
-        import hashlib, os
+        import ctypes, hashlib
         x = np.random.default_rng(0).standard_normal((900, 1001)).astype(np.float32)
-        before = len(os.listdir("/proc/self/task"))
+        from fusejit.backends.cpu import native
         sums = fusejit.jit(lambda x: [np.exp(x).sum(axis) for axis in (None, 0, 1)], strict=True)(x)
         print(hashlib.sha256(b"".join(s.tobytes() for s in sums)).hexdigest())
-        print(len(os.listdir("/proc/self/task")) - before)
+        print(ctypes.c_int64.from_address(native.runtime().code.address("pool") + 8).value)  # its workers
     """
 
     digests, started = zip(*[run_script(script, tmp_path, FUSEJIT_NUM_THREADS=n) for n in "125"], strict=True)
@@ -71,6 +76,7 @@ def test_a_containers_cpu_quota_is_read_from_its_control_groups(groups, files, c
     assert cpu_quota(tmp_path) == cores
 
 
+@pytest.mark.posix
 def test_workers_stop_for_a_fork_and_start_again(tmp_path):
     script = """
         import os, time
@@ -99,7 +105,7 @@ def test_eight_threads_share_the_pool_from_the_first_call_on(rng):
         assert max(pool.map(worst_error, inputs)) < 1e-13
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.posix), "spawn"])
 def test_a_child_process_runs_threaded_kernels_after_its_parent_has(method, tmp_path):
     script = f"""
         import multiprocessing
@@ -254,8 +260,41 @@ def test_kernels_compile_for_other_processors_and_agree_where_they_can_run(name,
         assert built.cache_info().hits
 
 
-@pytest.mark.parametrize("processor", [name for name, target in NAMED_TARGETS.items() if target.is_arm])
-def test_the_runtime_compiles_for_arm(processor):
-    assert b"launch" in compile_object(
-        native.runtime_text(NAMED_TARGETS[processor]), NAMED_TARGETS[processor]
-    )
+# All of them are in the C library or in Python, and none needs a linker's help.
+MAC_IMPORTS = re.compile(
+    r"_(Py\w+|pthread_(create|join)|clock_gettime|sched_yield|madvise|malloc|realloc|free|mem(cpy|move|set)|bzero)"
+)
+
+
+def imported_symbols(code):
+    """Those that a 64-bit Mach-O object leaves undefined."""
+    at = 32
+    while (command := struct.unpack_from("<6I", code, at))[0] != 2:  # LC_SYMTAB
+        at += command[1]
+    symbols = [struct.unpack_from("<IB", code, command[2] + 16 * k) for k in range(command[3])]
+    return {code[command[4] + name :].partition(b"\0")[0].decode() for name, kind in symbols if kind == 1}
+
+
+@pytest.mark.parametrize(
+    "target",
+    [CpuTarget("arm64-apple-darwin23", "apple-m1", ""), replace(AVX2, triple="x86_64-apple-darwin23")],
+    ids=["arm64", "x86_64"],
+)
+def test_objects_for_macos_import_only_what_it_has(target):
+    def decayed(x):
+        level = 0.0
+        for each in x:
+            level = np.tanh(level + each)
+        return level
+
+    (loop,) = loops_in(fusejit.grad(decayed), np.ones(500))
+    texts = [
+        generate(x.launch.kernel, x.schedule.variant, target) for name in SAMPLE for x in launches_of(name)
+    ]
+    texts += [native.runtime_text(target), NestText(loop._info.source.__self__.routine, target, False).text]
+    objects = [compile_object(text, target) for text in texts]
+
+    names = set().union(*map(imported_symbols, objects))
+    assert all(code.startswith(b"\xcf\xfa\xed\xfe") for code in objects)
+    assert {"_pthread_create", "_realloc"} <= names
+    assert [name for name in names if not MAC_IMPORTS.fullmatch(name)] == []

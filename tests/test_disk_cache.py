@@ -87,6 +87,12 @@ def test_a_file_where_the_folder_should_be_costs_only_the_caching(folder):
     assert compiles_in_a_new_process() == 1
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="others have owners and modes")
+def test_only_a_folder_in_the_users_profile_is_trusted():
+    assert cache.is_private(Path.home()) and not cache.is_private(Path.home().parent)
+
+
+@pytest.mark.posix
 def test_the_folder_is_private_and_is_ignored_if_others_can_write_to_it(folder):
     fetch("key", built=b"first")
     assert folder.stat().st_mode & 0o777 == 0o700

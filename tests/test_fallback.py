@@ -3,6 +3,7 @@
 import gc
 import logging
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -46,7 +47,7 @@ def test_strict_and_gradients_raise_and_change_nothing():
         fusejit.jit(reads_its_buffer, strict=True),
         fusejit.grad(lambda x: reads_its_buffer(x).sum()),
     ):
-        with pytest.raises(fusejit.TraceError, match=REFUSED_LINE):
+        with pytest.raises(fusejit.TraceError, match=re.escape(REFUSED_LINE)):
             function(x)
     assert_same(x, grid(3))
 

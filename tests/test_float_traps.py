@@ -1,5 +1,6 @@
 """Where NumPy would raise for a floating-point error, the compiled call does."""
 
+import re
 import warnings
 
 import numpy as np
@@ -126,7 +127,7 @@ def distance(x):
 
 
 def test_a_gradient_names_the_line_whose_derivative_made_a_nan():
-    gradient, line = fusejit.grad(distance), f"{__file__}:{distance.__code__.co_firstlineno + 2}: "
+    gradient, line = fusejit.grad(distance), f"{re.escape(__file__)}:{distance.__code__.co_firstlineno + 2}: "
     assert np.isnan(gradient(np.zeros(2))).all()
     with np.errstate(invalid="raise"):
         for _ in range(3):

@@ -58,6 +58,7 @@ LOOPS = """
 """
 
 
+@pytest.mark.posix
 def test_what_a_handler_raises_stops_any_loop_and_leaves_the_function_usable(tmp_path):
     script = f"""{LOOPS}
     import signal
@@ -85,12 +86,12 @@ def test_what_a_handler_raises_stops_any_loop_and_leaves_the_function_usable(tmp
 
 def test_ctrl_c_stops_a_long_scan(tmp_path):
     script = """
-        import os, signal, threading
+        import signal, threading
 
         f = fusejit.jit(lambda u, n: fusejit.scan(lambda s, _: (np.sin(s), None), u, length=n)[0])
         f(np.ones(4), 1000)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
         try:
             f(np.ones(4), 10**13)
         except KeyboardInterrupt:
@@ -100,6 +101,7 @@ def test_ctrl_c_stops_a_long_scan(tmp_path):
     assert run_script(script, tmp_path) == ["stopped"]
 
 
+@pytest.mark.posix
 def test_a_handler_that_returns_runs_in_mid_loop_and_the_loop_finishes(tmp_path):
     script = """
         import signal
@@ -173,6 +175,7 @@ def test_loops_that_pause_to_poll_give_the_same_bits(name, monkeypatch):
     ("owner", "name"),
     [(Path, "read_bytes"), (Path, "write_bytes"), (cache, "is_private"), (native, "compile_object")],
 )
+@pytest.mark.posix
 def test_a_timeout_while_compiling_comes_out_of_the_call(owner, name, monkeypatch, tmp_path):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("handlers run only on the main thread")

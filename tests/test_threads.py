@@ -159,6 +159,7 @@ FORKING = """
 """
 
 
+@pytest.mark.posix
 def test_a_child_forked_while_another_thread_compiles_can_compile(tmp_path):
     script = f"""{FORKING}
     compile_something(0)
@@ -170,6 +171,7 @@ def test_a_child_forked_while_another_thread_compiles_can_compile(tmp_path):
     assert run_script(script, tmp_path, FUSEJIT_CACHE_DIR=str(tmp_path), FUSEJIT_NUM_THREADS="2") == ["True"]
 
 
+@pytest.mark.posix
 def test_a_child_forked_during_any_import_of_the_first_call_can_compile(tmp_path):
     script = f"""{FORKING}
     import queue, sys
@@ -198,6 +200,7 @@ def test_a_child_forked_during_any_import_of_the_first_call_can_compile(tmp_path
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("scipy"), reason="no SciPy")
+@pytest.mark.posix
 def test_a_child_forked_while_a_gradient_imports_scipy_can_take_it(tmp_path):
     script = f"""{FORKING}
     import sys
@@ -215,6 +218,7 @@ def test_a_child_forked_while_a_gradient_imports_scipy_can_take_it(tmp_path):
     assert run_script(script, tmp_path) == ["0"]
 
 
+@pytest.mark.posix
 def test_a_child_does_not_inherit_a_lock_that_another_thread_holds(tmp_path):
     script = f"""{FORKING}
     from fusejit import counters

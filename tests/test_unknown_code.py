@@ -481,6 +481,7 @@ def test_a_function_that_deletes_a_global_runs_as_unknown_code():
 
 
 @pytest.mark.parametrize("call", ["f(x)", "fusejit.grad(lambda x: f(x).sum())(x)"])
+@pytest.mark.posix
 def test_the_exception_of_a_signal_handler_is_not_swallowed(call, tmp_path):
     script = f"""
         import signal

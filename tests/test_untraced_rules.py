@@ -3,6 +3,7 @@
 import ctypes
 import ctypes.util
 import pickle
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import fusejit
 
 X = np.array([0.3, 0.9, 1.7])
 A = np.array([[4.0, 1, 0], [2, 5, 1], [0, 1, 3]])
-LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
+LIBM = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else ctypes.util.find_library("m"))
 for each in (LIBM.sin, LIBM.cos):
     each.restype, each.argtypes = ctypes.c_double, [ctypes.c_double]
 

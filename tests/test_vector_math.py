@@ -120,6 +120,7 @@ def test_ldexp_and_frexp_match_numpy(dtype, target):
 
     operands = [x, exponent.astype(np.int32), exponent * np.where(abs(exponent) > 2000, 2**31, 1)]
     expected = [np.ldexp(x, operands[1]), np.ldexp(x, operands[2]), *np.frexp(x)]
+    expected[-1][~np.isfinite(x)] = 0  # C leaves these exponents open, and Windows gives -1
     for actual, wanted in zip(run_lanes(functions, operands, target), expected, strict=True):
         assert_identical(actual, wanted, "ldexp, frexp")
 
@@ -179,6 +180,7 @@ def test_where_takes_the_truth_of_any_dtype():
 @pytest.mark.parametrize("dtype", dtypes("fd"), ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_approximations_stay_within_the_bound(name, dtype, count):
+    require_oracle(dtype)
     for target in RUNNABLE:
         error, operands = worst_error(name, dtype, target, count)
         assert error <= BOUND, (target.cpu, operands)
@@ -196,6 +198,11 @@ def test_only_fastmath_contracts_arithmetic():
     for fastmath in (False, True):
         text, _ = kernel_text(multiply_add, "ff", NAMED_TARGETS["avx2"], 8, fastmath)
         assert ("vfmadd" in assembly(text, NAMED_TARGETS["avx2"])) == fastmath
+
+
+def require_oracle(dtype):
+    if np.finfo(np.longdouble).eps >= np.finfo(dtype).eps:
+        pytest.skip("the true values need a long double that is wider")
 
 
 def special_values(dtype):
@@ -278,6 +285,7 @@ def test_polygamma_at_poles_and_far_away():
 @on_each_target
 @pytest.mark.parametrize("dtype", dtypes("fd"), ids=str)
 def test_constant_powers(dtype, target):
+    require_oracle(dtype)
     rng = np.random.default_rng(0)
     x = np.concatenate(
         [special_values(dtype), any_floats(rng, dtype, 8000), rng.uniform(-4, 4, 8000)], dtype=dtype

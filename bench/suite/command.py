@@ -77,18 +77,21 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return options
 
 
+def result_path(options: argparse.Namespace, stem: str) -> Path:
+    """A run against an earlier one keeps that one's files."""
+    parts = [stem, *[options.set] * (options.set != "main"), *["retimed"] * bool(options.earlier)]
+    return options.out / f"{'-'.join(parts)}.json"
+
+
 def publish(
     run: Run, options: argparse.Namespace, targets: Callable[[Run], Iterable[Verdict]], stem: str
 ) -> int:
     """Print and save the run. The exit status is 1 if fusejit failed or was wrong, whatever its speed."""
     if not run.results:
         sys.exit("none of these contenders can express these rows")
-    if options.set != "main":
-        stem += f"-{options.set}"
     if options.earlier:
         run.add_stored(options.earlier, options.against)
-        stem += "-retimed"  # keeps the earlier run's files
-    base = options.out / stem
+    base = result_path(options, stem).with_suffix("")
     run.save(base.with_suffix(".json"))
     own_problems = [
         each for each in run.problems if each.contender.startswith("fusejit") and not each.is_stored

@@ -268,6 +268,7 @@ class Jax(Contender):
         os.environ.update(
             JAX_ENABLE_X64="1",
             JAX_PLATFORMS="cuda" if on_gpu else "cpu",
+            JAX_DEFAULT_MATMUL_PRECISION="highest",  # a GPU would drop float32's last 13 bits
             JAX_ENABLE_COMPILATION_CACHE="0",
             XLA_PYTHON_CLIENT_PREALLOCATE="false",
         )

@@ -148,11 +148,12 @@ def gpu_targets(run: Run) -> Iterator[Verdict]:
         yield each_within("the same for their gradients", _shares(run, gradients, size), percent, low=0.9)
     figures = _speed_ups(run, [row.name for row in rows if CuPyFuse.can_express(row)], size, ("cupy.fuse",))
     yield each_within("no row slower than cupy.fuse", figures, times, low=1)
-    figures = _speed_ups(run, [row.name for row in rows], size, ("torch.compile",))
-    yield mean_at_least("against torch.compile", figures, 1)
+    figures = _speed_ups(run, [row.name for row in rows], size, COMPILERS)
+    yield mean_at_least("against JAX and torch.compile", figures, 1.3)
+    yield each_within("against JAX and torch.compile: no row under 0.9x", figures, times, low=0.9)
     host = next(
         (each.seconds for each in run.probes.get("host time", []) if each.contender == "fusejit"), None
     )
     yield each_within(
-        "host time of a warm one-kernel call (triad): under 15 us", {"": host}, duration, high=15e-6
+        "host time of a warm one-kernel call (triad): under 10 us", {"": host}, duration, high=10e-6
     )

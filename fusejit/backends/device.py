@@ -75,7 +75,7 @@ class Chain(NamedTuple):
 
 
 class Device(ABC):
-    # Whether one thread going through the elements in turn is quick, as `cumsum` and assignment can use.
+    # Whether one thread going through the elements in turn is quick, as an assignment can use.
     works_in_order = False
 
     @property
@@ -103,6 +103,11 @@ class Device(ABC):
     def load(self, build: Callable[[], Function]) -> Function:
         """Build a program's function, with whatever the device does around it."""
         return build()
+
+    def repeat(self, launches: Callable[[], None], times: int) -> None:
+        """`launches` allocates nothing, waits for nothing, and does the same each time."""
+        for _ in range(times):
+            launches()
 
     def wait(self) -> None:
         """Until all that was launched has run."""

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from fusejit.backends.device import Chain, ChainingDevice, ChainLink, ChainOperand, RunningTotal
 from fusejit.compiler.chaining import chained, linked
 from fusejit.compiler.info import KernelInfo, Planned, describe_product
@@ -26,7 +28,7 @@ from fusejit.passes.simplify import simplify
 from fusejit.regions.fused import Domain
 from fusejit.regions.tiled import Tiled
 
-FEWEST_PAIRS, PAIRS_A_POINT = 1 << 14, 32
+FEWEST_PAIRS, PAIRS_A_POINT = 1 << 16, 32
 
 
 class CpuPlanner(Planner):
@@ -84,7 +86,9 @@ class CpuPlanner(Planner):
         """A kernel over all pairs of points takes each coordinate from an array of its own."""
         places = super().kernel_operands(node, domain)
         largest = max(value.size for value in (*node.inputs, *node.outputs))
-        if points([*domain.parallel, *domain.swept]) < max(FEWEST_PAIRS, PAIRS_A_POINT * largest):
+        if self.is_block or points([*domain.parallel, *domain.swept]) < max(
+            FEWEST_PAIRS, PAIRS_A_POINT * largest
+        ):
             return places
         bases = [base_of(node, k) for k in range(len(node.outputs))]
         for k, x in enumerate(node.inputs):
@@ -94,11 +98,8 @@ class CpuPlanner(Planner):
                 and places[k].strides is None
                 and k not in bases
             ):
-                target = x.placeholder()
-                self.places[target] = replace(
-                    self.allocate(x.shape, x.dtype), strides=(1, x.shape[0]), owned=False
-                )
-                places[k] = self.copy_by_kernel(x, target)
+                name = self.script.call(np.asfortranarray, self.array(x))
+                places[k] = Location(name, x.shape, (1, x.shape[0]))
         return places
 
     def strided(self, value: Value, packed: Sequence[int] = ()) -> Location:

@@ -92,10 +92,13 @@ class Planner:
             self.add_nest(node, node.op, lifetimes)
         elif loops := recurrence_loops(node):
             self.add_recurrence(node, loops)
-        elif self.device.works_in_order and is_running_total(node):
+        elif self.runs_in_order(node):
             self.add_running_total(node)
         else:
             self.add_library_call(node)
+
+    def runs_in_order(self, node: Node) -> bool:
+        return is_running_total(node)
 
     def clock(self) -> Array | None:
         if self.node is None or not self.is_timed:
@@ -157,7 +160,12 @@ class Planner:
         }
         scheduled = self.device.schedule_nest(op, self.host, self.fastmath, spare)
         info = self.noted(describe_nest(node, op, scheduled))
-        names, given = [self.script.variable() for _ in node.outputs], [self.array(x) for x in node.inputs]
+        names = [self.script.variable() for _ in node.outputs]
+        # A number stays on the host, which may count the loop's steps with it.
+        given = [
+            p.name if p.on_host and not x.ndim else self.array(x)
+            for x, p in zip(node.inputs, places, strict=True)
+        ]
         load = functools.partial(scheduled.load, info.summary)
         make = load if len(names) > 1 else lambda: only_result(load())
         self.script.lines.append(Line(names, make, given, self.clock()))

@@ -17,8 +17,8 @@ from fusejit.compile_thread import on_compile_thread
 from fusejit.compiler.clocks import timed_programs
 from fusejit.compiler.cpu_planner import CpuPlanner
 from fusejit.compiler.footprint import graph_bytes
+from fusejit.compiler.gpu_planner import GpuPlanner
 from fusejit.compiler.info import Planned
-from fusejit.compiler.planner import Planner
 from fusejit.expansion.scans import with_nests
 from fusejit.fusion.products import scale_products
 from fusejit.ir import Array, Graph, Op
@@ -84,7 +84,7 @@ def prepare(
     host = Nested(device, replace(options, on_device=True, from_host=True) if is_staged else options)
     settings = host, options.fastmath, timed_programs.get() is not None
     planner = (
-        CpuPlanner(device, *settings) if isinstance(device, ChainingDevice) else Planner(device, *settings)
+        CpuPlanner(device, *settings) if isinstance(device, ChainingDevice) else GpuPlanner(device, *settings)
     )
     fused = planner.fused(scale_products(nested))
     script = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)

@@ -1,4 +1,7 @@
-"""A nest as a few launches on a GPU: a thread for each step of an independent loop, and one for the rest."""
+"""A nest as a few launches on a GPU: a thread for each step of an independent loop, and one for the rest.
+
+A loop or a branch around large arrays stays on the host, which makes the launches of its body.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import functools
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from fusejit import ops
 from fusejit.ir import Value, apply
@@ -45,17 +49,32 @@ class AtomicAdd(Assign):
     """Adds `value` to the element, whatever other threads add."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Phase:
     """Each thread runs `block`, and then its share of `loop`. Without a loop there is one thread."""
 
     block: Block = field(default_factory=list)
     loop: For | None = None
     private: list[Variable] = field(default_factory=list)
+    is_repeated: bool = False
 
     @property
     def statements(self) -> list[Statement]:
         return list(walk(self.block if self.loop is None else [*self.block, self.loop]))
+
+
+@dataclass
+class Repeat:
+    """The host runs `steps` so many times, or until `stop`. It works out a count that is not `stored`."""
+
+    index: Value
+    count: Value
+    stored: Variable | None
+    stop: Variable | None
+    steps: list[HostStep]
+
+
+HostStep: TypeAlias = Phase | Repeat | Swap
 
 
 def objection(routine: Routine) -> str | None:
@@ -63,10 +82,24 @@ def objection(routine: Routine) -> str | None:
     if any(isinstance(each, GraphCall | Draw) for each in walk(routine.body)):
         return "a step makes a library call, a draw or a message, which a GPU's thread cannot."
     for loop in [each for each in routine.body if isinstance(each, For) and not each.is_unordered]:
-        threads = loop.trips if Independence(routine).holds(loop) else 1
-        if _largest_array(loop.body) > max(LARGEST_SERIAL_ARRAY, threads):
-            return "a step works on large arrays, so on a GPU each step launches kernels of its own."
+        if _is_wide(loop, Independence(routine)):
+            phases = Phases(routine, may_reorder_sums=False)
+            if any(
+                phase.is_repeated and _largest_array(phase.block) > LARGEST_SERIAL_ARRAY
+                for phase in phases.list
+            ):
+                return (
+                    "a step sums or scans a large array, so on a GPU each step launches kernels of its own."
+                )
     return None
+
+
+def _is_wide(statement: Statement, independence: Independence) -> bool:
+    """Whether it is a loop or a branch that has more work for threads inside it than in its own steps."""
+    if not statement.blocks or (isinstance(statement, For) and statement.is_unordered):
+        return False
+    threads = statement.trips if isinstance(statement, For) and independence.holds(statement) else 1
+    return max(map(_largest_array, statement.blocks)) > max(LARGEST_SERIAL_ARRAY, threads)
 
 
 def _largest_array(block: Block) -> int:
@@ -108,7 +141,6 @@ class Phases:
     """Tapes become variables of float64, whose `room` the launch sets."""
 
     def __init__(self, routine: Routine, *, may_reorder_sums: bool) -> None:
-        routine = routine.with_body(expanded(routine.body, _without_swap))
         self.independence, self.may_reorder_sums = Independence(routine), may_reorder_sums
         graph = value_graph(routine.body)
         self.readers = Counter(x for each in walk(routine.body) for x in each.operands)
@@ -125,12 +157,53 @@ class Phases:
             for steps in (lambda loop: loop.trips, functools.partial(_most_steps, self.independence.ranges))
         )
         self.popped: dict[Value, Value] = {}  # what stands for each result of a `Pop`
-        self.list = [Phase()]
-        for statement in routine.body:
-            if not (isinstance(statement, For) and self.add_threaded(statement)):
-                self.list[-1].block += self.untaped([statement], self.tops)
+        self.list: list[Phase] = []
+        # What the host knows without asking the GPU: the indices of its own loops, and the nest's inputs.
+        self.given = {
+            each.result: each
+            for each in routine.body
+            if isinstance(each, Load) and each.variable in routine.inputs and each.variable.size == 1
+        }
+        self.indices: list[Value] = []
+        self.steps = self.steps_of(routine.body, False)
         self.hand_on_values()
         self.list = [phase for phase in self.list if phase.statements]
+
+    def steps_of(self, block: Block, is_repeated: bool) -> list[HostStep]:
+        steps: list[HostStep] = []
+
+        def begin(phase: Phase) -> None:
+            phase.is_repeated = is_repeated
+            steps.append(phase)
+            self.list.append(phase)
+
+        begin(Phase())
+        for each in block:
+            if isinstance(each, Swap) and is_repeated:
+                steps.append(each)
+            elif isinstance(each, For) and _is_wide(each, self.independence):
+                steps.append(self.repeat(each.index, each.count, each.stop, each.body))
+            elif isinstance(each, If) and _is_wide(each, self.independence):
+                for truth, side in zip((each.condition, ~each.condition), each.blocks, strict=True):
+                    if side:
+                        steps.append(self.repeat(Value((), INDEX), ops.cast(truth, INDEX), None, side))
+                        begin(Phase())
+                continue
+            elif isinstance(each, For) and (threaded := self.threaded(each)):
+                begin(threaded)
+            else:
+                self.list[-1].block += self.untaped(expanded([each], _without_swap), self.tops)
+                continue
+            begin(Phase())
+        return steps
+
+    def repeat(self, index: Value, count: Value, stop: Variable | None, body: Block) -> Repeat:
+        is_known = all(x in self.given or x in self.indices for x in leaves_of([count]))
+        stored = None if is_known else Variable(INDEX)
+        if stored is not None:
+            self.list[-1].block.append(Assign(stored, integer(0), count))
+        self.indices.append(index)
+        return Repeat(index, count, stored, stop, self.steps_of(body, True))
 
     def untaped(self, block: Block, tops: dict[Tape, Variable]) -> Block:
         def on_memory(each: Statement) -> Block:
@@ -190,12 +263,16 @@ class Phases:
         body = renamed([*head, *inner.body], functools.partial(substituted, names=names))
         return For(index, loop.count * inner.count, body, loop.trips * inner.trips, source=loop.source)
 
-    def add_threaded(self, original: For) -> bool:
-        loop = self.merged(original) if original.trips * work_of(original.body) >= THREADED_WORK else None
+    def threaded(self, original: For) -> Phase | None:
+        is_large = (
+            original.trips * work_of(original.body) >= THREADED_WORK
+            or _largest_array([original]) > LARGEST_SERIAL_ARRAY
+        )
+        loop = self.merged(original) if is_large else None
         if loop is None or loop.trips < FEWEST_THREADS or (moves := _words(loop.body)) is None:
-            return False
+            return None
         if len({(tape, words > 0) for tape, words in moves}) > len(dict(moves)):
-            return False
+            return None
         # Each step has the stretch of a tape that it would have if they ran in turn.
         before, start = BlockWriter(self.list[-1].block), BlockWriter()
         tops = {tape: Variable(INDEX) for tape, _ in moves}
@@ -204,8 +281,7 @@ class Phases:
             before.assign(self.tops[tape], 0, first + ops.ufuncs.maximum(loop.count, 0) * words)
             start.assign(top, 0, integer(plus(first, times(loop.index, words))))
         loop = replace(loop, body=start.block + self.untaped(loop.body, tops))
-        self.list += [Phase([], loop, [*self.independence.private(original), *tops.values()]), Phase()]
-        return True
+        return Phase([], loop, [*self.independence.private(original), *tops.values()])
 
     def hand_on_values(self) -> None:
         """What a phase has loaded reaches later ones through memory."""

@@ -52,7 +52,7 @@ class Reach(NamedTuple):
 
 
 @dataclass
-class Stage:
+class StepPart:
     """A loop whose first `per_row` steps work on `first_row`, or statements that all belong to it."""
 
     block: Block
@@ -136,13 +136,13 @@ class TimeLoop:
         steps = min((height // 2 - margin) // slope, MOST_BLOCKED_STEPS)
         return self.in_strips(stages, strips, height, steps, slope)
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[StepPart]:
         """Nothing, unless each part of a step keeps near one row, or touches no grid."""
-        body, stages, end = self.loop.body, list[Stage](), 0
+        body, stages, end = self.loop.body, list[StepPart](), 0
         last_use = {x: k for k, each in enumerate(body) for y in walk([each]) for x in leaves_of(y.operands)}
         for k, each in enumerate(body):
             if k >= end:
-                stages.append(Stage([]))
+                stages.append(StepPart([]))
             stages[-1].block.append(each)
             # What is read from a grid stays with all that uses it.
             if isinstance(each, Load) and (each.variable in self.leader or k < end):
@@ -157,7 +157,7 @@ class TimeLoop:
                     self.pitch[leader] = max(self.pitch.get(leader, 1), stride)
         return stages if all(map(self.measure, stages)) and any(stage.per_row for stage in stages) else []
 
-    def measure(self, stage: Stage) -> bool:
+    def measure(self, stage: StepPart) -> bool:
         accesses, loop = self.accesses(stage.block), stage.block[0]
         if not accesses:
             return isinstance(loop, Load | Assign | Swap)
@@ -197,7 +197,7 @@ class TimeLoop:
             )
         return True
 
-    def distance(self, first: Stage, second: Stage) -> int:
+    def distance(self, first: StepPart, second: StepPart) -> int:
         """The most rows by which two parts of these stages that depend on each other lie apart, or -1."""
         return max(
             (
@@ -208,7 +208,7 @@ class TimeLoop:
             default=-1,
         )
 
-    def in_strips(self, stages: Sequence[Stage], strips: int, height: int, most: int, slope: int) -> Block:
+    def in_strips(self, stages: Sequence[StepPart], strips: int, height: int, most: int, slope: int) -> Block:
         loop, writer = self.loop, BlockWriter()
         blocks = For(Value((), INDEX), (loop.count + (most - 1)) // most, [], loop.trips, source=loop.source)
         steps = ufuncs.minimum(loop.count - blocks.index * most, most)
@@ -250,7 +250,7 @@ class TimeLoop:
         return [statement]
 
 
-def _on_rows(stage: Stage, start: Value, stop: Value, names: dict[Value, Value]) -> Block:
+def _on_rows(stage: StepPart, start: Value, stop: Value, names: dict[Value, Value]) -> Block:
     block, loop = stage.block, stage.block[0]
     if stage.per_row and isinstance(loop, For):
         rows = -(-int(ops.constant_of(loop.count)) // stage.per_row)

@@ -6,20 +6,21 @@ as a copy ahead of the loop. Either way only the elements around the written box
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fusejit import ops
 from fusejit.ir import Value
 from fusejit.nests.independence import Independence
 from fusejit.nests.ranges import LinearSum
-from fusejit.nests.routine import Routine
+from fusejit.nests.routine import Routine, substituted
 from fusejit.nests.scalars import BlockWriter, Offset, folded, integer, plus, times
-from fusejit.nests.statements import Assign, Block, For, Load, Statement, Swap, Variable, walk
+from fusejit.nests.statements import Assign, Block, For, If, Load, Statement, Swap, Variable, renamed, walk
 
 SMALLEST_GRID = 256  # elements
 
 
-class Sweep(NamedTuple):
+class GridSweep(NamedTuple):
     """Loops of fixed lengths, one inside another, whose one write fills a box in rising order."""
 
     loops: list[For]
@@ -39,7 +40,7 @@ class Sweep(NamedTuple):
         return body[0] if is_copy and isinstance(body[0], Load) else None
 
 
-def as_sweep(statement: Statement) -> Sweep | None:
+def as_sweep(statement: Statement) -> GridSweep | None:
     loops: list[For] = []
     body = [statement]
     while len(body) == 1 and isinstance(body[0], For) and body[0].is_unordered:
@@ -51,13 +52,19 @@ def as_sweep(statement: Statement) -> Sweep | None:
     counts = [count for loop in loops if isinstance(count := folded(loop.count), int)]
     if len(counts) < len(loops) or position.terms.keys() != {loop.index for loop in loops}:
         return None
-    sweep = Sweep(loops, body[-1], position.constant, counts, [position.terms[loop.index] for loop in loops])
+    sweep = GridSweep(
+        loops, body[-1], position.constant, counts, [position.terms[loop.index] for loop in loops]
+    )
     rises = all(stride >= span for stride, span in zip(sweep.strides, sweep.spans()[1:], strict=True))
     return sweep if rises and sweep.strides[-1] == 1 else None
 
 
-def with_twins(routine: Routine) -> Routine:
-    """It may swap an output, so it comes last: the back end has to copy that back."""
+def with_twins(routine: Routine, *, in_one_loop: bool = False) -> Routine:
+    """It may swap an output, so it comes last: the back end has to mind that.
+
+    `in_one_loop` makes each sweep one loop over the whole grid, as a GPU's threads want it.
+    """
+    sweeping = _over_grid if in_one_loop else _around_box
     independence = Independence(routine)
 
     def changed(block: Block, repeats: bool) -> Block:
@@ -65,7 +72,7 @@ def with_twins(routine: Routine) -> Routine:
         pending = block[::-1]
         while pending:
             each = pending.pop()
-            if repeats and pending and (pair := _without_copy(each, pending[-1], independence)):
+            if repeats and pending and (pair := _without_copy(each, pending[-1], independence, sweeping)):
                 pending.pop()
                 new += pair
             elif isinstance(each, For) and independence.holds(each):  # its steps are for threads
@@ -77,7 +84,12 @@ def with_twins(routine: Routine) -> Routine:
     return routine.with_body(changed(routine.body, False))
 
 
-def _without_copy(before: Statement, after: Statement, independence: Independence) -> Block:
+def _without_copy(
+    before: Statement,
+    after: Statement,
+    independence: Independence,
+    sweeping: Callable[[GridSweep, GridSweep, Variable, Variable], Block],
+) -> Block:
     first, second = as_sweep(before), as_sweep(after)
     if first is None or second is None:
         return []
@@ -97,16 +109,16 @@ def _without_copy(before: Statement, after: Statement, independence: Independenc
         position = LinearSum(dict(zip([loop.index for loop in second.loops], first.strides, strict=False)), 0)
         if first.counts == second.counts and LinearSum.of(load.index) == position:
             twin = Variable(grid.dtype, grid.size)
-            return [*_around_box(first, second, grid, twin), Swap(grid, twin)]
+            return [*sweeping(first, second, grid, twin), Swap(grid, twin)]
     if (load := first.copies()) and load.variable is grid and middle.size == grid.size:
         reads_grid = any(grid in each.reads for each in second.loops[-1].body)
         is_whole = LinearSum.of(load.index) == LinearSum.of(first.store.index)
         if is_whole and not reads_grid and 2 * second.spans()[0] > grid.size:
-            return [Swap(grid, middle), *_around_box(second, second, middle, grid)]
+            return [Swap(grid, middle), *sweeping(second, second, middle, grid)]
     return []
 
 
-def _around_box(sweep: Sweep, box: Sweep, source: Variable, target: Variable) -> Block:
+def _around_box(sweep: GridSweep, box: GridSweep, source: Variable, target: Variable) -> Block:
     """The sweep's values go to the box in `target`, and all else comes from `source`."""
     writer, spans = BlockWriter(), box.spans()
 
@@ -135,4 +147,20 @@ def _around_box(sweep: Sweep, box: Sweep, source: Variable, target: Variable) ->
     add_loop(0, box.start)
     end = box.start + spans[0]
     copy(end, target.size - end, target.size - end)
+    return writer.block
+
+
+def _over_grid(sweep: GridSweep, box: GridSweep, source: Variable, target: Variable) -> Block:
+    writer = BlockWriter()
+    with writer.each(target.size) as k:
+        rest, names = integer(k) - box.start, dict[Value, Value]()
+        branch = If(rest >= 0)
+        for loop, count, stride in zip(sweep.loops, box.counts, box.strides, strict=True):
+            names[loop.index] = digit = rest // stride if stride > 1 else rest
+            rest, branch.condition = rest - digit * stride, branch.condition & (digit < count)
+        body = [*sweep.loops[-1].body[:-1], Assign(target, integer(k), sweep.store.value)]
+        branch.then = renamed(body, lambda x: substituted(x, names))
+        writer.block.append(branch)
+        with writer.inside(branch.otherwise):
+            writer.assign(target, k, writer.load(source, k))
     return writer.block

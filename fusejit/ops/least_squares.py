@@ -58,7 +58,7 @@ class Lstsq(Fallible):
         return [
             ((*stack, n, k), a.dtype),
             ((*stack, k), cutoff.dtype),
-            (cutoff.shape, np.dtype(np.int32)),
+            (cutoff.shape, np.dtype(np.intc)),
             ((*stack, min(m, n)), cutoff.dtype),
         ]
 
@@ -68,13 +68,13 @@ class Lstsq(Fallible):
             raise np.linalg.LinAlgError
         if xp is np and a.ndim == 2:
             x, residuals, rank, s = np.linalg.lstsq(a, b, float(cutoff))
-            return x, residuals if residuals.size else np.zeros(b.shape[1]), np.array(rank, np.int32), s
+            return x, residuals if residuals.size else np.zeros(b.shape[1]), np.array(rank, np.intc), s
         u, s, vh = xp.linalg.svd(a, full_matrices=False)
         large = s > cutoff[..., None] * s[..., :1]
         # `b` meets the factors one by one: their product is too large to leave a small residual.
         weights = (u.conj().swapaxes(-1, -2) @ b) / xp.where(large, s, np.inf)[..., None]
         x = vh.conj().swapaxes(-1, -2) @ weights
-        return x, (abs(b - a @ x) ** 2).sum(axis=-2), xp.asarray(large.sum(axis=-1), np.int32), s
+        return x, (abs(b - a @ x) ** 2).sum(axis=-2), xp.asarray(large.sum(axis=-1), np.intc), s
 
     def gradients(self, node: Node, *incoming: Value | None) -> Sequence[Value]:
         (a, b, cutoff), x, g = node.inputs, node.outputs[0], incoming[0]

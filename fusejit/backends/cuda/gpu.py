@@ -16,6 +16,8 @@ from fusejit.backends.device import Function
 from fusejit.ir import Array, DType, Shape
 from fusejit.lru import RecentlyUsed
 
+FEWEST_REPLAYS = 8
+
 
 class Gpu(CudaDevice):
     """Planning needs neither CuPy nor a GPU, so `explain` works anywhere."""
@@ -67,6 +69,22 @@ class Gpu(CudaDevice):
                 raise
 
         return run_on_own_device
+
+    def repeat(self, launches: Callable[[], None], times: int) -> None:
+        """As one CUDA graph, unless the caller is recording one."""
+        cuda = self.xp.cuda
+        if times < FEWEST_REPLAYS or ((own := cuda.get_current_stream()).ptr and own.is_capturing()):
+            super().repeat(launches, times)
+            return
+        # The default stream cannot be captured, and nothing runs on this one.
+        with cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                launches()
+            finally:
+                graph = stream.end_capture()
+        for _ in range(times):
+            graph.launch(own)
 
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
         empty: Callable[[Shape, DType], Array] = self.xp.ndarray

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from fusejit.backends.cuda import compiler
 from fusejit.backends.cuda.compiler import Capability, CudaSource
+from fusejit.backends.cuda.loop_run import NestRun
 from fusejit.backends.cuda.loop_source import BLOCK_THREADS, PhaseSource
 from fusejit.backends.device import Device, Scheduled
 from fusejit.ir import Array
 from fusejit.nests.nest import LoopNest
-from fusejit.nests.phases import TAPE_IS_FULL, Phase, Phases
-from fusejit.nests.statements import Variable
+from fusejit.nests.phases import TAPE_IS_FULL, HostStep, Phase, Phases, Repeat
+from fusejit.nests.statements import Swap, Variable, walk
 from fusejit.nests.tidy import tidied
-from fusejit.ops.sources import INDEX
+from fusejit.nests.twins import with_twins
 
 MOST_THREADS = 1 << 20
 MOST_PRIVATE_BYTES = 256 << 20  # of all threads together
@@ -34,6 +35,17 @@ def _threads(phase: Phase) -> int:
     return max(-(-wanted // BLOCK_THREADS), 1) * BLOCK_THREADS
 
 
+def _used_in(phase: Phase) -> set[Variable]:
+    return {x for each in phase.statements for x in (*each.reads, *each.writes) if isinstance(x, Variable)}
+
+
+def _repeats(steps: Sequence[HostStep]) -> Iterator[Repeat]:
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield step
+            yield from _repeats(step.steps)
+
+
 class CudaNestLaunch(Scheduled):
     workspace_bytes, row_blocks = 0, 1
 
@@ -41,15 +53,18 @@ class CudaNestLaunch(Scheduled):
         self, op: LoopNest, device: Device, starter: Starter, capability: Capability, fastmath: bool
     ) -> None:
         self.op, self.device, self.starter, self.capability = op, device, starter, capability
-        self.routine = routine = tidied(op.routine, keep_rules=False)
+        self.routine = routine = with_twins(tidied(op.routine, keep_rules=False), in_one_loop=True)
         self.phases = phases = Phases(routine, may_reorder_sums=op.is_gradient)
-        users = Counter(
-            x
-            for phase in phases.list
-            for x in {x for each in phase.statements for x in (*each.reads, *each.writes)}
-        )
+        users = Counter(x for phase in phases.list for x in _used_in(phase))
         shared = {*routine.inputs, *routine.outputs, *phases.tops.values()}
-        shared |= {x for x, count in users.items() if count > 1 and isinstance(x, Variable)}
+        shared |= {x for x, count in users.items() if count > 1}
+        self.swapped = [x for each in walk(routine.body) if isinstance(each, Swap) for x in each.writes]
+        shared |= {
+            x for phase in phases.list if phase.is_repeated for x in _used_in(phase) if x not in phase.private
+        }
+        shared |= {x for each in _repeats(phases.steps) for x in (each.stored, each.stop) if x} | {
+            *self.swapped
+        }
         self.kernels = [
             PhaseSource(phase, phases.room, shared, capability, fastmath) for phase in phases.list
         ]
@@ -61,6 +76,8 @@ class CudaNestLaunch(Scheduled):
             else f"a thread a step of {f'line {x.line}' if (x := phase.loop.source) else 'an array'}"
             for phase in self.phases.list
         ]
+        if any(phase.is_repeated for phase in self.phases.list):
+            return f"native loop, whose steps the host launches: {len(notes)} kernels in all"
         return f"native loop, {', then '.join(notes)}"
 
     def source(self) -> str:
@@ -76,30 +93,38 @@ class CudaNestLaunch(Scheduled):
         is_sure = phases.most_words <= LONGEST_SURE_TAPE
         rooms = [max(phases.most_words if is_sure else min(phases.expected_words, LONGEST_SURE_TAPE), 1)]
 
-        def attempt(arrays: Sequence[Array], room: int) -> list[Array]:
-            outputs, status = [xp.zeros(*each) for each in self.op.types], xp.zeros((), INDEX)
+        launches = {
+            kernel.phase: (kernel, start, _threads(kernel.phase))
+            for kernel, start in zip(self.kernels, starts, strict=True)
+        }
+
+        def attempt(arrays: Sequence[Array], given: Sequence[Array], room: int) -> list[Array]:
+            outputs = [xp.zeros(*each) for each in self.op.types]
             memory = dict(zip((*routine.inputs, *routine.outputs), (*arrays, *outputs), strict=True))
             memory |= {x: self.device.allocator(8 * room)((room,), x.dtype) for x in phases.tapes.values()}
-            for kernel, start in zip(self.kernels, starts, strict=True):
-                threads, block = _threads(kernel.phase), kernel.source.threads
-                for x in kernel.buffers:
-                    if x not in memory:
-                        memory[x] = xp.zeros(
-                            max(x.size, 1) * (threads if x in kernel.phase.private else 1), x.dtype
-                        )
-                earlier, status = status, xp.zeros((), INDEX)
-                buffers = map(memory.__getitem__, kernel.buffers)
-                start(
-                    (threads // block,),
-                    (block,),
-                    (*buffers, earlier, status, np.int64(room), *kernel.arguments),
-                )
-            return [*outputs, status]
+            sizes = dict.fromkeys(self.swapped, 1)
+            for kernel, _, threads in launches.values():
+                sizes |= {x: threads if x in kernel.phase.private else 1 for x in kernel.buffers}
+            memory |= {x: xp.zeros(max(x.size, 1) * n, x.dtype) for x, n in sizes.items() if x not in memory}
+            numbers = {x: given[routine.inputs.index(load.variable)] for x, load in phases.given.items()}
+            status = NestRun(self.device, launches, memory, numbers, room).finished(phases.steps)
+            # An output may have ended in its twin's memory.
+            return [
+                *[
+                    memory[x].reshape(y.shape) if memory[x] is not y else y
+                    for x, y in zip(routine.outputs, outputs, strict=True)
+                ],
+                status,
+            ]
 
         def run(*arrays: Array) -> Sequence[Array]:
-            inputs = [xp.asarray(array, order="C") for array in arrays]
+            inputs = [
+                self.device.upload(array) if isinstance(array, np.ndarray) and not array.ndim else array
+                for array in arrays
+            ]
+            inputs = [xp.asarray(array, order="C") for array in inputs]
             while True:
-                results = attempt(inputs, room := rooms[0])
+                results = attempt(inputs, arrays, room := rooms[0])
                 if is_sure or int(results[-1]) != TAPE_IS_FULL:
                     return results
                 rooms[0] = 4 * room

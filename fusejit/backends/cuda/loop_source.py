@@ -14,6 +14,7 @@ from fusejit.lanes.language import BOOL, Lane
 from fusejit.lowering.arithmetic import from_memory, memory_dtype, to_memory
 from fusejit.lowering.nest_values import LaunchNumbers, NestValues
 from fusejit.nests.phases import AtomicAdd, Phase
+from fusejit.nests.routine import leaves_of
 from fusejit.nests.statements import Assert, Assign, Block, For, If, Load, Statement, Variable
 from fusejit.ops.sources import INDEX
 
@@ -21,7 +22,8 @@ BLOCK_THREADS = 128
 
 
 class PhaseSource(NestValues):
-    """Its arguments: `buffers`, the status before it and its own, the room on a tape, and `numbers`.
+    """Its arguments: `buffers`, the status before it and its own, the room on a tape, `numbers`,
+    and the `indices` of the host's loops that it reads.
 
     Other phases or the caller see the `shared` variables. The threads' private arrays are interleaved.
     """
@@ -33,6 +35,11 @@ class PhaseSource(NestValues):
         super().__init__(out, LaunchNumbers(), fastmath)
         self.phase, self.known[room] = phase, Lane(out, INDEX, "room")
         statements, zero = phase.statements, out.literal(0, INDEX)
+        own = {room, *[x for each in statements for x in each.results]}
+        self.indices = [
+            x for x in leaves_of([x for each in statements for x in each.operands]) if x not in own
+        ]
+        self.known.update({x: Lane(out, INDEX, f"step{k}") for k, x in enumerate(self.indices)})
         used = [x for each in statements for x in (*each.reads, *each.writes) if isinstance(x, Variable)]
         self.written = {x for each in statements for x in each.writes}
         scalars = [
@@ -57,6 +64,7 @@ class PhaseSource(NestValues):
             *[KernelParameter(f"buffer{k}", memory_dtype(x.dtype), True) for k, x in enumerate(self.buffers)],
             *[KernelParameter(name, INDEX, name != "room") for name in ("earlier", "status", "room")],
             *[KernelParameter(f"size{k}", INDEX) for k in range(len(self.numbers.values))],
+            *[KernelParameter(f"step{k}", INDEX) for k in range(len(self.indices))],
         ]
         self.source = kernel_source(parameters, out.lines, 1 if phase.loop is None else BLOCK_THREADS)
         self.arguments = tuple(map(np.int64, self.numbers.values))

@@ -131,6 +131,9 @@ class DeviceMemory:
             raise self.grid.fault(f"out-of-bounds {request.access.value}: {where}", threads, outside)
         return [(window.region.data, self._access(request, window, addresses, threads), slice(None))]
 
+    def count_instructions(self, number: int) -> None:
+        self._traffic.instructions += number
+
     def traffic(self) -> Traffic:
         total = self._traffic
         for region in {window.region for window in self._windows if window.is_argument}:

@@ -93,6 +93,7 @@ class Scheduler:
 
 def _execute(block: BasicBlock, threads: Threads) -> None:
     forget = threads.pop
+    threads.memory.count_instructions(len(block.operations) * threads.ids.size)
     for register in block.dead:
         forget(register, None)
     for operation in block.operations:

@@ -1,6 +1,6 @@
 """Counts what a launch moves to and from the arrays that it is given."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Traffic:
     distinct_bytes_stored: int = 0
     distinct_sectors_loaded: int = 0
     distinct_sectors_stored: int = 0
+    instructions: int = field(default=0, compare=False)  # of PTX, over all threads, without branches
 
     def __add__(self, other: "Traffic") -> "Traffic":
         return Traffic(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

@@ -1,0 +1,29 @@
+"""Planning for a GPU, where a library call costs a trip through memory and an order costs its threads."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fusejit import ops
+from fusejit.compiler.planner import Planner
+from fusejit.fusion.complex_parts import in_real_parts
+from fusejit.fusion.running_totals import with_block_sums
+from fusejit.ir import Graph, Node
+from fusejit.ops.cumulative import Cumulative
+
+LONGEST_IN_ORDER = 4096  # steps that one thread takes
+
+
+class GpuPlanner(Planner):
+    def fused(self, graph: Graph) -> Graph:
+        return super().fused(with_block_sums(in_real_parts(graph), self.runs_in_order))
+
+    def runs_in_order(self, node: Node) -> bool:
+        """NumPy's arrays get NumPy's rounding where that is quick, and no product leaves the range early."""
+        if not (isinstance(op := node.op, Cumulative) and super().runs_in_order(node)):
+            return False
+        (x,) = node.inputs
+        has_order = op.kind == "multiply" or (
+            op.kind == "add" and ops.is_float(x.dtype) and self.host.oracle is np
+        )
+        return has_order and x.shape[op.axis] <= LONGEST_IN_ORDER
