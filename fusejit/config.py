@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from fusejit.cgroups import cpu_quota
+from fusejit.system import cache_home
 
 
 def disabled() -> bool:
@@ -26,6 +27,4 @@ def thread_count() -> int:
 def cache_dir() -> Path:
     if chosen := os.environ.get("FUSEJIT_CACHE_DIR"):
         return Path(chosen)
-    import platformdirs
-
-    return platformdirs.user_cache_path("fusejit", appauthor=False)
+    return cache_home()

@@ -43,6 +43,11 @@ if sys.platform == "win32":
         """A folder inherits the rights of those above it, and others cannot write to a user's profile."""
         return folder.resolve(strict=True).is_relative_to(Path.home().resolve())
 
+    def cache_home() -> Path:
+        import platformdirs
+
+        return platformdirs.user_cache_path("fusejit", appauthor=False)
+
     def on_fork(**hooks: Callable[[], object]) -> None:
         """There is no fork."""
 
@@ -72,6 +77,9 @@ else:
         """Whether nobody else can write to it."""
         status = folder.stat()
         return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+    def cache_home() -> Path:
+        return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fusejit"
 
     def on_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)

@@ -291,7 +291,10 @@ def test_objects_for_macos_import_only_what_it_has(target):
     texts = [
         generate(x.launch.kernel, x.schedule.variant, target) for name in SAMPLE for x in launches_of(name)
     ]
-    texts += [native.runtime_text(target), NestText(loop._info.source.__self__.routine, target, False).text]
+    texts += [
+        native.runtime_text(target),
+        NestText(loop._info.source.__self__.routine, target, False, []).text,
+    ]
     objects = [compile_object(text, target) for text in texts]
 
     names = set().union(*map(imported_symbols, objects))

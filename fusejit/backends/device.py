@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from fusejit.ir import Array, DType, Host, Shape, Type
+from fusejit.ir import Array, DType, Graph, Host, Shape, Type
 from fusejit.lowering.kernel import Launch
 from fusejit.lowering.product import ProductLaunch
 from fusejit.nests.nest import LoopNest
@@ -74,6 +74,11 @@ class Chain(NamedTuple):
     totals: Sequence[RunningTotal] = ()
 
 
+class NestHost(Host, Protocol):
+    def chain(self, graph: Graph) -> Chain | None:
+        """The graph as launches on its inputs and then its outputs, if it needs no Python."""
+
+
 class Device(ABC):
     # Whether one thread going through the elements in turn is quick, as an assignment can use.
     works_in_order = False
@@ -86,7 +91,9 @@ class Device(ABC):
     def schedule(self, launch: Launch) -> Scheduled: ...
 
     @abstractmethod
-    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool, spare: Mapping[int, Type]) -> Scheduled:
+    def schedule_nest(
+        self, op: LoopNest, host: NestHost, fastmath: bool, spare: Mapping[int, Type]
+    ) -> Scheduled:
         """What it loads takes the op's inputs and gives its outputs. It may overwrite the `spare` inputs."""
 
     @abstractmethod

@@ -15,20 +15,23 @@ from fusejit.compiler.library import Binder
 from fusejit.compiler.memory import Lifetimes, Location, base_of
 from fusejit.compiler.planner import Planner
 from fusejit.compiler.script import Script
-from fusejit.fusion.accesses import TINY, Copy
+from fusejit.fusion.accesses import FUSIBLE, TINY, Copy
 from fusejit.fusion.fuse import fuse
 from fusejit.fusion.groups import points
 from fusejit.fusion.multiplying import with_native_products
+from fusejit.fusion.products import scale_products
 from fusejit.fusion.tiles import ENOUGH_TASKS, MOST_TASKS, tile
 from fusejit.fusion.updates import arrange_updates
 from fusejit.ir import Graph, Node, Value, apply_many, rewrite
+from fusejit.ir.affine import row_major_strides
 from fusejit.lowering.product import ProductLaunch
-from fusejit.ops.matmul import NativeProduct, inner_extent
+from fusejit.ops.matmul import Matmul, NativeProduct, inner_extent, suits_library
 from fusejit.passes.simplify import simplify
 from fusejit.regions.fused import Domain
 from fusejit.regions.tiled import Tiled
 
 FEWEST_PAIRS, PAIRS_A_POINT = 1 << 16, 32
+LARGEST_SCRATCH = 8 << 20  # bytes, which a thread keeps between calls
 
 
 class CpuPlanner(Planner):
@@ -194,6 +197,23 @@ class CpuPlanner(Planner):
         links, scratch_bytes = zip(*map(links_of, op.bodies), strict=True)
         chain = Chain(links, max(scratch_bytes), op.blocks, op.tasks, totals)
         self.launch(functools.partial(self.device.load_chain, chain), places)
+
+    def whole_chain(self, graph: Graph) -> Chain | None:
+        graph = simplify(Graph([*graph.inputs, *[y.placeholder() for y in graph.outputs]], graph.outputs))
+        has_product = any(isinstance(node.op, Matmul) for node in graph.nodes)
+        if not has_product or not all(
+            isinstance(x.op, (*FUSIBLE, Matmul)) and not suits_library(x) for x in graph.nodes
+        ):
+            return None
+        self.is_block, first = True, len(graph.inputs) - len(graph.outputs)
+        strides = [row_major_strides(x.shape) for x in graph.inputs]
+        script = self.plan(
+            self.fused(scale_products(graph)), strides, {k: first + k for k in range(len(graph.outputs))}
+        )
+        if script.constants:
+            return None
+        links, scratch_bytes = linked(script.lines, lambda name: ChainOperand(script.parameters.index(name)))
+        return Chain([links], scratch_bytes) if scratch_bytes <= LARGEST_SCRATCH else None
 
     def plan_block(self, op: Tiled, body: Graph, strides: Sequence[tuple[int, ...]]) -> Script:
         planner = CpuPlanner(self.device, self.host, self.fastmath, self.is_timed)

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fusejit.ir import Array, DType, Host, Node, Op
+from fusejit.backends.device import NestHost
+from fusejit.ir import Array, DType, Node, Op
 
 
-class Binder(Host, Protocol):
+class Binder(NestHost, Protocol):
     def bind(self, op: Op) -> Callable[..., Any]:
         """`op.bind`, or something quicker that gives the same."""
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusejit.backends.cuda import staging
-from fusejit.backends.device import ChainingDevice, Device, Function
+from fusejit.backends.device import Chain, ChainingDevice, Device, Function
 from fusejit.backends.reference import Reference
 from fusejit.compile_thread import on_compile_thread
 from fusejit.compiler.clocks import timed_programs
@@ -174,6 +174,10 @@ class Nested:
         if isinstance(op, Fallible) and self.options.from_host:
             return staging.reporting_failure(run)
         return run
+
+    def chain(self, graph: Graph) -> Chain | None:
+        assert isinstance(self.device, ChainingDevice)
+        return CpuPlanner(self.device, self, self.options.fastmath, False).whole_chain(graph)
 
     def compile(self, graph: Graph) -> Function:
         program = prepare(graph, [row_major_strides(value.shape) for value in graph.inputs], self.options)

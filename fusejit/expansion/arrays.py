@@ -31,7 +31,7 @@ from fusejit.ops.sorting import Searchsorted, Sort, bisected, in_order
 from fusejit.passes import small_linalg
 from fusejit.passes.scalarise import Elements
 
-LARGEST_PRODUCT = 1 << 15  # multiplications. Beyond it BLAS pays for the trip through Python.
+LARGEST_PRODUCT = 1 << 12  # multiplications. Beyond it a kernel that tiles the registers pays for its launch.
 PULLED = (*ELEMENTWISE, ops.View, ops.Gather, ops.Reduce, RaggedReduce)
 
 
@@ -320,7 +320,7 @@ def _keep_order(block: Block) -> None:
 
 
 def _is_written_out(node: Node, op: Matmul) -> bool:
-    """A product with a vector reuses nothing, so BLAS has no edge there."""
+    """A product with a vector reuses nothing, so a kernel has no edge there."""
     y, inner = node.output, node.inputs[0].shape[-2 if op.turned[0] else -1]
     return ops.is_float(y.dtype) and (y.size * inner <= LARGEST_PRODUCT or min(y.shape[-2:]) == 1)
 

@@ -47,6 +47,14 @@ def reciprocal(z: Value) -> Value:
     return make_complex(WHERE(level, 1, ratio) / denominator, -WHERE(level, ratio, 1) / denominator)
 
 
+def _reciprocal_ufunc(z: Value) -> Value:
+    """From NumPy 2.6 that of zero has an infinite real part. That of a negative power stays NaN."""
+    with np.errstate(all="ignore"):
+        at_zero = np.reciprocal(0j).real
+    re, im = parts(reciprocal(z))
+    return make_complex(re if np.isnan(at_zero) else WHERE(ufuncs.equal(z, 0), at_zero, re), im)
+
+
 def sign(z: Value) -> Value:
     (a, b), modulus = parts(z), abs(z)
 
@@ -113,7 +121,7 @@ FORMS: dict[str, Callable[..., Any]] = {
     "multiply": multiply,
     "square": lambda z: multiply(z, z),
     "divide": divide,
-    "reciprocal": reciprocal,
+    "reciprocal": _reciprocal_ufunc,
     "absolute": lambda z: ufuncs.hypot(*parts(z)),
     "sign": sign,
     "exp": exp,

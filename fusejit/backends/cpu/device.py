@@ -23,8 +23,8 @@ from fusejit.backends.cpu.loop_launch import NestLaunch
 from fusejit.backends.cpu.schedule import THREADED_WORK, Variant, ceil_div, schedule
 from fusejit.backends.cpu.short import ShortRows
 from fusejit.backends.cpu.target import CpuTarget, Loaded, assembly, host_target
-from fusejit.backends.device import Chain, ChainingDevice, Scheduled
-from fusejit.ir import Array, DType, Host, Shape, Type
+from fusejit.backends.device import Chain, ChainingDevice, NestHost, Scheduled
+from fusejit.ir import Array, DType, Shape, Type
 from fusejit.lowering.kernel import Kernel, Launch
 from fusejit.lowering.product import ProductLaunch
 from fusejit.lru import RecentlyUsed
@@ -160,5 +160,7 @@ class Cpu(ChainingDevice):
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
         return native.allocator(nbytes)
 
-    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool, spare: Mapping[int, Type]) -> Scheduled:
+    def schedule_nest(
+        self, op: LoopNest, host: NestHost, fastmath: bool, spare: Mapping[int, Type]
+    ) -> Scheduled:
         return NestLaunch(op, host, fastmath, spare)

@@ -11,15 +11,15 @@ import numpy as np
 
 from fusejit import config
 from fusejit.backends.cpu import native
+from fusejit.backends.cpu.chains import load_chain
 from fusejit.backends.cpu.generators import packed, sampler_address, unpacked
 from fusejit.backends.cpu.loop_text import OUT_OF_MEMORY, Frame, NestText
-from fusejit.backends.cpu.products import PRODUCT_CODES, product_address
 from fusejit.backends.cpu.target import Loaded, assembly, host_target
-from fusejit.backends.device import Scheduled
-from fusejit.ir import Array, Host, Type, Value
+from fusejit.backends.device import NestHost, Scheduled
+from fusejit.ir import Array, Type, Value
 from fusejit.lru import RecentlyUsed
 from fusejit.nests.nest import LoopNest
-from fusejit.nests.statements import For
+from fusejit.nests.statements import For, GraphCall, walk
 from fusejit.nests.tidy import tidied
 from fusejit.nests.time_blocks import with_time_blocks
 from fusejit.nests.twins import with_twins
@@ -44,12 +44,15 @@ def _lines(loops: Sequence[For]) -> list[int]:
 class NestLaunch(Scheduled):
     workspace_bytes, row_blocks = 0, 1
 
-    def __init__(self, op: LoopNest, host: Host, fastmath: bool, spare: Mapping[int, Type]) -> None:
+    def __init__(self, op: LoopNest, host: NestHost, fastmath: bool, spare: Mapping[int, Type]) -> None:
         self.op = op
         self.routine, self.taken = tidied(op.routine, keep_rules=False).in_place(
             lambda k, output: spare.get(k) == op.types[output]
         )
-        self.nest = NestText(with_time_blocks(with_twins(self.routine)), host_target(), fastmath)
+        routine = with_time_blocks(with_twins(self.routine))
+        calls = [each for each in walk(routine.body) if isinstance(each, GraphCall)]
+        self.chains = {each: chain for each in calls if (chain := host.chain(each.graph))}
+        self.nest = NestText(routine, host_target(), fastmath, list(self.chains))
         self.callbacks = [(each.graph, host.compile(each.graph)) for each in self.nest.callbacks]
 
     def describe(self) -> str:
@@ -79,9 +82,12 @@ class NestLaunch(Scheduled):
         nest, runtime, text = self.nest, native.runtime(), self.nest.text
         code = _compiled.get(text, lambda: native.machine_code(text, lambda: text, cause, ["kernel"]))
         numbers = np.array([*nest.numbers.values, 0], np.int64)
-        launch = runtime.launcher(code, "kernel", numbers, native.POLLED_WORK, nest.scratch_bytes)
-        template = np.array([0] * (len(Frame) + 2 * len(nest.tapes)) + [*map(sampler_address, nest.samplers)])
-        template[Frame.PRODUCTS : Frame.LAST_PRODUCT + 1] = [*map(product_address, PRODUCT_CODES)]
+        records = [native.record_of(load_chain(chain)) for chain in self.chains.values()]
+        scratch_bytes = max([nest.scratch_bytes, *[record.scratch_bytes for record in records]])
+        launch = runtime.launcher(code, "kernel", numbers, native.POLLED_WORK, scratch_bytes)
+        native.record_of(launch).keeps += records
+        addresses = [*map(sampler_address, nest.samplers), *[record.ctypes.data for record in records]]
+        template = np.array([0] * (len(Frame) + 2 * len(nest.tapes)) + addresses)
         template[Frame.RUN_PHASES] = runtime.code.address("run_phases")
         template[Frame.THREADS] = min(config.thread_count(), native.MOST_THREADS)
         template[Frame.SCRATCH_BYTES] = nest.scratch_bytes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,7 +15,6 @@ from fusejit.backends.cpu.loop_masks import MaskedLoop
 from fusejit.backends.cpu.loop_tapes import Tapes
 from fusejit.backends.cpu.loop_values import Values
 from fusejit.backends.cpu.memory import Lanes
-from fusejit.backends.cpu.products import PRODUCT_CODES, product_layout
 from fusejit.backends.cpu.target import FULL_PIPELINE, CpuTarget
 from fusejit.backends.cpu.text import FunctionText
 from fusejit.backends.cpu.vector import scalar_type
@@ -60,7 +58,7 @@ WORK_BETWEEN_POLLS = 1 << 22
 
 
 class Frame(enum.IntEnum):
-    """The words of the last buffer. After them come two for each tape, and one for each sampler."""
+    """The words of the last buffer. After them come two for each tape, and one a sampler and a chain."""
 
     STATUS = 0
     CALLBACK = 1
@@ -70,8 +68,6 @@ class Frame(enum.IntEnum):
     SCRATCH_BYTES = 5
     HAS_NORMAL = 6
     NORMAL = 7  # the draw that a `RandomState` keeps for later
-    PRODUCTS = 8  # one for each of `PRODUCT_CODES`
-    LAST_PRODUCT = 9
 
 
 INTERRUPTED, OUT_OF_MEMORY = -1, -2
@@ -80,7 +76,11 @@ INTERRUPTED, OUT_OF_MEMORY = -1, -2
 class NestText:
     """Its buffers are the routine's inputs and outputs, a workspace and a frame."""
 
-    def __init__(self, routine: Routine, target: CpuTarget, fastmath: bool) -> None:
+    def __init__(
+        self, routine: Routine, target: CpuTarget, fastmath: bool, chains: Sequence[GraphCall]
+    ) -> None:
+        """`chains` are the calls that run without Python."""
+        self.chains = chains
         self.routine, self.target, self.fastmath = routine, target, fastmath
         self.independence, self.numbers = Independence(routine), LaunchNumbers()
         statements, self.index_checks = list(walk(routine.body)), IndexChecks(routine.body)
@@ -88,9 +88,7 @@ class NestText:
         self.samplers = list(
             dict.fromkeys(x.sampler for x in statements if isinstance(x, Draw) and x.sampler != LEGACY_NORMAL)
         )
-        self.callbacks = [
-            x for x in statements if isinstance(x, GraphCall) and not (x.outputs and product_layout(x.graph))
-        ]
+        self.callbacks = [x for x in statements if isinstance(x, GraphCall) and x not in chains]
         self.swapped = {variable for x in statements if isinstance(x, Swap) for variable in x.writes}
         self.tags: dict[Variable | Tape, int] = {}
         self.workspace_bytes = self.scratch_bytes = self.lane_loops = 0
@@ -384,14 +382,14 @@ class MainFunction(NestFunction):
                 self.tapes.push(statement)
             case Pop():
                 self.tapes.pop(statement)
-            case GraphCall(graph, inputs, outputs) if outputs and (layout := product_layout(graph)):
+            case GraphCall(_, inputs, outputs) if statement in nest.chains:
                 buffers = self.packed([f"ptr {self.pointer(x)}" for x in (*inputs, *outputs)])
-                extents, strides = (self.packed([f"i64 {values.number(n).text}" for n in x]) for x in layout)
-                function = self.pointer_at(
-                    self.frame, Frame.PRODUCTS + PRODUCT_CODES.index(outputs[0].dtype.char)
+                position = (
+                    len(Frame) + 2 * len(nest.tapes) + len(nest.samplers) + nest.chains.index(statement)
                 )
-                code.line(f"call void {function}(ptr {buffers}, ptr {extents}, ptr {strides}, ptr null)")
-                self.fuel.set(self.fuel.get() - values.number(math.prod(layout[0]) // 16))
+                self.launch(self.pointer_at(self.frame, position), buffers)
+                elements = sum(x.size for x in (*inputs, *outputs))
+                self.fuel.set(self.fuel.get() - values.number(elements, statement))
             case GraphCall(_, inputs, outputs):
                 words = self.packed([f"ptr {self.pointer(x)}" for x in (*inputs, *outputs)])
                 function, which = self.pointer_at(self.frame, Frame.CALLBACK), nest.callbacks.index(statement)
@@ -445,7 +443,7 @@ class MainFunction(NestFunction):
             super().start_loop(loop)
 
     def share(self, loop: For, count: Lane, work: int) -> None:
-        nest, code, inside = self.nest, self.code, list(walk(loop.body))
+        nest, inside = self.nest, list(walk(loop.body))
         own = {*nest.independence.private(loop), loop.index, *[x for each in inside for x in each.results]}
         used = dict.fromkeys(x for each in inside for x in (*each.reads, *each.writes))
         variables = [x for x in used if isinstance(x, Variable) and x not in own]
@@ -468,7 +466,10 @@ class MainFunction(NestFunction):
             f"ptr {name}", "ptr %numbers", f"i64 {threads.text}", "i64 1", "i64 1",
             f"i64 {scratch_bytes.text}", "i64 1", f"i64 {tasks.text}",
         ])  # fmt: skip
+        self.launch(record, words)
+
+    def launch(self, record: str, buffers: str) -> None:
         run = self.pointer_at(self.frame, Frame.RUN_PHASES)
-        code.line(f"call void {run}(ptr {record}, ptr {words}, ptr %scratch, ptr %watch)")
+        self.code.line(f"call void {run}(ptr {record}, ptr {buffers}, ptr %scratch, ptr %watch)")
         self.fail_if(self.integer_at(self.frame, Frame.STATUS).differs(0), None)
         self.fail_if(self.integer_at("%watch", 3).differs(0), self.integer(INTERRUPTED))

@@ -22,9 +22,9 @@ from fusejit.backends.cuda.geometry import (
     shared_bytes,
 )
 from fusejit.backends.cuda.loop_launch import CudaNestLaunch
-from fusejit.backends.device import Device, Scheduled
+from fusejit.backends.device import Device, NestHost, Scheduled
 from fusejit.errors import TraceError
-from fusejit.ir import Array, Host, Type
+from fusejit.ir import Array, Type
 from fusejit.lowering.arithmetic import memory_dtype
 from fusejit.lowering.kernel import Kernel, Launch
 from fusejit.nests.nest import LoopNest
@@ -48,7 +48,9 @@ class CudaDevice(Device):
     def schedule(self, launch: Launch) -> Scheduled:
         return CudaLaunch(self, launch)
 
-    def schedule_nest(self, op: LoopNest, host: Host, fastmath: bool, spare: Mapping[int, Type]) -> Scheduled:
+    def schedule_nest(
+        self, op: LoopNest, host: NestHost, fastmath: bool, spare: Mapping[int, Type]
+    ) -> Scheduled:
         return CudaNestLaunch(op, self, self.starter, self.capability(), fastmath)
 
 

@@ -16,8 +16,11 @@ from fusejit.surface.functions.support import (
     dummy_like,
     inexact,
     like,
+    new_array,
     one_axis,
+    order_of,
     reject,
+    small_like,
     some_axes,
     static,
     traced,
@@ -260,7 +263,7 @@ def unwrap(
     jumps = tnp.where(abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
     result = x.astype(jumps.dtype)
     result[along(axis, slice(1, None))] += jumps.cumsum(axis)
-    return result
+    return new_array(result.value, order_of(np.unwrap(small_like(x), axis=axis)))
 
 
 @implements(np.ediff1d)

@@ -32,7 +32,7 @@ from fusejit.surface.functions.support import (
 from fusejit.surface.option_types import Axes
 from fusejit.surface.registry import hook, implements
 from fusejit.surface.traced_numpy import tnp
-from fusejit.tracing.conversion import result_order, value_of
+from fusejit.tracing.conversion import is_python_number, result_order, value_of
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 
 ON_BOOLS: dict[np.ufunc, np.ufunc] = {
@@ -205,8 +205,10 @@ def reduceat(
 
 @hook("outer")
 def outer(ufunc: np.ufunc, a: ArrayLike, b: ArrayLike, **options: Any) -> Tracer:
-    a, b = traced(a), traced(b)
-    table: Tracer = ufunc(a[(..., *[None] * b.ndim)], b, **options)
+    # From NumPy 2.6 a Python number stays weak here.
+    if not (any(map(is_python_number, (a, b))) and np.add.outer(np.float32(0), 0.0).dtype == np.float32):
+        a, b = traced(a)[(..., *[None] * traced(b).ndim)], traced(b)
+    table: Tracer = ufunc(a, b, **options)
     return table
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusejit import ops
+from fusejit.compile_thread import imported
 from fusejit.ir import apply
 from fusejit.ops.linalg import Expm, Solve, SolveTriangular
 from fusejit.ops.scipy_solvers import ProductDet, StructuredInv, StructuredSolve
@@ -146,7 +147,11 @@ def inv(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> T
 @implements("scipy.linalg.det")
 def det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
     x = square(a, check_finite)
-    return wrap(apply(ProductDet(), ops.cast(x.value, np.result_type(x.dtype, np.float64))))
+    wide = apply(ProductDet(), ops.cast(x.value, np.result_type(x.dtype, np.float64)))
+    # From SciPy 1.18 the product of single-precision pivots has their range.
+    if x.dtype.char in "fF" and np.isinf(imported("scipy.linalg").det(np.eye(2, dtype=np.float32) * 1e30)):
+        wide = ops.cast(ops.cast(wide, x.dtype), wide.dtype)
+    return wrap(wide)
 
 
 @implements("scipy.linalg.expm")
