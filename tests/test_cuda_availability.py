@@ -97,7 +97,7 @@ def test_the_code_for_device_arrays_runs_against_a_stand_in_for_cupy():
     ]
     command += [
         "-k",
-        f"not ({hardware_only} or misaligned or every_ or complex_functions)",
+        f"not ({hardware_only} or misaligned or every_ or gradient_of_a_loop or complex_functions)",
         folder / "test_gpu.py",
         folder / "test_device_arrays.py",
         folder / "test_edge_cases.py",

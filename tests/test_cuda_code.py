@@ -139,6 +139,36 @@ def test_elementwise_and_row_kernels_move_no_needless_bytes(row):
     assert traffic.bytes_moved <= 1.05 * least + weights
 
 
+# For each element: PTX instructions and bytes of sectors asked for. And each kernel's registers, at full size.
+BUDGETS = {
+    "pair_energy": (58, 27, 64),
+    "pair_energy_grad": (150, 27, 104),
+    "total_variation": (47, 26, 64),
+    "total_variation_grad": (158, 80, 64),
+    "softmax_grad": (74, 8.1, 96),
+    "layernorm_grad": (88, 20.1, 144),
+    "black_scholes_grad": (430, 32.1, 120),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", BUDGETS)
+def test_the_dearest_rows_stay_within_their_counts(row):
+    (function, make), (_, make_large) = gallery_rows()[row], gallery_rows(Untouched())[row]
+
+    traffic, _ = traffic_of(function, make(2**18))
+    reports = [
+        compiler.link(compiler.ptx(x, (9, 0)), (9, 0))[1]
+        for x in sources(function, make_large(2**26), (9, 0))
+    ]
+
+    registers = max(int(re.search(r"(\d+) registers", report)[1]) for report in reports)
+    counts = traffic.instructions / 2**18, 32 * traffic.sectors_loaded / 2**18, registers
+    assert all(budget / 2 < count <= budget for count, budget in zip(counts, BUDGETS[row], strict=True)), (
+        counts
+    )
+
+
 def test_a_transposed_operand_is_read_in_whole_sectors():
     traffic, _ = traffic_of(lambda a, b: a + b.T, [np.ones((256, 256), np.float32) for _ in "ab"])
 

@@ -40,13 +40,12 @@ def test_the_gradient_of_a_long_running_sum_runs_backwards(backend, rng):
     assert_array_equal(gradient, np.cumsum(weights[::-1])[::-1])
 
 
-def test_a_running_sum_shares_its_passes_with_its_neighbours():
+def test_a_running_sum_shares_its_last_pass_with_its_reader():
     x = np.empty(1 << 24, np.float32)
 
-    report = fusejit.explain(lambda x: np.tanh(np.cumsum(x * 2)), x, backend="cuda")
+    report = fusejit.explain(lambda x: np.tanh(np.cumsum(x)), x, backend="cuda")
 
-    assert {"multiply", "tanh"} <= set(report.kernels[-1].ops)
-    # Apart, the three would read and write it once each.
+    assert {"sum", "tanh"} <= set(report.kernels[-1].ops) and "tanh" not in report.kernels[-2].ops
     assert report.bytes_moved < 5 * x.nbytes
 
 

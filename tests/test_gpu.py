@@ -144,6 +144,22 @@ def test_a_warm_call_can_be_captured_in_a_graph(cp):
     np.testing.assert_allclose(y.get(), f(x.get(), 0.25, index.get()), rtol=1e-12)
 
 
+def test_a_warm_call_runs_few_python_functions(cp):
+    triad, x, frames = fusejit.jit(lambda a, b, c: 2 * a + 3 * b * c, strict=True), cp.ones(1000), []
+    for _ in range(3):
+        triad(x, x + 1, x + 2)
+    args = x, x + 1, x + 2
+
+    sys.setprofile(
+        lambda frame, event, _: frames.append(frame.f_code.co_filename) if event == "call" else None
+    )
+    triad(*args)
+    sys.setprofile(None)
+
+    ours = [name for name in frames if name.startswith(("<fusejit", os.path.dirname(fusejit.__file__)))]
+    assert len([name for name in ours if "emulator" not in name]) == 6
+
+
 def test_a_branch_on_a_device_value_is_guarded(cp):
     f = fusejit.jit(lambda x: x + 1 if x.sum() > 0 else x - 1, strict=True)
 

@@ -21,6 +21,8 @@ PEAKED = np.array([0.0, -40.0, -45.0])
 TOP = np.iinfo(np.int64).max - np.arange(40)
 STEEP = np.tril(RANDOM.standard_normal((40, 40))) * np.where(np.eye(40), 0.05, 1)
 
+# NumPy 2.0 gives NaN for an infinite maximum, and makes bins of no width.
+IS_MENDED = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 CASES = {
     "lstsq of an ill-conditioned fit": (np.linalg.lstsq, np.vander(TIMES, 18), np.exp(TIMES)),
     "lstsq of a tiny matrix": (np.linalg.lstsq, 1e-200 * SQUARE[:, :2], 1e100 * SQUARE[:, 2:]),
@@ -35,7 +37,10 @@ CASES = {
     "norm of small float16": (np.linalg.norm, np.full(4096, 2.0**-13, np.float16)),
     "nanmedian near overflow": (np.nanmedian, np.array([1.5e308, np.nan, 1.6e308, 1.7e308])),
     "quantile at whole levels": (lambda x: np.quantile(x, [0, 1]), TOP),
-    "quantile at an infinite end": (lambda x: np.quantile(x, 1), np.array([0, np.inf])),
+    "quantile at an infinite end": (
+        lambda x: np.quantile(x, 1),
+        np.array([0, np.inf if IS_MENDED else 1e308]),
+    ),
     "logsumexp with weights": (lambda a, b: special.logsumexp(a, b=b), PEAKED, np.array([1.0, 2, -3])),
     "logsumexp with a sign": (lambda a: special.logsumexp(a, return_sign=True), PEAKED),
     "gradient on even coordinates": (np.gradient, OFFSET, GRID),
@@ -85,7 +90,7 @@ def test_each_element_is_the_plain_calls(name):
         (lambda x: math.lgamma(x[0]), [-1.0], ValueError),
         (lambda x: math.pow(*x), [0.0, -1.0], ValueError),
         (lambda x: math.pow(*x), [1e-300, -2.0], OverflowError),
-        (lambda x: np.histogram(x, 4), [1e17, 1e17 + 16], ValueError),
+        *[(lambda x: np.histogram(x, 4), [1e17, 1e17 + 16], ValueError)] * IS_MENDED,
         (lambda x: np.linalg.lstsq(x[:, None], x), [np.nan, 1], np.linalg.LinAlgError),
     ],
 )

@@ -109,7 +109,7 @@ class Hundredth(float):
         return max(count // 100, 40)
 
 
-TIME_LOOPS = [(stencils.jacobi_2d, 41), (stencils.advection_2d, 41), (driven, 41), (until_warm, 0.9)]
+TIME_LOOPS = [(stencils.jacobi_2d, 61), (stencils.advection_2d, 41), (driven, 41), (until_warm, 0.9)]
 
 
 @pytest.mark.parametrize("backend", CUDA)
@@ -146,14 +146,14 @@ def test_a_stencils_step_is_one_launch_and_one_pass_whatever_their_number():
         compiled(IMAGE.copy(), steps)
         return machine.traffic.bytes_stored, fusejit.stats().compiles
 
-    (few, compiles), (many, later) = stored(40), stored(50)
+    (few, compiles), (many, later) = stored(61), stored(71)
 
     assert (many - few, later) == (10 * IMAGE.nbytes, compiles)
 
 
 def test_a_step_that_sums_a_large_array_is_unrolled_into_kernels():
     def normalised(u):
-        for _ in range(40):
+        for _ in range(100):
             u = u / np.sqrt(np.sum(u * u)) + 1
         return u
 

@@ -6,18 +6,15 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from fusejit.backends.device import Chain, ChainingDevice, ChainLink, ChainOperand, RunningTotal
 from fusejit.compiler.chaining import chained, linked
 from fusejit.compiler.info import KernelInfo, Planned, describe_product
 from fusejit.compiler.library import Binder
-from fusejit.compiler.memory import Lifetimes, Location, base_of
+from fusejit.compiler.memory import Lifetimes, Location
 from fusejit.compiler.planner import Planner
 from fusejit.compiler.script import Script
-from fusejit.fusion.accesses import FUSIBLE, TINY, Copy
+from fusejit.fusion.accesses import FUSIBLE, Copy
 from fusejit.fusion.fuse import fuse
-from fusejit.fusion.groups import points
 from fusejit.fusion.multiplying import with_native_products
 from fusejit.fusion.products import scale_products
 from fusejit.fusion.tiles import ENOUGH_TASKS, MOST_TASKS, tile
@@ -30,7 +27,6 @@ from fusejit.passes.simplify import simplify
 from fusejit.regions.fused import Domain
 from fusejit.regions.tiled import Tiled
 
-FEWEST_PAIRS, PAIRS_A_POINT = 1 << 16, 32
 LARGEST_SCRATCH = 8 << 20  # bytes, which a thread keeps between calls
 
 
@@ -86,24 +82,9 @@ class CpuPlanner(Planner):
         return self.places[graph.outputs[0]]
 
     def kernel_operands(self, node: Node, domain: Domain) -> list[Location]:
-        """A kernel over all pairs of points takes each coordinate from an array of its own."""
-        places = super().kernel_operands(node, domain)
-        largest = max(value.size for value in (*node.inputs, *node.outputs))
-        if self.is_block or points([*domain.parallel, *domain.swept]) < max(
-            FEWEST_PAIRS, PAIRS_A_POINT * largest
-        ):
-            return places
-        bases = [base_of(node, k) for k in range(len(node.outputs))]
-        for k, x in enumerate(node.inputs):
-            if (
-                x.ndim == 2
-                and 1 < x.shape[1] <= TINY < x.shape[0]
-                and places[k].strides is None
-                and k not in bases
-            ):
-                name = self.script.call(np.asfortranarray, self.array(x))
-                places[k] = Location(name, x.shape, (1, x.shape[0]))
-        return places
+        return (
+            list(map(self.operand, node.inputs)) if self.is_block else super().kernel_operands(node, domain)
+        )
 
     def strided(self, value: Value, packed: Sequence[int] = ()) -> Location:
         """A place whose strides are known. Along one of the `packed` axes, if any, the stride is one."""

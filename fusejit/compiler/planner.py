@@ -17,8 +17,10 @@ from fusejit.compiler.info import KernelInfo, Planned, describe, describe_nest
 from fusejit.compiler.library import Binder, library_call
 from fusejit.compiler.memory import Lifetimes, Location, base_of, input_place, viewed_place
 from fusejit.compiler.script import Allocation, LaunchLine, Line, Script
+from fusejit.fusion.accesses import TINY
 from fusejit.fusion.assemble import viewed_array
 from fusejit.fusion.fuse import fuse
+from fusejit.fusion.groups import points
 from fusejit.fusion.updates import arrange_updates
 from fusejit.ir import Array, DType, Graph, Node, Shape, Value
 from fusejit.ir.affine import row_major_strides
@@ -34,6 +36,8 @@ from fusejit.lowering.recurrence import (
 from fusejit.lowering.shaping import Addresses, shape_loops
 from fusejit.nests.nest import LoopNest
 from fusejit.regions.fused import Domain, Fused, WriteKind
+
+FEWEST_PAIRS, PAIRS_A_POINT = 1 << 16, 32
 
 
 class Planner:
@@ -179,7 +183,22 @@ class Planner:
         return self.copied(value) if place.view else place
 
     def kernel_operands(self, node: Node, domain: Domain) -> list[Location]:
-        return [self.operand(value) for value in node.inputs]
+        """A kernel over all pairs of points takes each coordinate from an array of its own."""
+        places = list(map(self.operand, node.inputs))
+        largest = max(value.size for value in (*node.inputs, *node.outputs))
+        if points([*domain.parallel, *domain.swept]) < max(FEWEST_PAIRS, PAIRS_A_POINT * largest):
+            return places
+        bases = [base_of(node, k) for k in range(len(node.outputs))]
+        for k, x in enumerate(node.inputs):
+            if (
+                x.ndim == 2
+                and 1 < x.shape[1] <= TINY < x.shape[0]
+                and places[k].strides is None
+                and k not in bases
+            ):
+                name = self.script.call(operator.methodcaller("copy", "F"), self.array(x))
+                places[k] = Location(name, x.shape, (1, x.shape[0]))
+        return places
 
     def add_fused(self, node: Node, lifetimes: Lifetimes) -> None:
         op = node.op

@@ -234,7 +234,9 @@ def along_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_s
         return replace(
             geometry, unroll=items // threads, sweep_threads=threads, row_threads=row_threads, resident=True
         )
-    return replace(geometry, unroll=min(unroll, LOOP_UNROLL), sweep_threads=THREADS, row_threads=1)
+    # Several totals, each with a long computation behind it, have enough in flight in one run.
+    most = 1 if geometry.run > 1 and len(kernel.reductions) > 2 and launch.cost > HEAVY // 2 else LOOP_UNROLL
+    return replace(geometry, unroll=min(unroll, most), sweep_threads=THREADS, row_threads=1)
 
 
 def across_rows(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_small: bool) -> Geometry:

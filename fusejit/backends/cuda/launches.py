@@ -34,6 +34,8 @@ PARAMETER_BYTES = 4096
 
 # start(grid, block, arguments)
 Start: TypeAlias = Callable[[tuple[int], tuple[int], tuple[Any, ...]], Any]
+# start, grid, block, how many buffers it takes, and the numbers that follow them
+Prepared: TypeAlias = tuple[Start, tuple[int], tuple[int], int, tuple[Any, ...]]
 
 
 class CudaDevice(Device):
@@ -90,13 +92,16 @@ class CudaLaunch(Scheduled):
     def source_for(self, chosen: LaunchPlan, capability: Capability | None = None) -> CudaSource:
         return source_of(self.launch.kernel, chosen.geometry, capability or self.device.capability())
 
-    def runner(self, chosen: LaunchPlan, cause: str) -> Callable[[tuple[Any, ...]], None]:
+    def prepared(self, chosen: LaunchPlan, cause: str) -> list[Prepared]:
         source = self.source_for(chosen)
         start, block = self.device.starter(source, cause), (chosen.geometry.threads,)
         count = len(self.launch.kernel.buffers) + chosen.geometry.split
         launches = [
             (
+                start,
                 (blocks,),
+                block,
+                count,
                 tuple(
                     argument(p.name, p.dtype, chosen.numbers | own, self.launch)
                     for p in source.parameters[count:]
@@ -106,17 +111,12 @@ class CudaLaunch(Scheduled):
         ]
         if max(blocks for blocks, _ in chosen.phases) > MOST_BLOCKS:
             raise TraceError("a kernel needs more blocks than CUDA allows. Work on the array in pieces.")
-
-        def run(buffers: tuple[Any, ...]) -> None:
-            for grid, numbers in launches:
-                start(grid, block, buffers[:count] + numbers)
-
-        return run
+        return launches
 
     def load(self, cause: str) -> Callable[..., None]:
         kernel, address = self.launch.kernel, self.device.address
         # Each variant compiles when it is first needed: most programs never see a misaligned view.
-        runners: list[Callable[[tuple[Any, ...]], None] | None] = [None, None]
+        variants: list[list[Prepared]] = [[], []]
         vectorised = sorted({access.buffer for access in self.plan.geometry.aligned})
         scalars = [
             (k, memory_dtype(buffer.dtype)) for k, buffer in enumerate(kernel.buffers) if buffer.host_scalar
@@ -129,12 +129,12 @@ class CudaLaunch(Scheduled):
             if scalars:
                 buffers = by_value(buffers, scalars)
             is_unaligned = low_bits % ACCESS_BYTES > 0
-            run = runners[is_unaligned]
-            if run is None:
-                run = runners[is_unaligned] = self.runner(
+            if not variants[is_unaligned]:
+                variants[is_unaligned] = self.prepared(
                     self.unaligned_plan if is_unaligned else self.plan, cause
                 )
-            run(buffers)
+            for start, grid, block, count, numbers in variants[is_unaligned]:
+                start(grid, block, buffers[:count] + numbers)
 
         return launch
 
