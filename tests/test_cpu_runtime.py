@@ -262,7 +262,8 @@ def test_kernels_compile_for_other_processors_and_agree_where_they_can_run(name,
 
 # All of them are in the C library or in Python, and none needs a linker's help.
 MAC_IMPORTS = re.compile(
-    r"_(Py\w+|pthread_(create|join)|clock_gettime|sched_yield|madvise|malloc|realloc|free|mem(cpy|move|set)|bzero)"
+    r"_(Py\w+|pthread_(create|join)|clock_gettime|sched_yield|madvise|malloc|realloc|free"
+    r"|mem(cpy|move|set|set_pattern16)|(__)?bzero)"
 )
 
 

@@ -139,7 +139,7 @@ def test_elementwise_and_row_kernels_move_no_needless_bytes(row):
     assert traffic.bytes_moved <= 1.05 * least + weights
 
 
-# For each element: PTX instructions and bytes of sectors asked for. And each kernel's registers, at full size.
+# For each element: PTX instructions and bytes of sectors asked for. And a thread's registers, at full size.
 BUDGETS = {
     "pair_energy": (58, 27, 64),
     "pair_energy_grad": (150, 27, 104),
