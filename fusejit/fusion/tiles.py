@@ -20,6 +20,7 @@ from fusejit.regions.tiled import Tiled, resized
 
 BLOCK_BYTES = 256 << 10  # of the products' operands and results, which the second-level cache holds
 LARGEST_BLOCK_BYTES = 2 << 20
+CACHE_BYTES = 1 << 20
 # Each block packs the matrices that all share, and adds to the totals: it needs the rows to repay that.
 FEWEST_PRODUCT_ROWS = 48
 FEWEST_COLUMNS = 128  # in a block that is cut across the lanes
@@ -79,8 +80,8 @@ def blocking(band: Band, is_nested: bool) -> Blocking:
 
     room = min(max(BLOCK_BYTES, shared + totals), LARGEST_BLOCK_BYTES)
     block = max(band.rows * room // moving, *[_fewest_rows(band, node) for node in products], 1)
-    for value, axis in uses:
-        if axis is not None and 1 < math.prod(value.shape[:axis]) == value.size // value.shape[axis]:
+    for value, axis in filter(_is_across_lanes, uses):
+        if axis is not None:
             block = max(block, FEWEST_COLUMNS * band.rows // value.shape[axis])
     block = _even(band.rows, block)
     if block >= band.rows or not band.outputs or (is_nested and moving <= NESTED_RATIO * room):
@@ -101,7 +102,16 @@ def blocking(band: Band, is_nested: bool) -> Blocking:
         saved += moving  # its long inner axis has no other way onto the threads
     extra = sum(slab.value.nbytes for slab in band.outputs if slab.axis is not None and slab not in uses)
     repeated = (shared / 4 + totals) * band.rows / block
-    return Blocking(saved - min(extra, saved / 2) - min(repeated / 4, saved / 2), block, band)
+    # These are trips to memory, where the others are to the cache and only rank the cuts of a band.
+    spilled = max(shared + 2 * totals - CACHE_BYTES, 0) * (band.rows / block - 1)
+    scattered = sum(slab.value.nbytes for slab in ends if _is_across_lanes(slab))
+    return Blocking(saved - spilled - min(extra + repeated / 4 + scattered / 4, 0.9 * saved), block, band)
+
+
+def _is_across_lanes(slab: Slab) -> bool:
+    """Whether each block is a strip of columns."""
+    value, axis = slab
+    return axis is not None and 1 < math.prod(value.shape[:axis]) == value.size // value.shape[axis]
 
 
 def _fewest_rows(band: Band, product: Node) -> int:
