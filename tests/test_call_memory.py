@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import queue
+import sysconfig
 import tempfile
 import tracemalloc
 import types
@@ -112,6 +113,9 @@ def test_what_a_call_used_is_freed_by_reference_counting(hold, use, as_argument,
     assert reference() is None
 
 
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="only the collector frees code there"
+)
 def test_a_call_that_is_traced_leaves_no_cycle(no_collector):
     counter = itertools.count()
     f = strict_jit(lambda x: np.exp(x[1:] + next(counter) % 1).sum())

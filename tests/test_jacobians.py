@@ -105,7 +105,8 @@ def test_blocks_give_the_same_matrix_and_compose(cut, backend, monkeypatch, rng)
 
 
 def peak_bytes(f, *args):
-    f(*args), f(*args)
+    for _ in range(3):  # two traces, and then the plan is compiled
+        f(*args)
     tracemalloc.start()
     try:
         f(*args)

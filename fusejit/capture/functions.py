@@ -17,6 +17,7 @@ from fusejit.capture.memos import memoised
 from fusejit.capture.namespaces import namespace_for
 from fusejit.capture.objects import substitute_attribute_dict
 from fusejit.capture.origins import Origin, origin_of
+from fusejit.generated import function_of
 from fusejit.introspection import annotations_field
 
 Maker = Callable[[Environment, Any, Place], object]
@@ -31,7 +32,8 @@ def copy_function(environment: Environment, real: types.FunctionType, place: Pla
     environment.note_function(real)
     variables = [_cell(environment, real, position, place) for position in range(len(real.__closure__ or ()))]
     cells = tuple(variable.stand_in for variable in variables)
-    copy = types.FunctionType(real.__code__, namespace_for(environment, real.__globals__), name, None, cells)
+    copy = function_of(real.__code__, namespace_for(environment, real.__globals__), cells)
+    copy.__name__ = name
     copy.__qualname__, copy.__module__, copy.__doc__ = real.__qualname__, real.__module__, real.__doc__
     setattr(copy, annotations_field(real), getattr(real, annotations_field(real)))
     environment.rewrite(copy)
@@ -78,8 +80,8 @@ def rewrap(environment: Environment, real: Any, place: Place) -> object:
     cells = tuple(
         variables[k].stand_in if k in variables else cell for k, cell in enumerate(real.__closure__)
     )
-    copy = types.FunctionType(real.__code__, real.__globals__, real.__name__, real.__defaults__, cells)
-    copy.__kwdefaults__ = real.__kwdefaults__
+    copy = function_of(real.__code__, real.__globals__, cells)
+    copy.__defaults__, copy.__kwdefaults__ = real.__defaults__, real.__kwdefaults__
     environment.remember(real, copy, place)
     for variable in variables.values():
         variable.fill(only_peeks=False)

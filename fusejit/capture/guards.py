@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
+from fusejit.generated import code_of, function_of
 from fusejit.plans.interrupts import is_interrupt
 from fusejit.plans.steps import Holds
 
@@ -107,8 +108,7 @@ class Guards:
 
     def _function(self, lines: Iterable[str], fetched: Sequence[str]) -> Holds:
         scope = {**self.constants, "is_interrupt": is_interrupt}
-        exec(_compiled((*lines, f"return ({''.join(f'{each}, ' for each in fetched)})")), scope)
-        return cast(Holds, scope.pop("check"))
+        return function_of(_compiled((*lines, f"return ({''.join(f'{each}, ' for each in fetched)})")), scope)
 
 
 @lru_cache(maxsize=256)
@@ -116,4 +116,4 @@ def _compiled(lines: tuple[str, ...]) -> CodeType:
     body = "".join(f"  {line}\n" for line in lines)
     # A name that is gone raises, and that is a change too.
     text = f"def check(inputs):\n try:\n{body} except Exception as error:\n  if is_interrupt(error): raise"
-    return compile(text, "<fusejit guards>", "exec")
+    return code_of([text], "<fusejit guards>")

@@ -150,10 +150,13 @@ def _import(environment: Environment, *args: Any, **kwargs: Any) -> object:
 class Module(types.ModuleType):
     def __init__(self, real: types.ModuleType, namespace: ModuleGlobals) -> None:
         super().__init__(real.__name__)
-        object.__setattr__(self, "link", (real, namespace))
+        # Weakly, since free-threaded Python frees a module only in the collector.
+        object.__setattr__(self, "link", (real, weakref.ref(namespace)))
 
     def __getattribute__(self, name: str) -> object:
-        real, namespace = object.__getattribute__(self, "link")
+        real, namespace = _behind(self)
+        if namespace is None:
+            return getattr(real, name)
         if name in ("__dict__", "__class__"):
             return namespace if name == "__dict__" else type(real)
         environment: Environment = namespace.environment
@@ -168,8 +171,18 @@ class Module(types.ModuleType):
         return for_frame(environment, value, frame)
 
     def __setattr__(self, name: str, value: object) -> None:
-        object.__getattribute__(self, "link")[1][name] = value
+        real, namespace = _behind(self)
+        (vars(real) if namespace is None else namespace)[name] = value
 
     def __delattr__(self, name: str) -> None:
-        real, namespace = object.__getattribute__(self, "link")
-        namespace.environment.call_unknown(delattr, (self, name), {}, f"del {real.__name__}.{name}")
+        real, namespace = _behind(self)
+        if namespace is None:
+            delattr(real, name)
+        else:
+            namespace.environment.call_unknown(delattr, (self, name), {}, f"del {real.__name__}.{name}")
+
+
+def _behind(module: Module) -> tuple[types.ModuleType, ModuleGlobals | None]:
+    """The namespace is gone once the trace has ended."""
+    real, namespace = object.__getattribute__(module, "link")
+    return real, namespace()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fusejit.backends.device import Device
 from fusejit.compiler.clocks import timed
+from fusejit.generated import code_of, function_of
 from fusejit.ir import Array, DType, Shape
 
 
@@ -96,6 +97,4 @@ class Script:
             if dead and k + 1 < len(lines):
                 text.append(f"    del {', '.join(dead)}")
         text.append(f"    return ({''.join(f'{name}, ' for name in results)})")
-        exec(compile("\n".join(text), "<fusejit program>", "exec"), namespace)
-        run: Callable[..., Any] = namespace.pop("run")  # or it and its globals would be a cycle
-        return run
+        return function_of(code_of(text, "<fusejit program>"), namespace)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fusejit.compile_thread import imported
+from fusejit.generated import code_of, function_of
 from fusejit.plans.interrupts import is_interrupt
 from fusejit.plans.journal import Diverged, Journal
 from fusejit.plans.signature import ArrayType, Identical, OfType, describe
@@ -147,8 +148,7 @@ class _Writer:
         return name
 
     def function(self, lines: Sequence[str]) -> Callable[[Sequence[object]], Any]:
-        exec(compile("\n".join(lines), "<fusejit plan>", "exec"), self.constants)
-        return self.constants.pop("generated")  # type: ignore[return-value]
+        return function_of(code_of(lines, "<fusejit plan>"), self.constants)
 
     def name(self, argument: Argument) -> str:
         return f"s{argument}" if isinstance(argument, int) else self.bind(argument.value)

@@ -72,7 +72,9 @@ def active(trace: Trace) -> frozenset[str]:
 
 
 def _warning_may_raise() -> bool:
-    for action, message, category, module, line in warnings.filters:
+    # From Python 3.14 each context may have filters of its own.
+    filters = vars(warnings)["_get_filters"]() if sys.version_info >= (3, 14) else warnings.filters
+    for action, message, category, module, line in filters:
         if issubclass(RuntimeWarning, category) and (action == "error" or not (message or module or line)):
             return action == "error"
     return False
