@@ -277,3 +277,147 @@ def draws_in_a_scan(x, generator, reverse):
         return {"level": level, "total": state["total"] + v}, (level, v * generator.random())
 
     return fusejit.scan(step, {"level": np.zeros(3), "total": 0.0}, x, reverse=reverse)
+
+
+CODES = np.random.default_rng(2).integers(0, 4, (2, 40))
+TEXTS = ["".join("AC\u00e9\U0001f600"[k] for k in row) * 3 for row in CODES]
+
+
+@rolled([*CODES], [*CODES[::-1]])
+def a_table_of_lists(a, b):
+    table = [[0] * (len(b) + 1) for _ in range(len(a) + 1)]
+    for i in range(len(a)):
+        table[i][0] = i
+    table[-1][0] = 0.5
+    for i in range(1, len(a) + 1):
+        for j in range(1, len(b) + 1):
+            table[i][j] += max(table[i - 1][j], table[i][j - 1]) + (a[i - 1] == b[j - 1]) / 2
+    return table[len(a)][-1], np.array(table), table
+
+
+@rolled([*CODES], [*TEXTS], [TEXTS[0].encode(), TEXTS[1].encode()])
+def rows_that_pass_from_name_to_name(a, b):
+    above = list(range(len(b) + 1))
+    for i, x in enumerate(a):
+        row = [i + 1]
+        for j, y in enumerate(b):
+            row.append(min(above[j + 1] + 1, row[j] + 1, above[j] + (x != y)))
+        above = row
+    return above
+
+
+@rolled()
+def lists_that_are_swapped_and_copied(x):
+    old, new = [0] * 20, [0.5 for _ in range(20)]
+    for v in x:
+        kept = new[:]
+        for j in range(20):
+            new[j] = old[j - 1] * 0.5 + v if v > 0 else j
+        new[3] = kept[int(abs(v))]
+        old, new = new, old
+    return old, max(new), min(new), sum(new), len(old)
+
+
+@rolled([CODES[0]])
+def a_list_that_is_written_while_it_is_read(codes):
+    items = [k % 3 for k in range(200)]
+    for i, v in enumerate(items):
+        items[(i + 1) % 200] += v + int(codes[i % 40])
+    return items
+
+
+@rolled([X, 100], [X, 300])
+def a_second_loop_pops_what_the_first_has_appended(x, n):
+    stack = []
+    for v in x:
+        stack.append(v)
+    for _ in range(n):
+        stack.pop()
+    return np.sum(stack)
+
+
+@rolled([*TEXTS])
+def letters(s, t):
+    total = 0
+    for i in range(len(s)):
+        if s[i] == "A" or s[i] < t[-i]:
+            total += ord(t[i]) + isinstance(s[i], str) + (type(s[i]) is str)
+    return total
+
+
+@rolled()
+def generator_expressions(x):
+    out = np.zeros(len(x))
+    for i in range(1, len(x)):
+        out[i] = min(x[k] * k for k in range(i)) + max(x[k] for k in range(i) if k % 2 == 0)
+        # The first would run off the end if it did not stop.
+        out[i] += any(x[k] > 0 for k in range(i % 300, 900)) + 2 * all(x[k] > -2 for k in range(i))
+    return out
+
+
+@rolled([GRID])
+def a_sum_of_the_arrays_in_a_list(g):
+    basis = []
+    for v in g:
+        w = v - sum((v @ b) * b for b in basis)
+        basis.append(w / np.linalg.norm(w))
+    return np.array(basis)
+
+
+@rolled()
+def steps_that_vary(x):
+    for i in range(1, 60):
+        x[i * i :: i] *= 0.9
+        x[i] += x[-90 : i * 9 : i + 1].sum() + x[::i][1:][::2].sum()
+    return x
+
+
+@rolled()
+def new_arrays_whose_length_varies(x):
+    for i in range(1, 100):
+        work = np.zeros(i)
+        work[i // 2] = x[i]
+        x[:i] += work + np.arange(1, i + 1) * np.full(i, 0.001) + np.ones((i, 2), int).sum(1) / 100
+    return x
+
+
+@rolled([X], [X.round()], [np.where(X > 2, np.nan, X)], [(9 * X).astype(int)], [X.astype(np.float32)])
+def moving_medians(x):
+    return np.array([np.median(x[max(i - 3, 0) : i + 4]) for i in range(len(x))])
+
+
+@rolled([GRID])
+def deviations_of_rows_whose_number_varies(g):
+    total = 0.0
+    for i in range(1, len(g)):
+        total += g[:i].std(axis=1).sum()
+    return total
+
+
+@rolled([GRID])
+def one_mask_on_both_sides(g):
+    red = np.indices(g.shape).sum(0) % 2 == 0
+    for _ in range(80):
+        for mask in (red, ~red):
+            g[mask] = (0.5 * np.roll(g, 1, 0) + 0.4 * np.roll(g, 1, 1))[mask]
+        g[g < 0] = g[g < 0] * 0.9
+    return g
+
+
+@rolled([X, np.random.default_rng(3)], [X, np.random.RandomState(3)])
+def orders_and_vectors_that_are_drawn(x, generator):
+    total, rows = np.zeros(2), x.reshape(-1, 4)[:9].copy()
+    for _ in range(40):
+        for i in generator.permutation(20):
+            total += x[i] * generator.multivariate_normal(total / 9, [[2, 0.5], [0.5, 1]]) / 9
+        generator.shuffle(rows)
+        total += generator.permutation(x)[:2] + generator.choice(x[:4], 2, p=[0.1, 0, 0.5, 0.4])
+    return total, rows
+
+
+@rolled([np.random.default_rng(3)])
+def counts_that_are_drawn(generator):
+    total = 0
+    for i in range(300):
+        total += generator.binomial(i * 3, (i % 11) / 10) + generator.laplace(1, 2)
+    return total

@@ -330,6 +330,64 @@ def test_a_list_that_others_hold_gets_its_items():
     like_python(record, [X, [1]])
 
 
+def test_a_list_that_others_hold_loses_what_is_popped():
+    def f(x):
+        stack = [1.0] * 500
+        other = stack
+        for v in x:
+            stack.append(stack.pop() + stack.pop() + v)
+        return other
+
+    like_python(f, [X])
+
+
+def test_rows_that_are_one_list_stay_one():
+    def f(x):
+        table = [[0.0] * 9] * 9
+        for i in range(200):
+            table[i % 9][i % 7] += x[i]
+        return table
+
+    like_python(f, [X])
+
+
+def test_an_error_that_only_a_stand_in_for_a_letter_would_raise_is_not_caught():
+    def f(text, x):
+        total = 0.0
+        for i in range(len(text)):
+            try:
+                total += "ACGT".index(text[i]) * x[i]
+            except TypeError:
+                total = -1.0
+        return total
+
+    like_python(f, ["GATTACA" * 20, X])
+
+
+def test_a_branch_does_not_see_what_the_other_has_put_in_a_list():
+    def f(x):
+        for i in range(len(x)):
+            pair = [0.0, 1.0]
+            if x[i] > 0:
+                pair[0] = 5.0
+                x[i] = pair[0]
+            else:
+                x[i] = pair[0]
+
+    like_python(f, [X])
+
+
+def test_a_write_in_a_branch_is_seen_through_another_name():
+    def f(x):
+        for i in range(len(x)):
+            box = other = {"level": 0.0}
+            if x[i] > 0:
+                box["level"] = 5.0
+            x[i] = other["level"]
+
+    assert loops_in(like_python(f, [X]), X.copy())
+
+
 def test_a_file_gets_each_line_once():
     def dump(x, file):
         for v in x:

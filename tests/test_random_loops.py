@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import random_lists
 from like_python import complex_step, like_python
 from random_loops import SIZE, arguments, defined, source
 
@@ -24,6 +25,12 @@ def seeds(quick, in_all):
 @pytest.mark.parametrize("seed", seeds(12, 60))
 def test_values_types_errors_and_writes(seed):
     like_python(defined(source(seed), f"loops {seed}"), arguments(seed), arguments(seed + 1), rounds=2)
+
+
+@pytest.mark.parametrize("seed", seeds(8, 40))
+def test_lists(seed):
+    given = [[x, s, n] for x, _, _, s, _ in map(arguments, (seed, seed + 1)) for n in [seed % 5 + 1]]
+    like_python(defined(random_lists.source(seed), f"lists {seed}"), *given, rounds=2)
 
 
 def loss_of(program):

@@ -18,6 +18,7 @@ from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import is_foreign, real_of
 from fusejit.capture.origins import Origin, inherits_from_object, origin_of
 from fusejit.capture.peeks import Peek
+from fusejit.rolling.letters import Letter
 from fusejit.rolling.mixed import for_each_type, selected
 from fusejit.rolling.ragged import Ragged
 from fusejit.surface.traced_numpy import tnp
@@ -98,6 +99,10 @@ def _len(environment: Environment, thing: Sized, /) -> object:
     if type(thing) is Ragged:
         return thing.shape[0]
     return thing.length() if isinstance(thing, Peek) else len(thing)
+
+
+def _ord(environment: Environment, letter: Any, /) -> object:
+    return letter._code if type(letter) is Letter else ord(letter)
 
 
 def _id(environment: Environment, thing: object, /) -> object:
@@ -203,6 +208,7 @@ REPLACEMENTS: dict[str, Function] = {
     "hasattr": _hasattr,
     "getattr": _getattr,
     "len": _len,
+    "ord": _ord,
     "id": _id,
     "hash": _hash,
     "sum": _sum,

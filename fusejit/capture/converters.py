@@ -15,6 +15,7 @@ from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Trust, is_foreign
 from fusejit.capture.messages import Message
 from fusejit.rolling import numbers as rolling_numbers
+from fusejit.rolling.letters import Letter
 from fusejit.rolling.mixed import for_each_type, number_type
 from fusejit.tracing.atoms import NUMPY_SCALARS
 from fusejit.tracing.conversion import asarray, is_traced, objects_in, python_float, varies
@@ -73,7 +74,7 @@ def _buffer(environment: Environment, kind: type, /, *args: object, **kwargs: ob
 
 
 def _type(environment: Environment, /, *args: Any, **kwargs: object) -> object:
-    if len(args) == 1 and (is_traced(args[0]) or is_foreign(args[0])):
+    if len(args) == 1 and (is_traced(args[0]) or is_foreign(args[0]) or type(args[0]) is Letter):
         return environment.substitute(args[0].__class__)
     return type(*args, **kwargs)
 

@@ -60,9 +60,10 @@ def call(
     without_rule = functools.partial(_without_rule, environment, subject, function, args, kwargs, parts)
     is_traceable = subject.trust is Trust.PURE and any(map(varies, parts))
     rule = is_traceable and (compiled_distribution(function, without_rule) or _rule_for(function, args))
+    request, nest = Request(function, args, kwargs, name_of(function)), environment.trace.memory.nest
     if not rule:
-        return without_rule()
-    request = Request(function, args, kwargs, name_of(function))
+        made = nest.make_array(request) if nest is not None and is_traceable else NotImplemented
+        return without_rule() if made is NotImplemented else made
     return perform(environment.trace, functools.partial(rule, *args, **kwargs), request)
 
 

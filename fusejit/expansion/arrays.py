@@ -23,7 +23,7 @@ from fusejit.expansion.windows import (
 )
 from fusejit.ir import Graph, Node, Value, sourced
 from fusejit.nests.ranges import LinearSum
-from fusejit.nests.scalars import FLOAT64, accumulated, plus
+from fusejit.nests.scalars import FLOAT64, accumulated, plus, times
 from fusejit.nests.statements import Block, For, GraphCall, If, Statement, Variable
 from fusejit.ops.cumulative import Cumulative
 from fusejit.ops.matmul import Matmul
@@ -258,7 +258,7 @@ class Expansion(ElementWriter):
             self.held[y] = np.asarray(op.evaluate(np, self.listed(base), self.listed(piece)))
             return
         self.held[y] = whole = self.taken_over(base, node)
-        strides = tuple(stride * span.step for stride, span in zip(whole.strides, op.box, strict=True))
+        strides = tuple(times(stride, span.step) for stride, span in zip(whole.strides, op.box, strict=True))
         start = whole.position([span.start for span in op.box])
         self.fill_window(whole._replace(extents=piece.shape, strides=strides, offset=start), piece)
 
@@ -330,11 +330,15 @@ def _linear(position: Value | int) -> LinearSum:
 
 
 def _are_apart(a: Window, b: Window) -> bool:
+    if any(isinstance(stride, Value) for stride in (*a.strides, *b.strides)):
+        return False
     gap = _linear(a.offset).plus(_linear(b.offset), -1)
 
     def reach(window: Window) -> tuple[int, int]:
         steps = [
-            (capacity_of(n) - 1) * stride for n, stride in zip(window.extents, window.strides, strict=True)
+            (capacity_of(n) - 1) * stride
+            for n, stride in zip(window.extents, window.strides, strict=True)
+            if isinstance(stride, int)
         ]
         return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
 

@@ -57,7 +57,8 @@ class ElementWriter(BlockWriter):
         extents = tuple(
             x if isinstance(x, int) else x._replace(value=self.element(x.value, ())) for x in window.extents
         )
-        return window._replace(extents=extents, offset=self.scalar(window.offset))
+        strides = tuple(map(self.scalar, window.strides))
+        return window._replace(extents=extents, strides=strides, offset=self.scalar(window.offset))
 
     @contextmanager
     def over(self, extents: Sequence[Extent], order: Sequence[int] | None = None) -> Iterator[Position]:

@@ -45,7 +45,7 @@ class Window(NamedTuple):
     variable: Variable
     dtype: DType
     extents: tuple[Extent, ...]
-    strides: tuple[int, ...]
+    strides: tuple[Offset, ...]  # only an axis whose length varies may have a stride that does
     offset: Offset = 0
 
     @staticmethod
@@ -80,7 +80,7 @@ class Window(NamedTuple):
             writer.assign(self.variable, plus(times(at, 2), k), part)
 
     def values(self) -> list[Value]:
-        return [x for x in (self.offset, *map(count_of, self.extents)) if isinstance(x, Value)]
+        return [x for x in (self.offset, *map(count_of, self.extents), *self.strides) if isinstance(x, Value)]
 
 
 @dataclass(eq=False)

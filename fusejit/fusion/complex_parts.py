@@ -53,7 +53,7 @@ def _hyperbolic(a: Value, even: Value, odd: Value) -> Parts:
 def sinh(a: Value, b: Value) -> Parts:
     im, re = _hyperbolic(a, ufuncs.sin(b), ufuncs.cos(b))
     has_no_angle = ~ufuncs.isfinite(b) & (ufuncs.equal(a, 0) | ufuncs.isinf(a))
-    return where(has_no_angle, a, re), where(ufuncs.equal(b, 0), b, im)
+    return where(has_no_angle, where(ufuncs.isinf(a), math.inf, a), re), where(ufuncs.equal(b, 0), b, im)
 
 
 def cosh(a: Value, b: Value) -> Parts:
@@ -79,7 +79,7 @@ def _turned(function: Callable[[Value, Value], Parts]) -> Callable[[Value, Value
 
     def form(a: Value, b: Value) -> Parts:
         re, im = function(-b, a)
-        return im, -re
+        return im, where(ufuncs.isinf(b) & ~ufuncs.isfinite(a) & ufuncs.isinf(re), math.inf, -re)
 
     return form
 

@@ -81,8 +81,10 @@ def plus(a: Offset, b: Offset) -> Offset:
     return b if a == 0 else a if b == 0 else apply(ADD, integer(a), integer(b))
 
 
-def times(a: Offset, factor: int) -> Offset:
+def times(a: Offset, factor: Offset) -> Offset:
     a = folded(a)
+    if isinstance(factor, Value):
+        return times(factor, a) if isinstance(a, int) else apply(MULTIPLY, a, factor)
     if isinstance(a, int) or factor == 0:
         return a * factor if isinstance(a, int) else 0
     return a if factor == 1 else apply(MULTIPLY, a, integer(factor))

@@ -88,6 +88,9 @@ class NestBuilder:
         self.fillings: set[Statement] = set()  # the writes that `home` has put in
         self.counts: dict[For, Any] = {}  # as the function holds them
         self.generator: Any = None
+        self.has_letters = False
+        self.loads: dict[Value, tuple[Window, int]] = {}
+        self.epoch = 0  # within one, memory does not change
         self.stands_for_input: dict[Storage, Value] = {}  # whether a variable's array is, in Python, an input
 
     @property
@@ -107,7 +110,7 @@ class NestBuilder:
 
     def move(self, spot: Spot) -> None:
         self.flush()
-        self.here = spot
+        self.here, self.epoch = spot, self.epoch + 1
 
     def enter(self, owner: Statement, block: Block, parent: Spot) -> Spot:
         self.move(Spot(block, parent, owner))
@@ -116,12 +119,23 @@ class NestBuilder:
     def load(self, window: Window) -> Value:
         result = Value(window.shape, window.dtype)
         self.emit(WindowRead(result, window))
+        self.loads[result] = window, self.epoch
         return result
+
+    def reading_of(self, value: Value) -> tuple[object, Sequence[Value]] | None:
+        if value not in self.loads:
+            return None
+        window, epoch = self.loads[value]
+        numbers = [
+            x if isinstance(x, int) else None for x in (window.offset, *window.extents, *window.strides)
+        ]
+        return (window.variable, window.dtype, epoch, numbers), window.values()
 
     def store(self, window: Window, value: Value) -> None:
         if self.assumed:
             raise refuse("a number whose type varies is written where its type matters.")
         self.emit(WindowWrite(window, value))
+        self.epoch += 1
 
     def require(self, ok: Value, make_error: Callable[[], Exception], *, guards: bool = True) -> None:
         if self.ranges.truth(ok):

@@ -1,7 +1,8 @@
-"""A list that a loop appends to: rows of an array, and their count."""
+"""A list that a loop changes: rows of an array, and their count."""
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -10,13 +11,24 @@ from typing import Any
 import numpy as np
 
 from fusejit import ops
-from fusejit.ir import Array
 from fusejit.nests.statements import For
 from fusejit.ops.sources import INDEX
 from fusejit.rolling.builder import NestBuilder, open_nest
-from fusejit.rolling.holders import ArrayForm, Form, Holder, NumberForm, PackForm, form_of, joined, numbers_in
-from fusejit.rolling.mixed import TAG, Mixed, as_one_type, narrowed
-from fusejit.tracing.conversion import asarray, value_of, varies
+from fusejit.rolling.holders import (
+    ArrayForm,
+    Form,
+    Holder,
+    NumberForm,
+    PackForm,
+    form_of,
+    joined,
+    key_of,
+    numbers_in,
+)
+from fusejit.rolling.list_rows import arrayed, exactly, form_of_items, listed, pieces, row_type
+from fusejit.rolling.mixed import TAG, Mixed, as_one_type, narrowed, number_type
+from fusejit.rolling.tables import MOST_CHOICES, is_moving_index, item_of
+from fusejit.tracing.conversion import asarray, is_traced, value_of, varies
 from fusejit.tracing.scalars import Number
 from fusejit.tracing.storage import SHARED
 from fusejit.tracing.trace import active_trace, refuse
@@ -25,8 +37,8 @@ from fusejit.tracing.tracer import Kind, wrap
 # Where no count bounds a list. Memory that is never touched costs nothing.
 UNBOUNDED_BYTES = 64 << 20
 LARGEST_BYTES = 2 << 30
+OUTGROWN = "a list outgrows the room that was made for it."
 LONGEST_TRACED = 256  # a longer list leaves the function as one object
-NumberTypes = tuple[tuple[bool, np.dtype], ...]  # for each, whether it is Python's own
 
 
 class Regrow(BaseException):
@@ -60,15 +72,13 @@ class GrowingList:
 
     def __init__(self, items: list[Any]) -> None:
         nest = active_trace().memory.nest
-        self.depth = (
-            len(nest.here.loops) if isinstance(nest, NestBuilder) else 0
-        )  # of the loops around its birth
+        self.birth = nest.here if isinstance(nest, NestBuilder) else None
+        self.depth = len(self.birth.loops) if self.birth else 0
         self.items = items
         self.is_exposed = False  # other code has been given `items`
         self.rows: Any = None
         self.tags: Any = None  # the type of each number, if they differ
         self.head: Any = None  # the rows that earlier nests have left
-        self.head_tags: Any = None
         self.count: Any = 0
         self.form: Form = ()
         self.more = 0  # the appends that there is room for
@@ -78,63 +88,128 @@ class GrowingList:
         nest = active_trace().memory.nest
         return nest if isinstance(nest, NestBuilder) and len(nest.here.loops) > self.depth else None
 
+    @property
+    def length(self) -> Any:
+        return len(self.items) if self.rows is None else self.count
+
+    @property
+    def item_form(self) -> Form:
+        return form_of_items(self.items) if self.rows is None else self.form
+
+    def _need_rows(self, form: Form, more: int = 0) -> None:
+        """Rows that this nest may change, for items of `form`, with room for `more` than it began with."""
+        nest, form = active_trace().memory.nest, joined([self.form, form])
+        is_ours = self.rows is not None and (nest is None or self.rows is not self.head)
+        if is_ours and form == self.form and more <= self.more:
+            return
+        if self.is_exposed:
+            raise refuse("the loop changes a list that other code may hold.")
+        if self._rolling():
+            raise Regrow(self, form, max(more, 2 * self.more) if more > self.more else self.more)
+        if nest is not None and open_nest().here is not self.birth:
+            raise refuse("a branch changes the type of a list's items.")
+        self.grow_into(form, max(more, self.more))
+
     def append(self, item: Any) -> None:
         self.settle()
-        nest = self._rolling()
-        if nest is None and (self.rows is None or active_trace().memory.nest is None):
+        if self._rolling() is None and (self.rows is None or active_trace().memory.nest is None):
             self.as_list(is_exposing=False).append(item)
             return
         nest = open_nest()
-        form = joined([self.form, form_of(item)])
-        needed = self.demand.add(nest, self.depth) if self._rolling() else 0
-        if self.rows is None or self.rows is self.head or form != self.form or needed > self.more:
-            if self.is_exposed or self._rolling() is None:
-                raise refuse("the loop appends to a list that other code may hold.")
-            raise Regrow(self, form, max(needed, 2 * self.more))
-        nest.doubt(
-            value_of(self.count, INDEX) < len(self.rows), "a list outgrows the room that was made for it."
+        more = (
+            self.demand.add(nest, self.depth)
+            if self._rolling()
+            else (self.more + 1) * (nest.here is self.birth)
         )
+        self._need_rows(form_of(item), more)
+        nest.doubt(value_of(self.count, INDEX) < len(self.rows), OUTGROWN)
         self._put(self.count, item)
         self.count = wrap(value_of(self.count, INDEX) + 1, Kind.PYTHON)
 
     def _put(self, index: Any, item: Any) -> None:
-        nest = open_nest()
         if isinstance(self.form[0], PackForm):
             self.rows[index] = asarray(item)
         elif isinstance(self.form[0], ArrayForm):
             self.rows[index] = item
-            if nest.repeats(item.storage, nest.last_write):
+            if open_nest().repeats(item.storage, open_nest().last_write):
                 raise refuse(SHARED)
             self.rows.storage.add_twin(item.storage, is_mutual=False)
-        else:
-            (*tag, (_, payload)) = Holder(self.form).moves(nest, item, {})
+        elif type(item) is Mixed:
+            (*tag, (_, payload)) = Holder(self.form).moves(open_nest(), item, {})
             self.rows[index] = wrap(payload)
             for _, value in tag:
                 self.tags[index] = wrap(value)
+        else:
+            (option,) = numbers_in(form_of(item))
+            self.rows[index] = exactly(wrap(value_of(item, option.dtype)), self.rows.dtype)
+            if self.tags is not None:
+                self.tags[index] = key_of(self.form, option)
 
     def grow_into(self, form: Form, more: int) -> None:
         """Before the loop."""
-        old = self.items
-        if self.rows is not None and self.rows is not self.head and type(self.count) is not int:
-            raise refuse("two loops inside another append to one list.")
-        form = joined([form, *[form_of(item) for item in old]])
-        shape, dtype = _row_type(form)
+        old, form = copy.copy(self), joined([form, self.item_form])
+        shape, dtype = row_type(form)
         row_bytes = max(math.prod(shape) * dtype.itemsize, 1)
-        before = len(old) if self.head is None else len(self.head)
-        room = before + (max(UNBOUNDED_BYTES // row_bytes, 64) if more * row_bytes > LARGEST_BYTES else more)
-        if self.head is not None and form != self.form:
-            raise refuse("the loop appends items of another type to a list.")
-        self.form, self.count, self.more = form, before, more
+        room = old.length if type(old.length) is int else len(old.rows)
+        room += max(UNBOUNDED_BYTES // row_bytes, 64) if more * row_bytes > LARGEST_BYTES else more
+        self.form, self.more, self.items = form, more, []
         self.rows = wrap(ops.unset((room, *shape), dtype), Kind.ARRAY)
         self.tags = wrap(ops.unset((room,), TAG), Kind.ARRAY) if len(form) > 1 else None
-        for array in filter(lambda x: x is not None, (self.rows, self.tags)):
-            open_nest().home(array.storage)
-        if self.head is not None:
-            self.rows[:before] = self.head
-            if self.tags is not None:
-                self.tags[:before] = self.head_tags
-        for k, item in enumerate(old if self.head is None else ()):
-            self._put(k, item)
+        for array in (self.rows, self.tags):
+            if array is not None and active_trace().memory.nest is not None:
+                open_nest().home(array.storage)
+        self._fill(old)
+
+    def _fill(self, source: GrowingList) -> None:
+        count = self.count = source.length
+        if source.rows is None:
+            for span, item, tags in pieces(source.items, self.form):
+                if tags is None:
+                    self._put(span, item)
+                    continue
+                self.rows[span] = item
+                if self.tags is not None:
+                    self.tags[span] = tags
+            return
+        self.rows[:count] = exactly(source.rows[:count], self.rows.dtype)
+        if isinstance(self.form[0], ArrayForm):
+            self.rows.storage.add_twin(source.rows.storage, is_mutual=False)
+        if self.tags is not None:
+            keys: Any = key_of(self.form, source.form[0])
+            for own, option in list(enumerate(source.form))[1:]:
+                keys = np.where(source.tags[:count] == own, key_of(self.form, option), keys)
+            self.tags[:count] = keys
+
+    def copy(self) -> GrowingList:
+        self.settle()
+        if self.rows is None or isinstance(self.form[0], ArrayForm):
+            return GrowingList(self.as_list(is_exposing=False)[:])
+        twin = GrowingList([])
+        twin.form, twin.rows, twin.tags, twin.count = self.form, self.rows, self.tags, self.count
+        twin.grow_into(self.form, 0)
+        return twin
+
+    def given_up(self) -> GrowingList:
+        """For another variable. The one that held it may yet have new items put in this very object."""
+        if self.is_exposed and self._rolling():
+            raise refuse("the loop passes on a list that other code may hold.")
+        return self.copy() if self._rolling() else self
+
+    def replaced_by(self, new: GrowingList) -> GrowingList:
+        """What the variable that held this list is to hold. In a loop it must remain one object."""
+        if (nest := self._rolling()) is None:
+            return new
+        form = new.item_form
+        if new.is_exposed or any(isinstance(option, ArrayForm) for option in joined([self.form, form])):
+            raise refuse("a variable holds one of several lists, which cannot be compiled.")
+        if not (form or self.item_form):
+            return self
+        longest = new.length if type(new.length) is int else min(len(new.rows), UNBOUNDED_BYTES // 8)
+        is_roomy = self.rows is not None and longest <= len(self.rows)
+        self._need_rows(form, 0 if is_roomy else max(longest, self.more + 1))
+        nest.doubt(value_of(new.length, INDEX) <= len(self.rows), OUTGROWN)
+        self._fill(new)
+        return self
 
     @property
     def is_unsettled(self) -> bool:
@@ -145,8 +220,8 @@ class GrowingList:
         if self.is_unsettled:
             self.count = operator.index(self.count)
             self.rows = self.head = self.rows[: self.count]
-            self.tags = self.head_tags = None if self.tags is None else self.tags[: self.count]
-            self.items, self.more = [], 0
+            self.tags = None if self.tags is None else self.tags[: self.count]
+            self.more = 0
 
     def _index(self, index: Any) -> Any:
         nest, count = open_nest(), value_of(self.count, INDEX)
@@ -159,6 +234,15 @@ class GrowingList:
         self.settle()
         if type(index) is slice and self.rows is not None and active_trace().memory.nest is None:
             return self._part(index)
+        if self.rows is None and is_moving_index(index):
+            if (
+                not self.is_exposed
+                and self._rolling()
+                and len(self.items) > MOST_CHOICES
+                and self._has_varying_numbers
+            ):
+                self._need_rows(())
+            return item_of(self.items, index)
         if self.rows is None or type(index) is slice:
             return self.as_list(is_exposing=False)[index]
         is_nested = active_trace().memory.nest is not None
@@ -182,7 +266,7 @@ class GrowingList:
         part = GrowingList([])
         part.form, part.rows = self.form, self.rows[span]
         part.head, part.count = part.rows, len(part.rows)
-        part.tags = part.head_tags = None if self.tags is None else self.tags[span]
+        part.tags = None if self.tags is None else self.tags[span]
         return part
 
     def reverse(self) -> None:
@@ -192,17 +276,28 @@ class GrowingList:
         else:
             vars(self).update(vars(self._part(slice(None, None, -1))))
 
+    @property
+    def _has_varying_numbers(self) -> bool:
+        kinds = {type(item): item for item in self.items}
+        return all(map(_is_number, kinds.values())) and (
+            len(kinds) > 1 or any(map(is_traced, kinds.values()))
+        )
+
     def __setitem__(self, index: Any, item: Any) -> None:
-        if self.rows is None or active_trace().memory.nest is None:
+        self.settle()
+        is_nested = active_trace().memory.nest is not None
+        has_numbers = (
+            type(index) is not slice and _is_number(item) and len(numbers_in(self.form)) == len(self.form)
+        )
+        if not has_numbers or (self.rows is None and not is_moving_index(index)):
             self.as_list(is_exposing=False)[index] = item
-        elif joined([self.form, form_of(item)]) != self.form or not isinstance(self.form[0], NumberForm):
-            raise refuse("the loop puts an item of another type in a list.")
-        else:
-            self._put(self._index(index), item)
+            return
+        self._need_rows(form_of(item))
+        self._put(self._index(index) if is_nested else range(self.count)[index], item)
 
     def pop(self, index: Any = -1) -> Any:
-        if self.rows is None and self._rolling() is not None and self.items:
-            raise Regrow(self, (), 0)
+        if self._rolling() is not None and (self.rows is not None or self.items):
+            self._need_rows(())
         if self.rows is None or active_trace().memory.nest is None:
             return self.as_list(is_exposing=False).pop(index)
         if varies(index) or index != -1:
@@ -215,7 +310,12 @@ class GrowingList:
         return bool(self.items if self.rows is None else self.count)
 
     def __iter__(self) -> Iterator[object]:
-        yield from self.as_list()
+        position = 0
+        if active_trace().memory.nest is None:
+            self.as_list(is_exposing=False)
+        while position < self.length:
+            yield self[position]
+            position += 1
 
     @property
     def has_python_floats(self) -> bool:
@@ -242,25 +342,26 @@ class GrowingList:
         if self.rows is not None:
             if trace.memory.nest is not None:
                 raise refuse("Python needs the items of a list whose length changes.")
-            if is_exposing and self.count > LONGEST_TRACED and (whole := self._on_host(_listed)) is not None:
+            if is_exposing and self.count > LONGEST_TRACED and (whole := self.on_host(listed)) is not None:
                 self.items = whole
             else:
                 if self.tags is not None:
                     self.tags = np.array(trace.force(self.tags.value, is_lasting=True))
                 self.items = [self[k] for k in range(self.count)]
-            self.rows = self.tags = self.head = self.head_tags = None
+            self.rows = self.tags = self.head = None
             self.form = ()
         self.is_exposed |= is_exposing
         return self.items
 
     def handed_back(self, *, as_array: bool) -> Any:
         """As the call's result it needs no guard on its length. None if it cannot go that way."""
-        whole = self._on_host(_arrayed if as_array else _listed) if self.is_unsettled else None
+        whole = self.on_host(arrayed if as_array else listed) if self.is_unsettled else None
         if whole is not None and not as_array:
-            self.items, self.rows, self.tags, self.head, self.head_tags = whole, None, None, None, None
+            self.items, self.rows, self.tags, self.head, self.form = whole, None, None, None, ()
+            self.is_exposed = True
         return whole
 
-    def _on_host(self, convert: Callable[..., object]) -> Any:
+    def on_host(self, convert: Callable[..., object], *constants: object) -> Any:
         trace = active_trace()
         arrays = [value_of(self.count, INDEX), *[x.value for x in (self.rows, self.tags) if x is not None]]
         if not isinstance(self.form[0], NumberForm | ArrayForm) or trace.scopes.open:
@@ -270,32 +371,9 @@ class GrowingList:
             for option in self.form
             if isinstance(option, NumberForm)
         )
-        slot = trace.recording.call(convert, types, *trace.evaluator.evaluate(arrays))
+        slot = trace.recording.call(convert, *constants, types, *trace.evaluator.evaluate(arrays))
         return trace.environment.hosted(slot, "a list", False)
 
 
-def _arrayed(types: NumberTypes, count: Array, rows: Array, tags: Array | None = None) -> Array:
-    return rows[:count].copy() if count and tags is None else np.array(_listed(types, count, rows, tags))
-
-
-def _listed(types: NumberTypes, count: Array, rows: Array, tags: Array | None = None) -> list[object]:
-    rows, tags = rows[:count], None if tags is None else tags[:count]
-    if not types:
-        return list(rows.copy())
-    with np.errstate(all="ignore"):
-        typed = [(rows if dtype.kind == "c" else rows.real).astype(dtype) for _, dtype in types]
-    columns = [x.tolist() if is_python else list(x) for x, (is_python, _) in zip(typed, types, strict=True)]
-    return columns[0] if tags is None else [columns[tag][k] for k, tag in enumerate(tags.tolist())]
-
-
-def _row_type(form: Form) -> tuple[tuple[int, ...], np.dtype]:
-    first = form[0]
-    if len(numbers_in(form)) == len(form):
-        return (), np.result_type(*[option.dtype for option in numbers_in(form)])
-    if len(form) == 1 and isinstance(first, ArrayForm) and not any(first.varying):
-        return first.room, first.dtype
-    if len(form) == 1 and isinstance(first, PackForm) and first.kind is tuple:
-        numbers = [part[0] for part in first.parts if len(part) == 1 and isinstance(part[0], NumberForm)]
-        if len(numbers) == len(first.parts) and len({each.dtype for each in numbers}) == 1:
-            return (len(numbers),), numbers[0].dtype
-    raise refuse("a loop can append only numbers, tuples of like numbers, or arrays of one shape.")
+def _is_number(item: Any) -> bool:
+    return item.is_number if type(item) is Mixed else number_type(item) is not None

@@ -228,7 +228,9 @@ def intercept(nest: NestBuilder, request: Request) -> object:
         single: Callable[[Any], Any] = lambda leaf: (
             leaf.only() if type(leaf) is Mixed and leaf.is_mutable else leaf
         )
-        if request.function not in (operator.eq, operator.ne):
+        has_number = any(number_type(x) for each in mixed if each.is_mutable for x in each.options.values())
+        is_sum = has_number and request.function in (operator.add, operator.sub)  # of a total that began as 0
+        if request.function not in (operator.eq, operator.ne) and not is_sum:
             return _on_leaves(function, single, args, kwargs)
     elif arrays and all(each.is_number and _promotes_alike(each, arrays) for each in mixed):
         return _on_leaves(function, as_one_type, args, kwargs)

@@ -120,7 +120,9 @@ def view(array: Sliceable, window: Window) -> Any:
         result = Ragged(array.storage, window.extents, window.dtype, window)
         result.frozen = array.frozen
         return result
-    strides = tuple(stride * window.dtype.itemsize for stride in window.strides)
+    strides = tuple(stride * window.dtype.itemsize for stride in window.strides if isinstance(stride, int))
+    if len(strides) < len(window.strides):
+        raise refuse("a part of fixed length cannot be taken from a slice whose step changes.")
     return Tracer(
         array.storage, (Windowed(window),), window.shape, strides, window.dtype, frozen=array.frozen
     )
@@ -197,8 +199,15 @@ def _clipped(nest: NestBuilder, end: Value, extent: Value, low: int) -> Value:
     return decided(end < 0, lambda: ops.ufuncs.maximum(end + extent, low), within)
 
 
-def _span(nest: NestBuilder, key: slice, extent: Extent) -> tuple[Offset, Extent, int]:
+def _span(nest: NestBuilder, key: slice, extent: Extent) -> tuple[Offset, Extent, Offset]:
     """Where a slice starts, its length and its step."""
+    if type(key.step) is Tracer and varies(key.step):
+        stride = _index_value(key.step)
+        nest.doubt(stride > 0, "a slice's step changes, and is not positive.")
+        first, whole, _ = _span(nest, slice(key.start, key.stop), extent)
+        count = ops.ufuncs.maximum((integer(count_of(whole)) - 1) // stride + 1, 0)
+        nest.ranges.known[count] = 0, capacity_of(whole)
+        return first, Length(count, max(capacity_of(whole), 1)), stride
     step = 1 if key.step is None else operator.index(key.step)
     if isinstance(extent, int) and not (varies(key.start) or varies(key.stop)):
         span = range(extent)[key]
@@ -250,7 +259,7 @@ def _spelled_out(array: Sliceable, key: object) -> list[Any]:
 def sliced(array: Sliceable, items: Sequence[Any]) -> Any:
     nest, window = open_nest(), window_of(array)
     axes = enumerate(zip(window.extents, window.strides, strict=True))
-    offset, kept = window.offset, list[tuple[Extent, int]]()
+    offset, kept = window.offset, list[tuple[Extent, Offset]]()
     for item in items:
         if item is None:
             kept.append((1, 0))
@@ -258,7 +267,7 @@ def sliced(array: Sliceable, items: Sequence[Any]) -> Any:
         axis, (extent, stride) = next(axes)
         if type(item) is slice:
             start, length, step = _span(nest, item, extent)
-            kept.append((length, stride * step))
+            kept.append((length, times(stride, step)))
         else:
             message = f"an index is out of bounds for axis {axis}"
             start = nest.position(value_of(item, INDEX), integer(count_of(extent)), message, is_signed=True)
@@ -269,7 +278,7 @@ def sliced(array: Sliceable, items: Sequence[Any]) -> Any:
 
 def has_moving_slice(key: object) -> bool:
     items = key if type(key) is tuple else (key,)
-    ends = [end for item in items if type(item) is slice for end in (item.start, item.stop)]
+    ends = [end for item in items if type(item) is slice for end in (item.start, item.stop, item.step)]
     return any(type(end) is Tracer and varies(end) for end in ends)
 
 
@@ -293,13 +302,8 @@ def set_item(array: Sliceable, key: object, value: Any) -> None:
 
 
 def _same_view(a: Sliceable, b: Sliceable) -> bool:
-    first, second = window_of(a), window_of(b)
-    pairs = zip(
-        [first.offset, *map(count_of, first.extents)],
-        [second.offset, *map(count_of, second.extents)],
-        strict=False,
-    )
-    return first.strides == second.strides and all(_are_equal(integer(x), integer(y)) for x, y in pairs)
+    first, second = ([x.offset, *map(count_of, x.extents), *x.strides] for x in (window_of(a), window_of(b)))
+    return len(first) == len(second) and all(map(_are_equal, map(integer, first), map(integer, second)))
 
 
 def _are_equal(a: Value, b: Value, depth: int = 24) -> bool:

@@ -20,12 +20,14 @@ from fusejit.rolling import ragged
 from fusejit.rolling.builder import NestBuilder, open_nest
 from fusejit.rolling.mixed import number_type
 from fusejit.rolling.ragged import METHODS, Ragged, common_extents, conformed, extents_of, new_ragged
+from fusejit.rolling.ragged_makers import counting
 from fusejit.tracing.conversion import asarray, parts_of, value_of
 from fusejit.tracing.host import Request
 from fusejit.tracing.trace import Function, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 
 ELEMENTWISE_FUNCTIONS = (np.where, np.clip, np.real, np.imag, np.zeros_like, np.ones_like, np.full_like)
+LONGEST_MEDIAN = 256
 Axes = int | Sequence[int] | None
 
 
@@ -129,6 +131,22 @@ def _position(ufunc: np.ufunc, plain: Function) -> Callable[..., Any]:
     return position
 
 
+def median(x: Ragged) -> Any:
+    """By counting the smaller elements, which beats a sort only while they are few."""
+    if x.ndim != 1 or x.dtype.kind not in "iuf":
+        raise refuse("this median cannot be compiled for a slice whose length changes.")
+    x, count = _as_float(x), x.shape[0]
+    size = value_of(count)
+    open_nest().doubt((size > 0) & (size <= LONGEST_MEDIAN), "the median of this slice needs a sort.")
+    places = counting(x.extents[0])
+    others, own = _with_axes(x, [False, True]), _with_axes(x, [True, False])
+    is_earlier = _with_axes(places, [False, True]) < _with_axes(places, [True, False])
+    ranks = total((others < own) | ((others == own) & is_earlier), 1)
+    low, high = (total(np.where(ranks == k, x, 0)) for k in ((count - 1) // 2, count // 2))
+    middle = np.where(count % 2 == 1, low, (low + high) / 2)
+    return np.where(np.any(np.isnan(x)), np.nan, middle)[()]
+
+
 def astype(x: Ragged, dtype: Any) -> Any:
     return new_ragged(ops.cast(x.value, dtype), x.extents)
 
@@ -202,6 +220,7 @@ FUNCTIONS: dict[object, Callable[..., Any]] = {
     operator.matmul: matmul,
     np.dot: matmul,
     np.mean: mean,
+    np.median: median,
     np.var: var,
     np.std: std,
     np.linalg.norm: norm,

@@ -1,4 +1,4 @@
-"""A Python list or tuple of numbers, read at an index that changes from step to step."""
+"""A Python list, tuple or string, read at an index that changes from step to step."""
 
 from __future__ import annotations
 
@@ -11,18 +11,25 @@ from fusejit import ops
 from fusejit.ir import Value
 from fusejit.ops.sources import INDEX
 from fusejit.rolling.builder import open_nest
-from fusejit.rolling.mixed import as_one_type, number_type, selected
-from fusejit.tracing.conversion import is_traced, value_of
-from fusejit.tracing.trace import refuse
+from fusejit.rolling.letters import letter_of
+from fusejit.rolling.mixed import Mixed, as_one_type, number_type, selected
+from fusejit.tracing.conversion import is_traced, value_of, varies
+from fusejit.tracing.trace import active_trace, refuse
 from fusejit.tracing.tracer import Tracer, wrap
 
 MOST_CHOICES = 16  # among items that are not all constants of one type
 
 
+def is_moving_index(key: Any) -> bool:
+    nest = active_trace().memory.nest
+    index = as_one_type(key) if nest is not None and type(key) in (Tracer, Mixed) else None
+    return type(index) is Tracer and not index.shape and index.dtype.kind in "iu" and varies(index)
+
+
 def item_of(items: Any, key: Any) -> object:
-    index = as_one_type(key) if type(items) in (list, tuple) else None
-    if type(index) is not Tracer or index.shape or index.dtype.kind not in "iu" or not items:
+    if type(items) not in (list, tuple, str, bytes) or not items or not is_moving_index(key):
         return items[key]
+    index = as_one_type(key)
     position = open_nest().position(
         value_of(index, INDEX), len(items), "list index out of range", is_signed=True
     )
@@ -30,6 +37,8 @@ def item_of(items: Any, key: Any) -> object:
 
 
 def _chosen(items: Sequence[Any], position: Value) -> object:
+    if isinstance(items, str | bytes):
+        return letter_of(items, position)
     first = items[0]
     if all(type(item) is tuple and len(item) == len(first) for item in items):
         return tuple(_chosen(column, position) for column in zip(*items, strict=True))

@@ -24,6 +24,7 @@ from fusejit.surface.operations import perform
 from fusejit.tracing.conversion import is_understood, parts_of
 from fusejit.tracing.guests import Guest, first_guest
 from fusejit.tracing.host import Request
+from fusejit.tracing.operand import Operand
 from fusejit.tracing.reals import to_read
 from fusejit.tracing.trace import Function, Trace
 
@@ -84,7 +85,9 @@ def call_function(
     args: Sequence[object],
     kwargs: Mapping[str, object],
 ) -> object:
-    if not (trace.is_eager or all(is_understood(kind) or issubclass(kind, Guest) for kind in types)):
+    if not (
+        trace.is_eager or all(is_understood(kind) or issubclass(kind, Guest | Operand) for kind in types)
+    ):
         return NotImplemented
     traced = partial(registry.call_function, function, args, kwargs)
     return perform(trace, traced, Request(function, args, kwargs, registry.name_of(function)))

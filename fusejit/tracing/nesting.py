@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -39,11 +39,17 @@ class OpenNest(Protocol):
     def read(self, tracer: Any) -> Value | None:
         """None if its storage holds them."""
 
+    def reading_of(self, value: Value) -> tuple[object, Sequence[Value]] | None:
+        """If it is read from memory: a key and operands, which are equal for reads that must agree."""
+
     def write(self, tracer: Any, value: Value) -> None: ...
     def position(self, index: Value, extent: int, message: str, *, is_signed: bool) -> Value: ...
     def may_wrap(self, name: str, *operands: Value) -> bool: ...
     def for_each_type(self, function: Callable[..., object], *args: object) -> object:
         """Call it with each of the types that a variable among the arguments may have."""
+
+    def make_array(self, request: Any) -> Any:
+        """`np.zeros` or the like, with a length that changes from step to step. Else NotImplemented."""
 
     def intercept(self, request: Any) -> Any:
         """The result of an operation that only loops know, or NotImplemented."""

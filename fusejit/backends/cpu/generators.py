@@ -12,6 +12,16 @@ import numpy as np
 from fusejit.ir import Array
 
 KNOWN_BITS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+BINOMIAL = "random_binomial"
+# NumPy's sampler keeps what it has prepared in a record, whose first field says whether that is valid.
+BINOMIAL_TEXT = """
+define internal i64 @binomial(ptr %sampler, ptr %bits, double %p, i64 %n) noinline nounwind {
+  %prepared = alloca [32 x i64]
+  store i64 0, ptr %prepared
+  %count = call i64 %sampler(ptr %bits, double %p, i64 %n, ptr %prepared)
+  ret i64 %count
+}
+"""
 LEGACY_NORMAL = "legacy_normal"
 # `RandomState`'s normal draws, which NumPy does not export: the polar method, with the second draw kept.
 LEGACY_NORMAL_TEXT = """

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from fusejit import ops
 from fusejit.backends.cpu.control import StackVariable, greatest, least, loop_while
-from fusejit.backends.cpu.generators import LEGACY_NORMAL, LEGACY_NORMAL_TEXT
+from fusejit.backends.cpu.generators import BINOMIAL, BINOMIAL_TEXT, LEGACY_NORMAL, LEGACY_NORMAL_TEXT
 from fusejit.backends.cpu.loop_indices import CheckedIndex, IndexChecks
 from fusejit.backends.cpu.loop_lanes import LaneLoop
 from fusejit.backends.cpu.loop_masks import MaskedLoop
@@ -417,6 +417,9 @@ class MainFunction(NestFunction):
                     f"ptr {state}",
                     *[lanes.typed(values.of(x)).replace("i1 ", "i1 zeroext ") for x in arguments],
                 ]
+                if sampler == BINOMIAL:
+                    code.declare(BINOMIAL_TEXT)
+                    function, given = "@binomial", [f"ptr {function}", *given]
                 call = f"call {lanes.type(result.dtype)} {function}({', '.join(given)})"
                 values.known[result] = lanes.emit(
                     result.dtype, f"{call} memory(inaccessiblemem: readwrite) nounwind"

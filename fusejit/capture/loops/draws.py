@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from fusejit import ops
 from fusejit.backends.cpu.generators import (
+    BINOMIAL,
     KNOWN_BITS,
     LEGACY_NORMAL,
     packed,
@@ -36,7 +38,7 @@ from fusejit.tracing.conversion import asarray, value_of
 from fusejit.tracing.locations import user_line
 from fusejit.tracing.nesting import RaisedInLoop
 from fusejit.tracing.trace import refuse
-from fusejit.tracing.tracer import Kind, wrap
+from fusejit.tracing.tracer import Kind, Tracer, wrap
 
 # Samplers of positive parameters, which have no gradient here.
 POSITIVE = {
@@ -157,7 +159,7 @@ class Sampler:
             weights = asarray(p, np.float64)
             totals = np.cumsum(weights)
             self.check((abs(totals[-1] - 1) < 1e-8) & np.all(weights >= 0) & (count == len(weights)))
-            index = np.sum(totals / totals[-1] <= asarray(self.random(size))[..., None], axis=-1)
+            index = np.searchsorted(totals / totals[-1], self.random(size), side="right")
         return (
             items[index]
             if items is not None
@@ -165,6 +167,53 @@ class Sampler:
             if size is not None
             else wrap(value_of(index), Kind.PYTHON)
         )
+
+    def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
+        if self.is_legacy or not ((own := number_type(n)) and own[1].kind == "i"):
+            raise refuse("binomial cannot be drawn inside a compiled loop in this way.")
+        trials, chance = value_of(n, INDEX), value_of(p, FLOAT64)
+        self.check((trials >= 0) & (chance >= 0) & (chance <= 1))
+        return self.drawn(BINOMIAL, size, chance, trials, dtype=INDEX)
+
+    def laplace(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        if self.is_legacy:
+            raise refuse("laplace cannot be drawn inside a compiled loop in this way.")
+        standard = lambda size: self.drawn("random_laplace", size, *[ops.const(x, FLOAT64) for x in (0, 1)])
+        return self.moved(standard, size, lambda z, loc, scale: loc + self.scaled(z, scale), loc, scale)
+
+    def multivariate_normal(self, mean: Any, cov: Any, size: Any = None) -> Any:
+        centre, spread = asarray(mean).astype(np.float64, casting="safe"), asarray(cov, np.float64)
+        if centre.ndim != 1 or spread.shape != centre.shape * 2:
+            raise ValueError("mean and cov must be a vector and a square matrix of its length")
+        shape = (*np.broadcast_shapes(() if size is None else static(size)), len(centre))
+        z = self.standard_normal(shape).reshape(-1, len(centre))
+        u, s, vh = np.linalg.svd(spread)
+        self.check(np.isclose((vh.T * s) @ vh, spread, 1e-8, 1e-8))
+        return (centre + z @ (np.sqrt(s)[:, None] * vh if self.is_legacy else (u * np.sqrt(s)).T)).reshape(
+            shape
+        )
+
+    def permutation(self, x: Any) -> Any:
+        items = None if number_type(x) else asarray(x)
+        nest, count = self.nest, operator.index(x) if items is None else len(items)
+        order, outside = Window.fresh((count,), INDEX), nest.here
+        nest.store(order, ops.positions((count,), 0))
+        loop = For(Value((), INDEX), integer(max(count - 1, 0)), [], max(count, 1))
+        nest.emit(loop)
+        nest.enter(loop, loop.body, outside)
+        last, other = count - 1 - loop.index, Value((), INDEX)
+        nest.emit(Draw(other, "random_interval", (last,)))
+        places = [order._replace(extents=(), strides=(), offset=at) for at in (last, other)]
+        for place, value in zip(places[::-1], [nest.load(place) for place in places], strict=True):
+            nest.store(place, value)
+        nest.move(outside)
+        indices = wrap(nest.load(order), Kind.ARRAY)
+        return indices if items is None else items[indices]
+
+    def shuffle(self, x: Any) -> None:
+        if type(x) is not Tracer or not x.shape:
+            raise refuse("a compiled loop can shuffle only an array.")
+        x[...] = self.permutation(x)
 
     def positive(self, name: str, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip((*POSITIVE[name], "size"), args, strict=False)) | kwargs
@@ -181,6 +230,7 @@ class Sampler:
 METHODS = (
     *("random", "random_sample", "rand", "standard_normal", "randn", "standard_exponential", "normal"),
     *("lognormal", "exponential", "uniform", "gamma", "integers", "randint", "choice"),
+    *("binomial", "laplace", "multivariate_normal", "permutation", "shuffle"),
 )
 
 

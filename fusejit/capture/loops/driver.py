@@ -71,7 +71,7 @@ class LoopDriver:
         self.iteration = None if site.test else iteration_of(iterable)
         self.outer: NestBuilder | None = trace.memory.nest  # type: ignore[assignment]
         self.count = None if self.iteration is None else self.iteration.count
-        self.before_step = trace.operations
+        self.marks: list[int] = []  # the trace's operations at each refusal
         self.is_closed = False  # the nest has run, so there is no going back
 
     def state(self) -> State:
@@ -99,7 +99,6 @@ class LoopDriver:
         next_try = 0 if is_rollable and self.has_more_than(Limits.steps) else None
         items = iter(()) if site.test else None
         exit = None if self.outer is None else Junction(self.outer, self.state())
-        refusals = 0
         for done in itertools.count():
             if site.test is not None and self.test() is False:
                 break
@@ -109,8 +108,7 @@ class LoopDriver:
                     rolling.refusals.pop(site.source, None)
                     break
                 except NotRolled as failure:
-                    cause, refusals = failure.cause, refusals + (failure.cause is not None)
-                    next_try = self.plan_again(failure, done, refusals)
+                    next_try = self.plan_again(failure, done)
             if items is None:
                 items = iter(self.iterable)  # type: ignore[call-overload]
             if site.test is not None and not self.test():
@@ -125,18 +123,23 @@ class LoopDriver:
             exit.arrive()
             exit.close()
 
-    def plan_again(self, failure: NotRolled, done: int, refusals: int) -> int | None:
+    def plan_again(self, failure: NotRolled, done: int) -> int | None:
         site, trace = self.site, self.trace
         if failure.cause is None:
             return None if self.count is not None else done + max(Limits.operations // failure.operations, 1)
         trace.rolling.refusals[site.source] = failure.cause
         if self.must_roll:
             raise _raised(trace, failure.cause)
-        if refusals <= Limits.peeled_steps and self.has_more_than(done + 1):
-            self.before_step = trace.operations
+        self.marks.append(trace.operations)
+        if len(self.marks) <= Limits.peeled_steps and self.has_more_than(done + 1):
             return done + 1
-        each, count = trace.operations - self.before_step, getattr(self.count, "known", self.count)
-        if type(count) is int and each * (count - done) > 2 * MAX_OPERATIONS and not trace.is_committed:
+        steps, count = (
+            [b - a for a, b in itertools.pairwise(self.marks)],
+            getattr(self.count, "known", self.count),
+        )
+        # Steps that shrink, as a triangle's rows do, come to half as much.
+        each = 0 if not steps else steps[-1] if steps[-1] >= steps[0] else steps[-1] // 2
+        if type(count) is int and each * (count - done) > MAX_OPERATIONS and not trace.is_committed:
             outcome = f"would be unrolled, to over {MAX_OPERATIONS:,} operations"
             raise _raised(trace, f"{failure.cause}\nSo the loop at {site.source} {outcome}.")
         return None
@@ -237,6 +240,10 @@ class LoopDriver:
             loop = RolledLoop(nest, self.site, state, self.iteration, done)
             yield from loop.turns()
             self.judge(loop, done)
+            if nest.has_letters and environment.catches_errors:  # it might catch what only a stand-in raises
+                raise refuse(
+                    "a function that catches errors reads a string's letters.", source=self.site.source
+                )
             swapped = loop.permutation.arrays()
             if any(storage not in swapped for storage in nest.conflicts):
                 raise refuse(SHARED, source=self.site.source)

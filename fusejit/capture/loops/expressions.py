@@ -1,18 +1,31 @@
-"""The rewriting of expressions that branch or loop, and of the uses of lists that loops append to."""
+"""The rewriting of expressions that branch or loop, and of the uses of lists that loops change."""
 
 from __future__ import annotations
 
 import ast
 import copy
 from collections.abc import Sequence
-from types import CodeType
-from typing import Any
+from typing import Any, TypeGuard
 
-from fusejit.capture.loops.jumps import PREFIX, RUNTIME, at, load, own_nodes, runtime
+from fusejit.capture.loops.jumps import PREFIX, RUNTIME, at, load, runtime
 from fusejit.capture.loops.liveness import Names
+from fusejit.capture.loops.private_lists import PrivateLists, copied_name, is_list_call
 
 ITERABLES = ("range", "enumerate", "zip", "reversed", "ndindex", "product", "tqdm", "trange")
-CONSUMERS = ("array", "asarray", "stack", "vstack", "concatenate", "sum", "mean", "std", "var", "len")
+CONSUMERS = (
+    "array",
+    "asarray",
+    "stack",
+    "vstack",
+    "concatenate",
+    "sum",
+    "mean",
+    "std",
+    "var",
+    "len",
+    "min",
+    "max",
+)
 LEFT, MIDDLE = f"{PREFIX}left", f"{PREFIX}middle"
 
 
@@ -31,8 +44,8 @@ def _is_runtime(node: ast.AST | None, name: str) -> bool:
     )
 
 
-def _is_append(node: ast.AST) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr == "append" and isinstance(node.value, ast.Name)
+def _is_one_index(node: ast.Subscript) -> bool:
+    return not isinstance(node.slice, ast.Slice | ast.Tuple)
 
 
 def _is_short(node: ast.AST) -> bool:
@@ -43,36 +56,14 @@ def _unsliced(node: ast.expr) -> ast.expr:
     return node.value if isinstance(node, ast.Subscript) else node
 
 
-def lists_that_grow(definition: ast.FunctionDef, code: CodeType) -> Names:
-    """The variables that a loop appends to, that no other function sees, and that hold only literals."""
-    nodes = list(own_nodes(definition.body))
-    loops = [node for node in nodes if isinstance(node, ast.For | ast.While)]
-    names = {node.value.id for node in own_nodes(loops) if _is_append(node)}  # type: ignore[attr-defined]
-    literals = {
-        target for node in nodes if isinstance(node, ast.Assign) for target, _ in _literal_lists(node)
-    }
-    names -= {
-        x.id
-        for x in nodes
-        if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load) and x not in literals
-    }
-    closures = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    names -= {x.id for node in closures for x in ast.walk(node) if isinstance(x, ast.Name)}
-    names -= {x.arg for x in ast.walk(definition) if isinstance(x, ast.arg)}
-    return frozenset(names & {*code.co_varnames, *code.co_cellvars})
-
-
-def _literal_lists(node: ast.Assign) -> list[tuple[ast.expr, ast.expr]]:
-    (target, *others), value = node.targets, node.value
-    pairs = [(target, value)]
-    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
-        is_aligned = not any(isinstance(part, ast.Starred) for part in (*target.elts, *value.elts))
-        pairs = list(zip(target.elts, value.elts, strict=True)) * is_aligned
-    return [(a, b) for a, b in pairs if isinstance(a, ast.Name) and isinstance(b, ast.List) and not others]
-
-
 def _function(parameters: Sequence[str], body: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [ast.arg(name) for name in parameters], None, [], [], None, []), body)
+
+
+def _with_name(copying: ast.expr, name: str) -> ast.expr:
+    twin = copy.deepcopy(copying)
+    copied_name(twin).id = name  # type: ignore[union-attr]
+    return twin
 
 
 def _can_move(*nodes: ast.AST) -> bool:
@@ -84,17 +75,39 @@ def _can_move(*nodes: ast.AST) -> bool:
 
 
 class Expressions(ast.NodeTransformer):
-    def __init__(self, growing: Names, unsure: Names) -> None:
+    def __init__(self, lists: PrivateLists, unsure: Names) -> None:
         """The `unsure` variables may be read before they are bound."""
-        self.growing, self.unsure = growing, unsure
-        self.started: set[ast.expr] = set()
+        self.lists, self.unsure = lists, unsure
+        self.starts = {each.value: each.target for each in lists.bindings}
         self.in_messages: set[ast.AST] = set()  # the f-strings of a call are found in code that has no jump
 
     def visit(self, node: ast.AST) -> Any:
-        return at(super().visit(node), node)
+        target = self.starts.pop(node, None)  # type: ignore[call-overload]
+        return at(super().visit(node) if target is None else self.started(target, node), node)  # type: ignore[arg-type]
 
-    def is_growing(self, node: ast.AST) -> bool:
-        return isinstance(node, ast.Name) and node.id in self.growing
+    def started(self, target: ast.Name, value: ast.expr) -> ast.expr:
+        if target.id in self.lists.tables:
+            assert isinstance(value, ast.ListComp)
+            return runtime("nested", self.row_by_row(value))
+        if isinstance(value, ast.Name):
+            return runtime("given_up", value)
+        if self.is_growing(name := copied_name(value)):
+            return runtime("copied", name, _function([LEFT], _with_name(value, LEFT)))
+        if isinstance(value, ast.Call) and is_list_call(value):
+            return runtime("listed", value.func, self.kept(value.args[0]))
+        return runtime("growing", self.kept(value))
+
+    def row_by_row(self, node: ast.ListComp) -> ast.ListComp:
+        """Python builds a table's first contents: a native loop for each row would not pay."""
+        node.generators = [self.visit(each) for each in node.generators]
+        node.elt = self.row_by_row(node.elt) if isinstance(node.elt, ast.ListComp) else self.visit(node.elt)
+        return node
+
+    def is_growing(self, node: ast.AST | None) -> TypeGuard[ast.Name]:
+        return isinstance(node, ast.Name) and node.id in self.lists.flat
+
+    def is_table(self, node: ast.AST | None) -> bool:
+        return isinstance(node, ast.Name) and node.id in self.lists.tables
 
     def kept(self, node: ast.expr) -> ast.expr:
         """For a place that can take a growing list as it is."""
@@ -128,6 +141,10 @@ class Expressions(ast.NodeTransformer):
         return at(runtime("iterable", self.visit(node.func), *parts, keywords=keywords), node)
 
     def collected(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr | None:
+        parts = self.comprehension(node)
+        return None if parts is None else at(runtime("collected", *parts), node)
+
+    def comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> list[ast.expr] | None:
         loop, *others = node.generators
         names = [
             each.id if isinstance(each, ast.Name) else ""
@@ -147,8 +164,7 @@ class Expressions(ast.NodeTransformer):
         tests = ast.BoolOp(ast.And(), loop.ifs) if len(loop.ifs) > 1 else loop.ifs[0] if loop.ifs else None
         keep = ast.Constant(None) if tests is None else _function(names, self.test(at(tests, node)))
         count = ast.Constant(None if isinstance(loop.target, ast.Name) else len(names))
-        items, element = self.iterable(loop.iter), _function(names, self.visit(node.elt))
-        return at(runtime("collected", items, element, keep, count), node)
+        return [self.iterable(loop.iter), _function(names, self.visit(node.elt)), keep, count]
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         return (
@@ -156,21 +172,30 @@ class Expressions(ast.NodeTransformer):
         )
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        self.started.update(value for target, value in _literal_lists(node) if self.is_growing(target))
-        return self.generic_visit(node)
-
-    def visit_List(self, node: ast.List) -> ast.AST:
         self.generic_visit(node)
-        return runtime("growing", node) if node in self.started else node
+        (first, *_) = node.targets
+        targets = getattr(first, "elts", [first])
+        if self.lists.carried.isdisjoint(targets):
+            return node
+        olds = [_function([], load(x.id)) if x in self.lists.carried else ast.Constant(None) for x in targets]
+        news = node.value if first not in targets else ast.Tuple([node.value], ast.Load())
+        node.targets = [at(ast.Tuple(targets, ast.Store()), node)]
+        node.value = at(runtime("rebound", news, *olds), node)
+        return node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         if not isinstance(node.ctx, ast.Load):
             return node
-        if self.is_growing(node):
+        if node.id in self.lists.flat | self.lists.tables:
             return runtime("as_list", node)
         return runtime("bound", node) if node.id in self.unsure else node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        row, is_kept = node.value, not isinstance(node.ctx, ast.Del)
+        if is_kept and isinstance(row, ast.Subscript) and self.is_table(row.value) and _is_one_index(row):
+            node.value = at(runtime("row_of", row.value, self.visit(row.slice)), row)
+            node.slice = self.visit(node.slice)
+            return node
         if not self.is_growing(node.value) or isinstance(node.ctx, ast.Del):
             self.generic_visit(node)
             is_read = isinstance(node.ctx, ast.Load) and isinstance(node.value, ast.Name | ast.Attribute)
@@ -187,7 +212,8 @@ class Expressions(ast.NodeTransformer):
         return runtime("as_list", self.kept(node)) if isinstance(node.ctx, ast.Load) else self.kept(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        callee, first = _callee(node), node.args[0] if node.args else None
+        callee = _callee(node)
+        first: Any = node.args[0] if node.args else None
         if any(isinstance(part, ast.JoinedStr) for part in ast.walk(node)):
             self.in_messages.update(ast.walk(node))
         if (
@@ -200,11 +226,16 @@ class Expressions(ast.NodeTransformer):
         if _is_runtime(node, "truth"):
             node.args = [self.test(node.args[0])]
             return node
-        items = None
-        if callee in CONSUMERS and first is not None and self.is_growing(_unsliced(first)):
+        is_lazy = isinstance(node.func, ast.Name) and isinstance(first, ast.GeneratorExp)
+        is_alone, items = is_lazy and len(node.args) + len(node.keywords) == 1, None
+        if is_alone and callee in ("any", "all") and (parts := self.comprehension(first)):
+            return runtime("searched", self.visit(node.func), *parts)
+        if callee in CONSUMERS and self.is_table(first):
+            items = first
+        elif callee in CONSUMERS and self.is_growing(_unsliced(first)):
             items = self.kept(first)
         elif (callee in CONSUMERS and isinstance(first, ast.ListComp)) or (
-            callee == "sum" and isinstance(node.func, ast.Name) and isinstance(first, ast.GeneratorExp)
+            (is_lazy and callee == "sum") or (is_alone and callee in ("min", "max"))
         ):
             items = self.collected(first)
         if items is None:

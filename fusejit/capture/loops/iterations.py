@@ -13,6 +13,7 @@ import numpy as np
 from fusejit import ops
 from fusejit.ir import Value
 from fusejit.ops.sources import INDEX
+from fusejit.rolling.letters import letter_of
 from fusejit.rolling.lists import GrowingList
 from fusejit.rolling.mixed import as_one_type, number_type
 from fusejit.rolling.ragged import Ragged
@@ -20,6 +21,8 @@ from fusejit.tracing.conversion import value_of, varies
 from fusejit.tracing.scalars import Number, on_host
 from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Kind, Tracer, wrap
+
+LONGEST_ALPHABET = 64  # the letters of a string no longer than this are mostly keys
 
 
 class Iteration:
@@ -130,8 +133,11 @@ def iteration_of(thing: Any) -> Iteration | None:
     if kind is GrowingList and thing.rows is not None:
         thing.settle()
         return Iteration(thing.count, thing.__getitem__, thing.as_list, source=thing)
-    if kind is GrowingList:
-        return iteration_of(thing.items)
+    if kind is GrowingList and (fixed := iteration_of(thing.items)) is not None:
+        # A step may yet write to it.
+        return Iteration(fixed.count, thing.__getitem__, thing.as_list, [fixed], thing)
+    if kind in (str, bytes) and len(thing) > LONGEST_ALPHABET:
+        return Iteration(len(thing), lambda index: letter_of(thing, _integer(index)), lambda: thing)
     return _over_numbers(thing) if kind in (list, tuple) and thing else None
 
 

@@ -52,12 +52,13 @@ class Exits(NamedTuple):
 
 
 class Liveness:
-    """`after` has the live names after each `if`, and for each loop those between its steps and after it."""
+    """`after` has the live names after each `if` and `=`, and for a loop those between its steps too."""
 
     def __init__(self, definition: ast.FunctionDef, free: Sequence[str]) -> None:
         closures = [x for x in own_nodes(definition.body) if isinstance(x, (*SCOPES, ast.GeneratorExp))]
         self.always = frozenset(free).union(*[mentioned([x]) - _own_names(x) for x in closures])
         self.after: dict[ast.stmt, Names] = {}
+        self.entering: dict[ast.stmt, Names] = {}  # as either side of each `if` begins
         self.beyond: dict[ast.stmt, Names] = {}  # after each loop alone
         self.at_entry = self.block(definition.body, frozenset(), Exits())
 
@@ -75,12 +76,14 @@ class Liveness:
             case ast.Return():
                 return _read(node)
             case ast.Assign():
+                self.after[node] = live | self.always
                 return live.difference(*map(_targets, node.targets)) | _read(node)
             case ast.If():
                 self.after[node] = live | self.always
-                return _read(node.test).union(
-                    *[self.block(side, live, exits) for side in (node.body, node.orelse)]
+                self.entering[node] = self.block(node.body, live, exits) | self.block(
+                    node.orelse, live, exits
                 )
+                return _read(node.test) | self.entering[node]
             case ast.For() | ast.While():
                 return self.loop(node, live, exits)
         blocks = [] if isinstance(node, SCOPES) else list(statement_lists(node))

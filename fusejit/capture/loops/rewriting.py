@@ -18,7 +18,7 @@ import weakref
 from collections.abc import Sequence
 from types import CodeType
 
-from fusejit.capture.loops.expressions import Expressions, lists_that_grow
+from fusejit.capture.loops.expressions import Expressions
 from fusejit.capture.loops.jumps import (
     JUMPS,
     PREFIX,
@@ -35,6 +35,7 @@ from fusejit.capture.loops.jumps import (
     statement_lists,
 )
 from fusejit.capture.loops.liveness import Liveness, Names, mentioned, stored
+from fusejit.capture.loops.private_lists import PrivateLists
 from fusejit.capture.loops.sources import compiled, definition_of, nested_codes
 
 CALL = f"{PREFIX}call"
@@ -88,7 +89,6 @@ def rewrite_function(
 
 class Statements:
     def __init__(self, definition: ast.FunctionDef, code: CodeType) -> None:
-        growing = lists_that_grow(definition, code)
         self.loops = Flattening(definition).loops
         self.liveness = Liveness(definition, code.co_freevars)
         flags = {name for name in stored(definition.body) if name.startswith(PREFIX)}
@@ -99,7 +99,10 @@ class Statements:
         )
         self.variables = frozenset({*own, *code.co_freevars, *flags} - declared - {"__class__"})
         unsure = (self.liveness.at_entry & own) - parameters
-        self.expressions, self.numbers = Expressions(growing, unsure), itertools.count()
+        self.expressions, self.numbers = (
+            Expressions(PrivateLists(definition, code, self.liveness), unsure),
+            itertools.count(),
+        )
         body = definition.body
         self.has_call = not is_watched(body, (ast.Return,)) and any(
             isinstance(x, ast.If) for x in own_nodes(body)
@@ -168,8 +171,8 @@ class Statements:
             f"{PREFIX}side{next(self.numbers)}",
             mentioned([*node.body, *node.orelse]) & self.variables,
         )
-        live = _names(self.liveness.after[node] & names)
-        driver = runtime("branch", self.expressions.test(node.test), _probe(names), live)
+        live, read = (_names(each[node] & names) for each in (self.liveness.after, self.liveness.entering))
+        driver = runtime("branch", self.expressions.test(node.test), _probe(names), live, read)
         test = ast.Attribute(load(name), "truth", ast.Load())
         choice = ast.If(test, self.block(node.body, step), self.block(node.orelse, step))
         return self.driven(name, driver, [choice], node)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fusejit.capture.cells import contents_of
 from fusejit.capture.environment import Environment, Globals
 from fusejit.capture.loops import junctions, progress, rewriting
 from fusejit.capture.loops.attempts import LoopSite
@@ -20,9 +21,11 @@ from fusejit.capture.loops.state import State
 from fusejit.capture.loops.steps import DeadEnd, Turn
 from fusejit.ir import Source, Value
 from fusejit.rolling.builder import NestBuilder, flag
-from fusejit.rolling.holders import UNSET
+from fusejit.rolling.holders import UNSET, numbers_in
+from fusejit.rolling.letters import Letter
 from fusejit.rolling.lists import GrowingList
 from fusejit.rolling.mixed import UNBOUND, Mixed, for_each_type, number_type
+from fusejit.rolling.nested_lists import NestedList
 from fusejit.rolling.tables import item_of as item_of
 from fusejit.rolling.truth import truth_value
 from fusejit.tracing.locations import describe_problem, user_frame, user_line
@@ -34,7 +37,20 @@ from fusejit.tracing.tracer import Kind, Tracer, wrap
 Thunk = Callable[[], object]
 Names = tuple[str, ...]
 DECIDED = {truth: (Turn(truth=truth),) for truth in (False, True)}
-STACKING = (np.array, np.asarray, np.stack, np.vstack, np.concatenate, np.sum, np.mean, np.std, np.var)
+STACKING = (
+    np.array,
+    np.asarray,
+    np.stack,
+    np.vstack,
+    np.concatenate,
+    np.sum,
+    np.mean,
+    np.std,
+    np.var,
+    np.min,
+    np.max,
+)
+EXTREMES: dict[object, object] = {builtins.min: operator.lt, builtins.max: operator.gt}
 
 
 def _nest() -> NestBuilder | None:
@@ -91,18 +107,21 @@ def _identical(compare: Callable[[object, object], bool], a: Any, b: Any) -> obj
     """A traced bool of Python's is `True` or `False` itself."""
     if type(a) is Tracer and type(b) is Tracer and b.storage in (a.storage.twins or ()):
         raise refuse(SHARED)
+    if Letter in (type(a), type(b)) and isinstance(a, str) and isinstance(b, str):
+        raise refuse("a loop cannot compare a string's letters with `is`.")
     if all(number_type(x) == (Kind.PYTHON, np.dtype(bool)) for x in (a, b)):
         return a == b if compare is operator.is_ else a != b
     return compare(a, b)
 
 
-def branch(test: object, probe: Thunk, live: tuple[str, ...]) -> Iterable[Turn]:
+def branch(test: object, probe: Any, live: Names, read: Names) -> Iterable[Turn]:
+    """What the variables in `read` lead to is followed too: the other side, or another name, may see it."""
     nest, found = _decide(test)
-    return (
-        DECIDED[found]
-        if isinstance(found, bool)
-        else junctions.sides(nest, found, State(_environment(nest), probe, live))
-    )
+    if isinstance(found, bool):
+        return DECIDED[found]
+    cells = dict(zip(probe.__code__.co_freevars, probe.__closure__ or (), strict=True))
+    roots = [contents_of(cells[name]) for name in read]
+    return junctions.sides(nest, found, State(_environment(nest), probe, live, *roots))
 
 
 def choose(test: object, then: Thunk, otherwise: Thunk) -> object:
@@ -171,7 +190,7 @@ def iterable(function: Any, /, *args: object, **kwargs: object) -> object:
 
     trace = current.get()
     if trace is not None and can_roll(trace):
-        real = trace.environment.original(function)  # type: ignore[attr-defined]
+        real = _original(function)
         make = next((make for known, make in MAKERS.items() if known is real), None)
         if make is not None and (found := make(*args, **kwargs)) is not None:
             return found
@@ -180,22 +199,72 @@ def iterable(function: Any, /, *args: object, **kwargs: object) -> object:
     return plain()
 
 
-def growing(items: list[object]) -> GrowingList | list[object]:
-    return GrowingList(items) if can_roll(current.get()) else items
+def _original(function: object) -> object:
+    trace = current.get()
+    return function if trace is None else trace.environment.original(function)  # type: ignore[attr-defined]
 
 
-def as_list(items: object) -> object:
-    return items.as_list() if type(items) is GrowingList else items
+def growing(items: Any) -> Any:
+    return GrowingList(items) if type(items) is list and can_roll(current.get()) else items
+
+
+def listed(function: Any, items: Any) -> object:
+    """`list(items)`, if the name still means that."""
+    if _original(function) is not list:
+        return function(as_list(items))
+    return items.copy() if type(items) is GrowingList else growing(function(items))
+
+
+def copied(items: Any, copy: Callable[[object], object]) -> object:
+    return items.copy() if type(items) is GrowingList else copy(items)
+
+
+def given_up(items: Any) -> object:
+    return items.given_up() if type(items) is GrowingList else items
+
+
+def rebound(values: tuple[Any, ...], *variables: Thunk | None) -> Iterator[object]:
+    for new, variable in zip(values, variables, strict=True):
+        try:
+            old = None if variable is None else variable()
+        except NameError:
+            old = None
+        yield old.replaced_by(new) if type(old) is GrowingList and type(new) is GrowingList else new
+
+
+def nested(rows: list[Any]) -> object:
+    is_outside = can_roll(current.get()) and _nest() is None
+    return NestedList(rows) if is_outside and NestedList.fits(rows) else rows
+
+
+def row_of(rows: Any, index: object) -> object:
+    if type(rows) is NestedList:
+        return rows.row(index)
+    return item_of(rows, index) if is_rolling() else rows[index]
+
+
+def as_list(items: Any) -> object:
+    return items.as_list() if type(items) in (GrowingList, NestedList) else items
 
 
 def consumed(function: Any, items: Any, /, *args: object, **kwargs: object) -> object:
     """`function(items, ...)`, without a Python object for each item if that can be helped."""
-    if type(items) is not GrowingList or items.rows is None:
+    real = _original(function)
+    if type(items) is NestedList and items.rows is None:
+        if real is builtins.len:
+            return items.height
+        if (real is np.array or real is np.asarray) and items.cells.rows is not None:
+            return consumed(function, items.cells, *args, **kwargs).reshape(items.height, items.width)  # type: ignore[attr-defined]
+    if type(items) is not GrowingList:
         return function(as_list(items), *args, **kwargs)
-    real = current.get().environment.original(function)  # type: ignore[union-attr]
     if real is builtins.len:
         items.settle()
-        return items.count
+        return items.length
+    if items.rows is None:
+        is_reader = not args and any(real is each for each in (*STACKING, builtins.sum, *EXTREMES))
+        return function(items.as_list(is_exposing=not is_reader), *args, **kwargs)
+    if any(real is each for each in EXTREMES) and not (args or kwargs) and numbers_in(items.form):
+        return _rewritten(_extreme)(items, EXTREMES[real])
     if (
         real is builtins.sum
         and len(args) + len(kwargs) < 2
@@ -218,7 +287,7 @@ def handed_back(function: Any, items: Any) -> object:
     trace, caller = current.get(), user_frame(sys._getframe(2))
     is_last = trace is not None and not (caller and isinstance(caller.f_globals, Globals))
     if is_last and type(items) is GrowingList:
-        real = function and trace.environment.original(function)  # type: ignore[union-attr]
+        real = function and _original(function)
         if any(real is each for each in (None, np.array, np.asarray)):
             whole = items.handed_back(as_array=real is not None)
             if whole is not None:
@@ -230,6 +299,33 @@ def _summed(items: Any, /, start: Any = 0) -> object:
     for item in items:
         start = start + item
     return start
+
+
+def _extreme(items: Any, beats: Any) -> object:
+    if not items:
+        raise ValueError("an empty list has no extreme")
+    best = items[0]
+    for item in items:
+        if beats(item, best):
+            best = item
+    return best
+
+
+def _search(items: Any, element: Any, keep: Any, count: int | None, wanted: bool) -> bool:
+    for item in items:
+        parts = (item,) if count is None else _unpacked(item, count)
+        if (keep is None or keep(*parts)) and (not element(*parts)) != wanted:
+            return wanted
+    return not wanted
+
+
+def searched(function: Any, items: Any, element: Any, keep: Any, count: int | None) -> object:
+    """`any` or `all` of a generator expression with one `for`."""
+    real = _original(function)
+    if (real is any or real is all) and can_roll(current.get()):
+        return _rewritten(_search)(items, element, keep, count, real is any)
+    unpacked = ((item,) if count is None else _unpacked(item, count) for item in items)
+    return function(element(*parts) for parts in unpacked if keep is None or keep(*parts))
 
 
 def _collected(items: Any, element: Any, keep: Any, count: int | None) -> object:

@@ -20,6 +20,7 @@ from fusejit.capture.writes import MISSING
 from fusejit.plans.signature import Identical
 from fusejit.rolling.lists import GrowingList
 from fusejit.rolling.mixed import UNBOUND
+from fusejit.rolling.nested_lists import NestedList
 from fusejit.tracing.atoms import are_atoms, identical_items, is_atom
 from fusejit.tracing.conversion import is_traced
 from fusejit.tracing.trace import refuse
@@ -249,7 +250,7 @@ class State:
             return [] if is_ours else [thing.func, thing.args, thing.keywords]
         if kind is GrowingList:
             thing.settle()
-        elif kind.__module__.startswith("fusejit."):
+        elif kind is not NestedList and kind.__module__.startswith("fusejit."):
             return [getattr(thing, "function", None)] if "function" in raw.slots_of(kind) else []
         parts = None
         if raw.is_container(kind):

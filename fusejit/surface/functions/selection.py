@@ -68,6 +68,13 @@ def lying_along(vector: Value, axis: int, ndim: int) -> Value:
     return ops.reshape(vector, [vector.size if k == axis else 1 for k in range(ndim)])
 
 
+def _making_of(value: Value) -> tuple[object, Sequence[Value]]:
+    if value.node is not None:
+        return (value.op, value.node.outputs.index(value)), value.operands
+    nest = active_trace().memory.nest
+    return (nest and nest.reading_of(value)) or (value.serial, ())
+
+
 def same_value(first: Value, second: Value) -> bool:
     """Whether they are computed alike from the same values, as the two masks in `y[x > 0] = x[x > 0]` are."""
     pending, seen = [(first, second)], set()
@@ -76,11 +83,10 @@ def same_value(first: Value, second: Value) -> bool:
         if a is b or pair in seen:
             continue
         seen.add(pair)
-        if not (a.node and b.node and a.op == b.op and a.node.outputs.index(a) == b.node.outputs.index(b)):
+        (a_key, a_operands), (b_key, b_operands) = map(_making_of, pair)
+        if a_key != b_key or len(a_operands) != len(b_operands):
             return False
-        if len(a.operands) != len(b.operands):
-            return False
-        pending.extend(zip(a.operands, b.operands, strict=True))
+        pending.extend(zip(a_operands, b_operands, strict=True))
     return True
 
 
