@@ -14,6 +14,7 @@ import types
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 import scipy.special
 
 from fusejit.backends.cuda import compiler
@@ -218,11 +219,69 @@ def mirror(name, original, **own):
     return module
 
 
-def generator(seed):
-    draws = np.random.default_rng(seed)
-    return types.SimpleNamespace(
-        random=on_device(draws.random), standard_normal=on_device(draws.standard_normal)
-    )
+generators = {"__name__": "cupy.random._generator", "np": np, "on_device": on_device}
+exec(
+    """
+class Generator:
+    def __init__(self, seed):
+        self.draws = np.random.default_rng(seed)
+
+    def random(self, *args, **options):
+        return on_device(self.draws.random)(*args, **options)
+
+    def standard_normal(self, *args, **options):
+        return on_device(self.draws.standard_normal)(*args, **options)
+
+def default_rng(seed=None):
+    return Generator(seed)
+
+def seed(seed):
+    shared[:] = [Generator(seed)]
+
+def rand(*shape):
+    return shared[0].random(shape)
+
+shared = [Generator(None)]
+""",
+    generators,
+)
+
+
+class SparseMatrix:
+    """Like CuPy's, it sorts its indices in place when it is first used."""
+
+    __array_priority__ = 101
+    __array_ufunc__ = None
+    ndim = 2
+
+    def __init__(self, parts, shape=None):
+        self.held = getattr(scipy.sparse, f"{self.format}_matrix")(to_host(parts), shape)
+
+    @staticmethod
+    def around(result):
+        if not scipy.sparse.issparse(result):
+            return to_device(result)
+        return getattr(sparse, f"{result.format}_matrix")(result)
+
+    def __getattr__(self, name):
+        if name.startswith("__") or name == "held":
+            raise AttributeError(name)
+        return self.around(getattr(self.held, name))
+
+    def sum_duplicates(self):
+        self.held.sum_duplicates()
+
+
+def _sparse_method(name):
+    def call(matrix, *args):
+        matrix.sum_duplicates()
+        return matrix.around(getattr(matrix.held, name)(*to_host(args)))
+
+    return call
+
+
+for _name in ("__matmul__", "__rmatmul__", "__mul__", "dot", "diagonal", "transpose", "copy", "setdiag"):
+    setattr(SparseMatrix, _name, _sparse_method(_name))
 
 
 def get_array_module(*arrays):
@@ -316,10 +375,19 @@ cupy = mirror(
         **{n: unchecked(getattr(np.linalg, n)) for n in ("solve", "inv", "cholesky")},
     ),
     fft=mirror("cupy.fft", np.fft),
-    random=types.SimpleNamespace(default_rng=generator),
+    random=mirror("cupy.random", None, **{n: generators[n] for n in ("default_rng", "seed", "rand")}),
     testing=types.SimpleNamespace(assert_allclose=on_device(np.testing.assert_allclose)),
 )
 special = mirror("cupyx.scipy.special", scipy.special, round=cupy.round, sinc=cupy.sinc)
 linalg = mirror("cupyx.scipy.linalg", scipy.linalg)
-mirror("cupyx", None, errstate=errstate, scipy=mirror("cupyx.scipy", None, special=special, linalg=linalg))
+sparse = mirror("cupyx.scipy.sparse", None)
+for _format in ("csr", "csc", "coo"):
+    _fields = {"format": _format, "__module__": f"cupyx.scipy.sparse._{_format}"}
+    setattr(sparse, f"{_format}_matrix", type(f"{_format}_matrix", (SparseMatrix,), _fields))
+mirror(
+    "cupyx",
+    None,
+    errstate=errstate,
+    scipy=mirror("cupyx.scipy", None, special=special, linalg=linalg, sparse=sparse),
+)
 compiler.cubin = lambda source, capability, cause: compiler.ptx(source, capability, cause).encode()

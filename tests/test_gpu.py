@@ -48,6 +48,63 @@ def test_functions_may_be_written_with_cupy_itself(cp):
     cp.testing.assert_allclose(fusejit.jit(f, strict=True)(x, 0.5), f(x, 0.5), rtol=1e-12)
 
 
+def test_cupys_generators_draw_once_a_call_with_no_new_trace(cp):
+    def f(x, generator):
+        noise = generator.standard_normal(x.shape) + cp.random.rand(5) + cp.random.default_rng(1).random(5)
+        return (cp.tanh(x + noise) ** 2).sum()
+
+    def outcomes(function):
+        cp.random.seed(2)
+        generator = cp.random.default_rng(3)
+        return [function(x, generator).get() for _ in range(4)]
+
+    x, compiled, gradient = cp.linspace(0, 1, 5), fusejit.jit(f, strict=True), fusejit.grad(f)
+    np.testing.assert_allclose(outcomes(compiled), outcomes(f), rtol=1e-12)
+    steps = [outcomes(lambda x, generator, h=h: f(x + h, generator)) for h in (1e-6, -1e-6)]
+    np.testing.assert_allclose(np.sum(outcomes(gradient), 1), np.subtract(*steps) / 2e-6, rtol=1e-6)
+    traces = fusejit.stats().traces
+    outcomes(compiled), outcomes(gradient)
+    assert fusejit.stats().traces == traces
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_cupys_sparse_matrices_multiply_in_kernels(layout, cp, rng):
+    import cupyx.scipy.sparse
+
+    dense = rng.normal(size=(6, 5)) * (rng.random((6, 5)) < 0.5) * [[1], [0], [1], [1], [1], [0]]
+    matrix = getattr(cupyx.scipy.sparse, f"{layout}_matrix")(cp.asarray(dense))
+    x, y = rng.normal(size=5), rng.normal(size=(3, 6))
+
+    def f(x, y, a):
+        return (a.T @ cp.tanh(a.dot(x))).sum() + ((y @ a) ** 2).sum() * a.shape[0] + a.diagonal().sum()
+
+    given = cp.asarray(x), cp.asarray(y), matrix
+    compiled, gradient = fusejit.jit(f, strict=True), fusejit.grad(f, (0, 1))
+    for _ in range(3):
+        traces = fusejit.stats().traces
+        value, (dx, dy) = compiled(*given), gradient(*given)
+
+    assert fusejit.stats().traces == traces
+    wanted = (dense.T @ np.tanh(dense @ x)).sum() + 6 * ((y @ dense) ** 2).sum() + dense.trace()
+    np.testing.assert_allclose(value.get(), wanted)
+    np.testing.assert_allclose(dx.get(), dense.T @ (dense.sum(1) / np.cosh(dense @ x) ** 2))
+    np.testing.assert_allclose(dy.get(), 12 * y @ dense @ dense.T)
+
+
+def test_a_sparse_matrix_that_changes_between_two_products(cp):
+    import cupyx.scipy.sparse
+
+    def f(x, a):
+        before = a @ x
+        a.setdiag(x)
+        return before, a @ x
+
+    compiled, x = fusejit.jit(f, strict=True), cp.arange(3.0)
+    for _ in range(3):
+        before, after = compiled(x, cupyx.scipy.sparse.csr_matrix(cp.ones((3, 3))))
+        assert (before.get().tolist(), after.get().tolist()) == ([3, 3, 3], [3, 3, 5])
+
+
 def test_a_function_that_two_of_cupys_modules_share_keeps_numpys_meaning(cp):
     import cupyx.scipy.special
 

@@ -27,6 +27,12 @@ def is_array_class(kind: type) -> bool:
     return kind is getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
+def is_cupys(function: object) -> bool:
+    """Also of a method of one of its objects."""
+    owner = getattr(function, "__self__", None)
+    return any(str(getattr(x, "__module__", "")).startswith("cupy.") for x in (function, type(owner)))
+
+
 def replacement(environment: Environment, real: object) -> object:
     cupy = sys.modules.get("cupy")
     if cupy is None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fusejit.capture import draws, frozen, handover, messages, pure_calls, snapshots
+from fusejit.capture import cupy_names, draws, frozen, handover, messages, pure_calls, snapshots
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Proxied, Trust, real_of
 from fusejit.capture.hosting import on_host
@@ -163,6 +163,8 @@ def _next_if_any(iterator: Iterator[object]) -> tuple[object, ...]:
 def _is_seeded(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     if getattr(function, "__name__", None) not in GENERATOR_MAKERS:
         return False
+    if cupy_names.is_cupys(function):  # a plan has no constants on a GPU
+        return False
     seed = next(iter((*args, *kwargs.values())), None)
     return seed is not None and Trust.RANDOM not in pure_calls.trusts_in([args, kwargs])
 
@@ -187,7 +189,8 @@ def _call_on(
 ) -> object:
     """A draw, or a use of an object that a host call has made."""
     is_effect = subject.trust is Trust.RANDOM
-    if _moves_items(function, args):
+    is_misplaced = cupy_names.is_cupys(function) and not environment.trace.on_device
+    if _moves_items(function, args) or is_misplaced:
         environment.generators.note(function)
         return handover.call_unknown(environment, function, args, kwargs, subject.label, loses_gradient=False)
     slot = subject.slot if subject_is_function else None

@@ -86,7 +86,7 @@ MODULES = {
         "copyreg dataclasses enum functools _functools heapq _heapq itertools numbers operator",
         "_operator re reprlib string textwrap types typing typing_extensions",
     ),
-    **_each(Origin.RANDOM, "numpy.random random _random"),
+    **_each(Origin.RANDOM, "numpy.random random _random cupy.random"),
 }
 # Members of trusted packages that touch files, addresses or process-wide settings.
 IMPURE_MEMBERS = _each(

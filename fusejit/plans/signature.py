@@ -95,7 +95,8 @@ def describe(item: Any) -> Hashable:
         return Exactly(kind, _bounds(item))
     if is_device_array(item):
         return ArrayType(kind, item.dtype, item.shape, item.strides, True, item.device.id)
-    if kind is np.random.Generator or kind is np.random.RandomState or is_scipy_object(kind):
+    is_generator = kind is np.random.Generator or kind is np.random.RandomState
+    if is_generator or is_scipy_object(kind) or str(kind.__module__).startswith("cupy.random."):
         return AnyInstance(kind)
     return OfType(kind) if is_foreign_array(item) else Identical(item)
 
@@ -104,7 +105,7 @@ def is_scipy_object(kind: type) -> bool:
     """Whether this is a class of sparse matrices, factors or interpolants. `SuperLU` names no module."""
     if kind.__name__ == "SuperLU":
         return kind is getattr(sys.modules.get("scipy.sparse.linalg"), "SuperLU", None)
-    return str(kind.__module__).startswith(("scipy.sparse.", "scipy.interpolate."))
+    return str(kind.__module__).startswith(("scipy.sparse.", "scipy.interpolate.", "cupyx.scipy.sparse."))
 
 
 def _bounds(span: range | slice) -> tuple[object, ...]:

@@ -66,6 +66,10 @@ def _adapter(item: Any) -> tuple[str, str] | None:
     kind = type(item)
     if not is_scipy_object(kind):
         return None
+    if kind.__module__.startswith("cupyx."):
+        return (
+            ("device_matrices", "DeviceMatrix") if kind.__name__ in MATRICES[:6] and item.ndim == 2 else None
+        )
     if kind.__name__ in MATRICES and item.ndim == 2:
         return "matrices", "TracedMatrix"
     if kind.__name__ in INTERPOLANTS:
@@ -95,7 +99,7 @@ class ScipyObjects(ArrayLibrary):
         kwargs: Mapping[str, object],
     ) -> object:
         adapter = _adapter(owner)
-        if adapter is None or adapter[1] == "Factorisation":
+        if adapter is None or adapter[1] in ("Factorisation", "DeviceMatrix"):
             return NotImplemented
 
         def rule() -> object:
