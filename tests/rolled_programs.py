@@ -421,3 +421,22 @@ def counts_that_are_drawn(generator):
     for i in range(300):
         total += generator.binomial(i * 3, (i % 11) / 10) + generator.laplace(1, 2)
     return total
+
+
+@rolled([GRID, GRID > 0.5], [GRID, GRID < 0])
+def a_mask_and_shifts_that_no_step_changes(g, wall):
+    shifts = np.array([0, 1, -2])
+    for _ in range(60):
+        kept = g[wall][::-1]
+        for k in (1, 2):
+            g = 0.5 * (g + np.roll(g, shifts[k], axis=1))
+        g[wall] = kept
+    return g
+
+
+@rolled([GRID])
+def an_empty_slice_beside_one_whose_length_varies(g):
+    for j in range(len(g)):
+        g[j + 1 :, 40:] -= np.outer(g[j + 1 :, j], g[j, 40:])
+        g[j] += g[j:, 40:].sum() + 1
+    return g

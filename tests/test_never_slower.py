@@ -114,3 +114,15 @@ def test_a_fallback_is_not_found_again_for_every_shape():
     _, traces, messages = observed(lambda: [compiled(np.ones(n)) for n in range(1, 100)])
 
     assert traces <= 32 and len(messages) == 1
+
+
+def test_a_long_loop_that_needs_each_value_runs_plain_before_it_is_traced_whole():
+    def most_common(codes):
+        counts = {}
+        for code in codes:
+            counts[code] = counts.get(code, 0) + 1
+        return max(counts.values())
+
+    codes = np.arange(20_000) % 7
+    with pytest.warns(fusejit.FallbackWarning, match="needed 256 values"):
+        assert fusejit.jit(most_common)(codes) == 2858

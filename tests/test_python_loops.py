@@ -388,6 +388,17 @@ def test_a_write_in_a_branch_is_seen_through_another_name():
     assert loops_in(like_python(f, [X]), X.copy())
 
 
+def test_a_mask_that_a_later_line_changes_is_counted_again():
+    def f(x):
+        mask, total = x > 0, 0.0
+        for i in range(20):
+            total += x[mask][::2].sum()
+            mask[i] = True
+        return total
+
+    like_python(f, [X[:30]])
+
+
 def test_a_file_gets_each_line_once():
     def dump(x, file):
         for v in x:

@@ -92,8 +92,8 @@ class ElementWriter(BlockWriter):
         def cost(axis: int) -> float:
             along = index[axis]
             strides = [abs(each.get(along, 0)) for each in terms if isinstance(along, Value)]
-            return sum(min(stride, FAR) for stride in strides if stride > 1) + FAR / capacity_of(
-                extents[axis]
+            return sum(min(stride, FAR) for stride in strides if stride > 1) + FAR / (
+                capacity_of(extents[axis]) or 1
             )
 
         last = min(reversed(long), key=cost)

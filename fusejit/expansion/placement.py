@@ -22,7 +22,7 @@ Root: TypeAlias = Node | Statement
 
 
 def is_small(value: Value) -> bool:
-    return value.size <= SMALL
+    return value.size <= SMALL and RAGGED not in value.shape
 
 
 def is_constant(value: Value) -> bool:

@@ -90,6 +90,7 @@ class NestBuilder:
         self.generator: Any = None
         self.has_letters = False
         self.loads: dict[Value, tuple[Window, int]] = {}
+        self.sources: dict[Value, tuple[Storage, Sequence[Lens]]] = {}
         self.epoch = 0  # within one, memory does not change
         self.stands_for_input: dict[Storage, Value] = {}  # whether a variable's array is, in Python, an input
 
@@ -251,6 +252,7 @@ class NestBuilder:
         value = self.load(window)
         for lens in lenses:
             value = lens.read(value)
+        self.sources[value] = tracer.storage, tracer.lenses
         return value
 
     def write(self, tracer: Tracer, value: Value) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -170,6 +171,8 @@ def matmul(a: Any, b: Any) -> Any:
     a, b = _array(a), _array(b)
     if not (0 < a.ndim <= 2 and 0 < b.ndim <= 2):
         raise refuse("only vectors and matrices whose size changes can be multiplied.")
+    if a.ndim == b.ndim == 2 and math.prod(shape_for([*extents_of(a), extents_of(b)[1]])) >= 2**63:
+        raise refuse("a product of matrices whose sizes change needs a kernel for each size.")
     inner = [integer(count_of(extent)) for extent in (extents_of(a)[-1], extents_of(b)[0])]
     open_nest().require(ops.ufuncs.equal(*inner), lambda: ValueError("matmul: the inner lengths differ"))
     terms = (_with_axes(a, [True] * a.ndim + [False]) if b.ndim == 2 else a) * b

@@ -16,6 +16,7 @@ from fusejit.errors import TraceError
 from fusejit.ir import Array, Source, Value, current_source
 from fusejit.plans.journal import Journal
 from fusejit.plans.recording import Recording, Slot
+from fusejit.plans.savings import PER_FORCED_VALUE
 from fusejit.tracing import caches
 from fusejit.tracing.evaluator import Evaluator
 from fusejit.tracing.identities import Identities
@@ -32,6 +33,7 @@ T = TypeVar("T")
 Function = Callable[..., object]
 
 MAX_OPERATIONS = 250_000
+MOST_FORCED = 256
 # A forced value of more bytes than this is unlikely to come again, so it is not worth a guard.
 LARGEST_GUARD = 4096
 PLAIN_NUMBER = "is turned into a plain number, which has no gradient"
@@ -127,13 +129,13 @@ class Trace:
         self.rolling = Rolling()
         self.session: LibrarySession | None = None
         self.visit: Visit | None = None
-        self.operations = 0
+        self.operations = self.forced = 0
         self.depth = 0  # of the user's operation in fusejit's own
         self.is_open = True
         self.is_rehearsal = False  # for a report: nothing is delivered
         self.is_committed = False  # unknown code has run, so the call cannot start again
         self.is_eager = False  # operations run on real arrays
-        self.may_go_eager = False
+        self.may_go_eager = self.may_give_up = False
         self.eager_cause: str | None = None
         # Errors that come at their own line, where the function can catch them, and not at the next guard.
         self.early_errors: tuple[type[Exception], ...] = ()
@@ -281,6 +283,7 @@ class Trace:
                 return answer
         if self.visit is not None and (objection := self.visit.objection_to_forcing(value)):
             self.leave_library(objection)
+        self._count_forced()
         matches = list(caches.matches_behind(value, self.scopes, self.recording.computed))
         try:
             slots = self.evaluator.evaluate([value, *[match.ok for match in matches]])
@@ -295,6 +298,16 @@ class Trace:
         else:
             self.recording.guard(np.ndarray.tobytes, slot)
         return np.array(slot.content)
+
+    def _count_forced(self) -> None:
+        """Each forced value ends a stretch of kernels, and a new outcome means a new trace."""
+        self.forced += 1
+        is_losing = self.forced > MOST_FORCED and self.recording.saving < self.forced * PER_FORCED_VALUE
+        if is_losing and self.may_give_up and not self.is_committed:
+            raise refuse(
+                f"Python has needed {MOST_FORCED} values, with too little work between them to pay.",
+                next(reversed(self.rolling.refusals.values()), "Use np.where in place of `if`."),
+            )
 
     def close(self) -> None:
         if not self.is_eager:  # else stand-ins for real arrays may live on

@@ -254,6 +254,7 @@ class Compiled:
         )
         trace = call.trace
         trace.early_errors, trace.may_go_eager = history.early_errors, self.has_plain_form and not self.strict
+        trace.may_give_up = trace.may_go_eager
         call.environment.hosted_calls = history.hosted_calls.union(key for key, _ in given_up)
         trace.rolling.caution = history.caution
         self.begin(trace)

@@ -64,6 +64,7 @@ def _rehearsed(
     call.environment.hosted_calls = hosted_calls
     trace.rolling.caution = compiled.history(arguments).caution
     trace.rolling.planned_backend = backend
+    trace.may_give_up = compiled.has_plain_form and not compiled.strict
     try:
         with call.current():
             call.ending(call.call(compiled.function, compiled.transform, arguments)).rehearse()

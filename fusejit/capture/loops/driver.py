@@ -244,6 +244,10 @@ class LoopDriver:
                 raise refuse(
                     "a function that catches errors reads a string's letters.", source=self.site.source
                 )
+            if not nest.unchanging.isdisjoint(nest.last_write):
+                raise refuse(
+                    "Python needs a value from an array that the loop changes.", source=self.site.source
+                )
             swapped = loop.permutation.arrays()
             if any(storage not in swapped for storage in nest.conflicts):
                 raise refuse(SHARED, source=self.site.source)

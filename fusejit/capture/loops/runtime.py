@@ -17,6 +17,12 @@ from fusejit.capture.loops import junctions, progress, rewriting
 from fusejit.capture.loops.attempts import LoopSite
 from fusejit.capture.loops.driver import LoopDriver, can_roll, plain_turns, while_true
 from fusejit.capture.loops.iterations import MAKERS, Iteration
+from fusejit.capture.loops.list_variables import as_list, growing, original
+from fusejit.capture.loops.list_variables import copied as copied
+from fusejit.capture.loops.list_variables import given_up as given_up
+from fusejit.capture.loops.list_variables import listed as listed
+from fusejit.capture.loops.list_variables import nested as nested
+from fusejit.capture.loops.list_variables import rebound as rebound
 from fusejit.capture.loops.state import State
 from fusejit.capture.loops.steps import DeadEnd, Turn
 from fusejit.ir import Source, Value
@@ -190,7 +196,7 @@ def iterable(function: Any, /, *args: object, **kwargs: object) -> object:
 
     trace = current.get()
     if trace is not None and can_roll(trace):
-        real = _original(function)
+        real = original(function)
         make = next((make for known, make in MAKERS.items() if known is real), None)
         if make is not None and (found := make(*args, **kwargs)) is not None:
             return found
@@ -199,57 +205,15 @@ def iterable(function: Any, /, *args: object, **kwargs: object) -> object:
     return plain()
 
 
-def _original(function: object) -> object:
-    trace = current.get()
-    return function if trace is None else trace.environment.original(function)  # type: ignore[attr-defined]
-
-
-def growing(items: Any) -> Any:
-    return GrowingList(items) if type(items) is list and can_roll(current.get()) else items
-
-
-def listed(function: Any, items: Any) -> object:
-    """`list(items)`, if the name still means that."""
-    if _original(function) is not list:
-        return function(as_list(items))
-    return items.copy() if type(items) is GrowingList else growing(function(items))
-
-
-def copied(items: Any, copy: Callable[[object], object]) -> object:
-    return items.copy() if type(items) is GrowingList else copy(items)
-
-
-def given_up(items: Any) -> object:
-    return items.given_up() if type(items) is GrowingList else items
-
-
-def rebound(values: tuple[Any, ...], *variables: Thunk | None) -> Iterator[object]:
-    for new, variable in zip(values, variables, strict=True):
-        try:
-            old = None if variable is None else variable()
-        except NameError:
-            old = None
-        yield old.replaced_by(new) if type(old) is GrowingList and type(new) is GrowingList else new
-
-
-def nested(rows: list[Any]) -> object:
-    is_outside = can_roll(current.get()) and _nest() is None
-    return NestedList(rows) if is_outside and NestedList.fits(rows) else rows
-
-
 def row_of(rows: Any, index: object) -> object:
     if type(rows) is NestedList:
         return rows.row(index)
     return item_of(rows, index) if is_rolling() else rows[index]
 
 
-def as_list(items: Any) -> object:
-    return items.as_list() if type(items) in (GrowingList, NestedList) else items
-
-
 def consumed(function: Any, items: Any, /, *args: object, **kwargs: object) -> object:
     """`function(items, ...)`, without a Python object for each item if that can be helped."""
-    real = _original(function)
+    real = original(function)
     if type(items) is NestedList and items.rows is None:
         if real is builtins.len:
             return items.height
@@ -287,7 +251,7 @@ def handed_back(function: Any, items: Any) -> object:
     trace, caller = current.get(), user_frame(sys._getframe(2))
     is_last = trace is not None and not (caller and isinstance(caller.f_globals, Globals))
     if is_last and type(items) is GrowingList:
-        real = function and _original(function)
+        real = function and original(function)
         if any(real is each for each in (None, np.array, np.asarray)):
             whole = items.handed_back(as_array=real is not None)
             if whole is not None:
@@ -321,7 +285,7 @@ def _search(items: Any, element: Any, keep: Any, count: int | None, wanted: bool
 
 def searched(function: Any, items: Any, element: Any, keep: Any, count: int | None) -> object:
     """`any` or `all` of a generator expression with one `for`."""
-    real = _original(function)
+    real = original(function)
     if (real is any or real is all) and can_roll(current.get()):
         return _rewritten(_search)(items, element, keep, count, real is any)
     unpacked = ((item,) if count is None else _unpacked(item, count) for item in items)

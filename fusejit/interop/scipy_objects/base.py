@@ -134,3 +134,15 @@ class ScipyObject(Guest):
 
     def __setattr__(self, name: str, value: object) -> None:
         self._call("__setattr__", name, value)
+
+
+class SparseObject(ScipyObject):
+    @property
+    def is_mutable(self) -> bool:
+        return False
+
+    def __getitem__(self, key: object) -> Any:
+        return self._call("__getitem__", key)
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self._call("__setitem__", key, value)

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusejit import ops
 from fusejit.compile_thread import imported
-from fusejit.interop.scipy_objects.base import MethodCall, NoRule, ScipyObject, by_rule
+from fusejit.interop.scipy_objects.base import MethodCall, NoRule, SparseObject, by_rule
 from fusejit.interop.scipy_objects.recipes import Construction
 from fusejit.ops.sources import INDEX
 from fusejit.plans.recording import Slot
@@ -27,7 +27,7 @@ def _canonical(matrix: Any) -> object:
     return matrix if matrix.has_canonical_format else matrix.copy()
 
 
-class DeviceMatrix(ScipyObject):
+class DeviceMatrix(SparseObject):
     _changing = frozenset({"__setitem__", "setdiag", "eliminate_zeros", "sum_duplicates", "sort_indices"})
     _changing |= {"resize", "prune", "set_shape"}
     _source: Slot
@@ -104,13 +104,3 @@ class DeviceMatrix(ScipyObject):
             name, other = ("__matmul__", args[1]) if args[0] is self else ("__rmatmul__", args[0])
             result = by_rule(self._trace, lambda: self._rule(name, [other], kwargs))
         return super()._apply(function, args, kwargs) if result is NotImplemented else result
-
-    @property
-    def is_mutable(self) -> bool:
-        return False
-
-    def __getitem__(self, key: object) -> Any:
-        return self._call("__getitem__", key)
-
-    def __setitem__(self, key: object, value: object) -> None:
-        self._call("__setitem__", key, value)

@@ -19,7 +19,7 @@ import scipy.sparse
 from fusejit import tree
 from fusejit.capture.foreign import Trust, is_foreign, subject_of
 from fusejit.interop.scipy_objects import entries as arithmetic
-from fusejit.interop.scipy_objects.base import MethodCall, NoRule, ScipyObject, by_rule
+from fusejit.interop.scipy_objects.base import MethodCall, NoRule, SparseObject, by_rule
 from fusejit.interop.scipy_objects.entries import Entries, Triplets, known
 from fusejit.interop.scipy_objects.recipes import Construction, fixed
 from fusejit.plans.recording import Slot
@@ -89,7 +89,7 @@ def lifted(trace: Trace, real: Any, slot: Slot | None) -> TracedMatrix:
     return TracedMatrix(trace, type(real), Entries(stored.format, real.shape, *arrays), fixed(real))
 
 
-class TracedMatrix(ScipyObject):
+class TracedMatrix(SparseObject):
     """With a `_pattern`, its data is SciPy's `.data`, and may be written to. Else it has a `_recipe`."""
 
     _changing = frozenset(
@@ -342,16 +342,6 @@ class TracedMatrix(ScipyObject):
             raise NoRule
         vars(self).update(_loaded=result._loaded, _recipe=result._recipe, _pattern=result._pattern)
         return self if name.startswith("__i") else None
-
-    @property
-    def is_mutable(self) -> bool:
-        return False
-
-    def __getitem__(self, key: object) -> Any:
-        return self._call("__getitem__", key)
-
-    def __setitem__(self, key: object, value: object) -> None:
-        self._call("__setitem__", key, value)
 
     def __imul__(self, other: Any) -> Any:  # type: ignore[misc]
         return self._call("__imul__", other) if _is_scalar(other) else NotImplemented
