@@ -21,6 +21,7 @@ LAYERS = [
         "forks",
         "compile_thread",
         "counters",
+        "generated",
         "lru",
         "tree",
     ),

@@ -10,7 +10,7 @@ from fusejit.capture.loops.jumps import own_nodes
 from fusejit.capture.loops.liveness import Liveness, Names, mentioned
 
 
-class Binding(NamedTuple):
+class ListBinding(NamedTuple):
     statement: ast.Assign
     target: ast.Name
     value: ast.expr
@@ -59,13 +59,13 @@ def _name_of_changed_table(node: ast.AST) -> str | None:
     return None
 
 
-def _bindings(node: ast.Assign) -> list[Binding]:
+def _bindings(node: ast.Assign) -> list[ListBinding]:
     (target, *others), value = node.targets, node.value
     pairs = [(target, value)]
     if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
         is_aligned = not any(isinstance(part, ast.Starred) for part in (*target.elts, *value.elts))
         pairs = list(zip(target.elts, value.elts, strict=True)) * is_aligned
-    return [Binding(node, a, b) for a, b in pairs if isinstance(a, ast.Name) and not others]
+    return [ListBinding(node, a, b) for a, b in pairs if isinstance(a, ast.Name) and not others]
 
 
 class PrivateLists:
@@ -101,7 +101,7 @@ class PrivateLists:
             kept = liveness.after.get(loop, frozenset()) - mentioned([getattr(loop, "iter", ast.Pass())])
             self.carried -= {x for x in own_nodes([loop]) if isinstance(x, ast.Name) and x.id not in kept}
 
-    def _source(self, binding: Binding) -> str | None:
+    def _source(self, binding: ListBinding) -> str | None:
         """The variable whose items it takes over or copies."""
         statement, _, value = binding
         if not isinstance(value, ast.Name):
@@ -111,7 +111,7 @@ class PrivateLists:
         is_once = sum(isinstance(x, ast.Name) and x.id == value.id for x in ast.walk(statement.value)) == 1
         return value.id if is_once and (is_spent or value.id in [x.target.id for x in siblings]) else None
 
-    def _flat(self, names: set[str], bindings: list[Binding], changed: set[str | None]) -> Names:
+    def _flat(self, names: set[str], bindings: list[ListBinding], changed: set[str | None]) -> Names:
         passed = [(x.target.id, self._source(x)) for x in bindings if not _is_fresh(x.value)]
         while strangers := names & {target for target, source in passed if source not in names}:
             names -= strangers
