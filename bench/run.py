@@ -25,7 +25,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from suite import CHECKOUT, command
+from suite import CHECKOUT, avx2, command
 from suite.contenders import CPU_CONTENDERS, FuseJit
 from suite.measuring import sample
 from suite.oracles import Digest, NumPyOracle
@@ -134,7 +134,10 @@ def main() -> int:
         action=argparse.BooleanOptionalAction,
         help="measure import time, disk cache, memory and scaling (default: unless --rows or --against)",
     )
+    parser.add_argument("--avx2", action="store_true", help="let no contender use AVX-512")
     options = command.parse(parser)
+    if options.avx2:
+        avx2.hold_workers()
     # The size of a loop row is GARCH's number of steps; the ODE fit takes a 200th as many.
     # A model has a size of its own.
     is_model = options.selected[0].is_model
@@ -144,7 +147,7 @@ def main() -> int:
         not (options.rows or options.against or is_model) if options.probes is None else options.probes
     )
     was_busy = is_machine_busy()
-    run = Run(options.set, describe_host(), copy_bandwidth())
+    run = Run(options.set, describe_host() + ", held to AVX2" * options.avx2, copy_bandwidth())
     with tempfile.TemporaryDirectory(prefix="fusejit-bench-", ignore_cleanup_errors=True) as folder:
         caches = Path(folder)
         with Worker(NumPyOracle, False, caches) as oracle:

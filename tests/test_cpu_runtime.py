@@ -81,13 +81,14 @@ def test_workers_stop_for_a_fork_and_start_again(tmp_path):
     script = """
         import os, time
         total, x = fusejit.jit(lambda x: np.sqrt(x * x).sum(), strict=True), np.ones(2**20)
+        others = len(os.listdir("/proc/self/task"))  # an emulator has threads of its own
         for pause in (0, 0.01) * 10:  # so that they are caught awake, and asleep
             assert total(x) == 2**20
-            workers = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+            workers = len(os.listdir("/proc/self/task")) - others
             time.sleep(pause)
             if not os.fork():
                 os._exit(int(total(x) != 2**20))
-            print((os.wait()[1], len(workers), len(os.listdir("/proc/self/task"))) == (0, 3, 1))
+            print((os.wait()[1], workers, len(os.listdir("/proc/self/task"))) == (0, 3, others))
     """
 
     assert run_script(script, tmp_path, FUSEJIT_NUM_THREADS="4", OPENBLAS_NUM_THREADS="1") == ["True"] * 20
@@ -177,6 +178,12 @@ def test_a_huge_result_is_reused_and_the_system_may_take_it_meanwhile(tmp_path):
         def lent_megabytes():
             return int(open("/proc/self/smaps_rollup").read().split("LazyFree:")[1].split()[0]) >> 10
 
+        import mmap
+        with mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE) as probe:
+            probe.write(bytes(8 << 20))
+            probe.madvise(mmap.MADV_FREE)
+            print(lent_megabytes())
+
         scaled, x = fusejit.jit(lambda x, k: x * k, strict=True), np.broadcast_to(1.0, 20 << 20)
         for k in (1.0, 2.0, 3.0):
             address = scaled(x, k).ctypes.data
@@ -185,10 +192,12 @@ def test_a_huge_result_is_reused_and_the_system_may_take_it_meanwhile(tmp_path):
         print(lent_megabytes(), int(result.ctypes.data == address), int((result == 4).all()))
     """
 
-    while_free, while_held, is_reused, is_right = map(int, run_script(script, tmp_path))
+    probed, while_free, while_held, is_reused, is_right = map(int, run_script(script, tmp_path))
 
-    assert while_free - while_held > 140
     assert is_reused and is_right
+    if not probed:
+        pytest.skip("this system ignores MADV_FREE, as QEMU does")
+    assert while_free - while_held > 140
 
 
 @pytest.mark.slow

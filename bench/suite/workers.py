@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from suite import avx2
 from suite.contenders import Contender
 from suite.measuring import Bench
 
@@ -109,6 +110,7 @@ def _serve(connection: Connection, kind: type[Contender], on_gpu: bool, caches: 
     faulthandler.enable()
     os.environ.update({name: str(caches / name.lower()) for name in CACHE_VARIABLES})
     os.environ.pop("FUSEJIT_DISABLE", None)
+    avx2.hold_llvm()
     try:
         bench = Bench(kind, on_gpu)
     except Exception as error:
