@@ -20,3 +20,9 @@ def signature_of(function: Callable[..., object]) -> inspect.Signature:
 def annotations_field(function: types.FunctionType) -> str:
     """The attribute that gives a copy of `function` its annotations."""
     return "__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"
+
+
+def module_name(thing: object) -> str:
+    """Empty if it has none. In some of Cython's classes `__module__` is a descriptor."""
+    name = getattr(thing, "__module__", "")
+    return name if isinstance(name, str) else ""

@@ -181,7 +181,7 @@ def test_a_huge_result_is_reused_and_the_system_may_take_it_meanwhile(tmp_path):
         import mmap
         with mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE) as probe:
             probe.write(bytes(8 << 20))
-            probe.madvise(mmap.MADV_FREE)
+            probe.madvise(8)  # MADV_FREE, which not every build of Python names
             print(lent_megabytes())
 
         scaled, x = fusejit.jit(lambda x, k: x * k, strict=True), np.broadcast_to(1.0, 20 << 20)

@@ -21,7 +21,7 @@ PEAKED = np.array([0.0, -40.0, -45.0])
 TOP = np.iinfo(np.int64).max - np.arange(40)
 STEEP = np.tril(RANDOM.standard_normal((40, 40))) * np.where(np.eye(40), 0.05, 1)
 
-# NumPy 2.0 gives NaN for an infinite maximum, and makes bins of no width.
+# NumPy 2.0 makes bins of no width.
 IS_MENDED = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 CASES = {
     "lstsq of an ill-conditioned fit": (np.linalg.lstsq, np.vander(TIMES, 18), np.exp(TIMES)),
@@ -37,10 +37,7 @@ CASES = {
     "norm of small float16": (np.linalg.norm, np.full(4096, 2.0**-13, np.float16)),
     "nanmedian near overflow": (np.nanmedian, np.array([1.5e308, np.nan, 1.6e308, 1.7e308])),
     "quantile at whole levels": (lambda x: np.quantile(x, [0, 1]), TOP),
-    "quantile at an infinite end": (
-        lambda x: np.quantile(x, 1),
-        np.array([0, np.inf if IS_MENDED else 1e308]),
-    ),
+    "quantile at an infinite end": (lambda x: np.quantile(x, 1), np.array([0, np.inf])),
     "logsumexp with weights": (lambda a, b: special.logsumexp(a, b=b), PEAKED, np.array([1.0, 2, -3])),
     "logsumexp with a sign": (lambda a: special.logsumexp(a, return_sign=True), PEAKED),
     "gradient on even coordinates": (np.gradient, OFFSET, GRID),

@@ -10,6 +10,7 @@ from fusejit.capture.cells import contents_of
 from fusejit.capture.contents import instance_dict
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import is_foreign
+from fusejit.introspection import module_name
 from fusejit.tracing.atoms import is_atom
 from fusejit.tracing.conversion import is_traced
 
@@ -40,5 +41,5 @@ def _parts(thing: object) -> list[object]:
         return [*thing, *thing.values()]
     if isinstance(thing, list | tuple | set | deque):
         return list(thing)
-    is_ours = type(thing).__module__.startswith("fusejit.") or isinstance(thing, type | types.ModuleType)
+    is_ours = module_name(type(thing)).startswith("fusejit.") or isinstance(thing, type | types.ModuleType)
     return [] if is_ours else list((instance_dict(thing) or {}).values())

@@ -12,6 +12,7 @@ import numpy as np
 
 from fusejit.capture.environment import Environment
 from fusejit.capture.origins import Origin, origin_of
+from fusejit.introspection import module_name
 from fusejit.tracing.conversion import is_python_number, is_traced
 from fusejit.tracing.trace import refuse
 
@@ -30,7 +31,7 @@ def is_array_class(kind: type) -> bool:
 def is_cupys(function: object) -> bool:
     """Also of a method of one of its objects."""
     owner = getattr(function, "__self__", None)
-    return any(str(getattr(x, "__module__", "")).startswith("cupy.") for x in (function, type(owner)))
+    return any(module_name(x).startswith("cupy.") for x in (function, type(owner)))
 
 
 def replacement(environment: Environment, real: object) -> object:

@@ -18,7 +18,7 @@ from fusejit.capture.namespaces import namespace_for
 from fusejit.capture.objects import substitute_attribute_dict
 from fusejit.capture.origins import Origin, origin_of
 from fusejit.generated import function_of
-from fusejit.introspection import annotations_field
+from fusejit.introspection import annotations_field, module_name
 
 Maker = Callable[[Environment, Any, Place], object]
 CACHED = type(functools.cache(len))
@@ -61,7 +61,7 @@ def wraps_user_code(function: types.FunctionType) -> bool:
     """Whether a library's function is a decorator's wrapper, as from `np.errstate` or `contextmanager`."""
     wrapped = vars(function).get("__wrapped__")
     if type(wrapped) is not types.FunctionType:
-        return wrapped is not None and type(wrapped).__module__.startswith("fusejit.")
+        return wrapped is not None and module_name(type(wrapped)).startswith("fusejit.")
     return origin_of(wrapped) is Origin.USER or wraps_user_code(wrapped)
 
 
@@ -105,7 +105,7 @@ def is_bound_method(real: Any) -> bool:
     if type(real) in (types.BuiltinMethodType, types.MethodWrapperType):
         owner = real.__self__  # that of a pybind11 function is a record, which has no such method
         is_instance = owner is not None and not issubclass(type(owner), types.ModuleType)
-        return is_instance and not type(owner).__module__.startswith("pybind11")
+        return is_instance and not module_name(type(owner)).startswith("pybind11")
     return type(real) is types.MethodType
 
 

@@ -11,6 +11,7 @@ from fusejit.capture.foreign import Trust, is_foreign, subject_of
 from fusejit.capture.origins import name_of
 from fusejit.capture.snapshots import deep_copy
 from fusejit.errors import TraceError
+from fusejit.introspection import module_name
 from fusejit.plans.recording import Slot
 from fusejit.plans.steps import Constant, constant
 from fusejit.surface.operations import written_by
@@ -62,7 +63,7 @@ def on_host(
     request = Request(slot or as_constant(environment, function), given, named, label, written)
     if trace.is_eager and is_effect and trace.recording.journal.is_replaying:
         result = replayed_outcome(trace, request)
-        is_generator = type(result).__module__.partition(".")[0] in ("numpy", "random") and not hasattr(
+        is_generator = module_name(type(result)).partition(".")[0] in ("numpy", "random") and not hasattr(
             result, "dtype"
         )
         return (

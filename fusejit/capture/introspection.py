@@ -12,6 +12,7 @@ import numpy as np
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import is_foreign
 from fusejit.capture.origins import name_of
+from fusejit.introspection import module_name
 from fusejit.tracing.atoms import is_atom
 from fusejit.tracing.conversion import example_of, is_traced
 from fusejit.tracing.scalars import Number
@@ -44,7 +45,7 @@ def replacement(environment: Environment, real: Any) -> object:
 
 def _is_frame_query(real: object) -> bool:
     """Narwhals, which scikit-learn asks whether an array is a data frame, looks for plug-ins on disk."""
-    if type(real) is not types.FunctionType or not str(real.__module__).startswith("narwhals."):
+    if type(real) is not types.FunctionType or not module_name(real).startswith("narwhals."):
         return False
     return real.__module__.endswith(".dependencies") and real.__name__.startswith("is_")
 

@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from fusejit.introspection import module_name
+
 
 class Origin(enum.Enum):
     USER = enum.auto()  # Python code that runs as a copy, with all that it reads guarded
@@ -124,9 +126,7 @@ def origin_of(thing: Any) -> Origin:
         if _is_listed_as_pure(thing):
             return Origin.NUMERIC
         # Their decorators live apart from the functions that they wrap.
-        if str(module).startswith(("numpy.", "scipy.")) and str(thing.__module__).startswith(
-            ("numpy", "scipy")
-        ):
+        if str(module).startswith(("numpy.", "scipy.")) and module_name(thing).startswith(("numpy", "scipy")):
             module = thing.__module__
     elif kind is np.ufunc:
         # np.frompyfunc hides a Python function in a ufunc that has only an object loop.
@@ -184,7 +184,7 @@ def is_followed(kind: type) -> bool:
 def _is_plain_base(kind: type) -> bool:
     if kind in (object, type, *CONTAINERS, *RECORDS, *argparse.Namespace.__bases__):
         return True
-    module = str(kind.__module__)
+    module = module_name(kind)
     if module == "typing":
         return kind.__name__ in ("Generic", "Protocol", "_ProtocolMeta")
     if module in ("abc", "collections", "collections.abc", "contextlib"):
@@ -209,7 +209,7 @@ def draws_random_numbers(function: Any) -> bool:
     """Whether a function of a numeric library may use a generator that it was not given."""
     if getattr(function, "__name__", None) in ("rvs", "resample", "random") and hasattr(function, "__self__"):
         return True
-    if not str(getattr(function, "__module__", "")).startswith(("scipy", *PURE_FUNCTIONS_OF)):
+    if not module_name(function).startswith(("scipy", *PURE_FUNCTIONS_OF)):
         return False
     try:
         parameters = inspect.signature(function).parameters

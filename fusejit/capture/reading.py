@@ -33,6 +33,7 @@ from fusejit.capture.loops import rewriting, runtime
 from fusejit.capture.namespaces import Module, ModuleGlobals, namespace_for
 from fusejit.capture.origins import Origin, is_followed, is_library_constant, is_native_function, origin_of
 from fusejit.errors import TraceError
+from fusejit.introspection import module_name
 from fusejit.ir import Source
 from fusejit.plans.signature import is_device_array, is_foreign_array
 from fusejit.tracing.atoms import is_atom, is_inexact, same
@@ -166,7 +167,7 @@ class Capture(Environment):
         if origin is Origin.NEUTRAL:
             if hasattr(kind, "_stand_in"):
                 return real._stand_in(self._read_attribute)
-            if kind.__module__.startswith("fusejit.") and "__wrapped__" in (instance_dict(real) or ()):
+            if module_name(kind).startswith("fusejit.") and "__wrapped__" in (instance_dict(real) or ()):
                 return objects.substitute_compiled(self, real, place)
             if is_fixed or _is_ours(kind) or issubclass(kind, STATELESS) or is_library_constant(real):
                 return real
@@ -274,7 +275,7 @@ class Capture(Environment):
 
 
 def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("fusejit.") or kind.__module__ == "typing"
+    return module_name(kind).startswith("fusejit.") or kind.__module__ == "typing"
 
 
 def _is_opaque_instance(real: object) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from fusejit.capture.environment import Environment
 from fusejit.capture.origins import Origin, is_python_class, origin_of
+from fusejit.introspection import module_name
 from fusejit.tracing.atoms import is_atom
 from fusejit.tracing.trace import Function
 
@@ -37,7 +38,7 @@ class Snapshot(NamedTuple):
 
 def is_fixed_function(real: object) -> bool:
     kind = type(real)
-    is_listed = kind is np.poly1d or str(kind.__module__).startswith(PACKAGES)
+    is_listed = kind is np.poly1d or module_name(kind).startswith(PACKAGES)
     return is_listed and origin_of(kind) is Origin.NUMERIC
 
 

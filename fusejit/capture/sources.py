@@ -19,6 +19,7 @@ from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Trust, is_foreign
 from fusejit.capture.origins import is_python_class
 from fusejit.errors import TraceError
+from fusejit.introspection import module_name
 from fusejit.ir import Value
 from fusejit.ir.graph import nodes_behind
 from fusejit.plans.interrupts import is_interrupt
@@ -88,7 +89,7 @@ def follow(
     has_callbacks = any(
         callable(x) and (is_public if is_foreign(x) else environment.is_inside(x)) for x in parts
     )
-    is_solver = has_callbacks and str(getattr(function, "__module__", "")).startswith(SOLVER_PACKAGES)
+    is_solver = has_callbacks and module_name(function).startswith(SOLVER_PACKAGES)
     source = None if is_solver else _source_of(environment, function, is_needed)
     if visit is not None:
         if source is None and not is_public:  # it may write to an array whatever its flags say
@@ -112,7 +113,7 @@ def follow(
 def watching_objectives(environment: Environment, function: object, arguments: T) -> T:
     """For an optimiser that runs as it is. Traced results of its objective would pass through its steps."""
     trace = environment.trace
-    if not (trace.scopes.order and str(getattr(function, "__module__", "")).startswith("scipy.optimize")):
+    if not (trace.scopes.order and module_name(function).startswith("scipy.optimize")):
         return arguments
     message = describe_leak(f"is given to {name_of(cast(Function, function))}, which has no gradient")
 

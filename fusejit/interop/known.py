@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fusejit.interop.device_arrays import DeviceArrays
 from fusejit.interop.scipy_objects.library import ScipyObjects
+from fusejit.introspection import module_name
 from fusejit.plans.recording import Slot
 from fusejit.tracing.libraries import LIBRARIES, ArrayLibrary, Claim
 from fusejit.tracing.trace import Trace
@@ -25,7 +26,7 @@ class OptionalLibrary(ArrayLibrary):
         return type(item).__name__ in self.tables
 
     def owns(self, item: object) -> bool:
-        return type(item).__module__.partition(".")[0] == self.package
+        return module_name(type(item)).partition(".")[0] == self.package
 
     def admit(self, trace: Trace, slot: Slot, name: str) -> object | None:
         stand_in: object = importlib.import_module(f"fusejit.interop.{self.adapter}").admit(trace, slot, name)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusejit.introspection import module_name
 from fusejit.ir import DType, Shape
 
 NUMBERS = (float, int, complex)
@@ -96,7 +97,7 @@ def describe(item: Any) -> Hashable:
     if is_device_array(item):
         return ArrayType(kind, item.dtype, item.shape, item.strides, True, item.device.id)
     is_generator = kind is np.random.Generator or kind is np.random.RandomState
-    if is_generator or is_scipy_object(kind) or str(kind.__module__).startswith("cupy.random."):
+    if is_generator or is_scipy_object(kind) or module_name(kind).startswith("cupy.random."):
         return AnyInstance(kind)
     return OfType(kind) if is_foreign_array(item) else Identical(item)
 
@@ -105,7 +106,7 @@ def is_scipy_object(kind: type) -> bool:
     """Whether this is a class of sparse matrices, factors or interpolants. `SuperLU` names no module."""
     if kind.__name__ == "SuperLU":
         return kind is getattr(sys.modules.get("scipy.sparse.linalg"), "SuperLU", None)
-    return str(kind.__module__).startswith(("scipy.sparse.", "scipy.interpolate.", "cupyx.scipy.sparse."))
+    return module_name(kind).startswith(("scipy.sparse.", "scipy.interpolate.", "cupyx.scipy.sparse."))
 
 
 def _bounds(span: range | slice) -> tuple[object, ...]:

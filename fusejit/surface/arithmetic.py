@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusejit import ops
+from fusejit.introspection import module_name
 from fusejit.ir import DType, Shape, Value
 from fusejit.ops import ufuncs
 from fusejit.ops.views import inverse
@@ -65,7 +66,7 @@ def operate(ufunc: np.ufunc, function: Function, *operands: Any) -> Any:
 def _with_stranger(ufunc: np.ufunc, function: Function, operands: Sequence[Any], stranger: Any) -> Any:
     """An operand that is neither an array nor a number. None: treat it as array-like."""
     protocol = getattr(type(stranger), "__array_ufunc__", NotImplemented)
-    if protocol is None or stranger.__class__.__module__.startswith("scipy.sparse."):
+    if protocol is None or module_name(stranger.__class__).startswith("scipy.sparse."):
         return NotImplemented
     if protocol is not NotImplemented:
         return ufunc(*operands)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fusejit.errors import TraceError
+from fusejit.introspection import module_name
 from fusejit.plans.recording import Slot
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.trace import Function, Trace, current, refuse
@@ -86,7 +87,7 @@ class Guest(Operand):
         return hasattr(self, name)
 
     def _refusal(self, what: str) -> TraceError:
-        library = self._kind.__module__.partition(".")[0]
+        library = module_name(self._kind).partition(".")[0]
         return refuse(
             f"{what} follows {library}'s own rules for a {self._kind.__name__}, and is not compiled."
         )

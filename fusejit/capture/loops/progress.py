@@ -10,6 +10,7 @@ from typing import Any
 from fusejit import ops
 from fusejit.capture.loops.iterations import Iteration, iteration_of, over_range
 from fusejit.expansion.windows import Effect, Window
+from fusejit.introspection import module_name
 from fusejit.ir import Array, Host, Value, apply_many
 from fusejit.nests.scalars import integer
 from fusejit.nests.statements import If
@@ -51,7 +52,7 @@ class Progress(HostEffect):
 
 
 def is_bar(function: object) -> bool:
-    return getattr(function, "__module__", "").partition(".")[0] == "tqdm"
+    return module_name(function).partition(".")[0] == "tqdm"
 
 
 def with_bar(

@@ -17,6 +17,7 @@ from fusejit.capture.namespaces import BOOKKEEPING, ModuleGlobals
 from fusejit.capture.objects import UNREAD, Attributes, Items
 from fusejit.capture.origins import name_of
 from fusejit.capture.writes import MISSING
+from fusejit.introspection import module_name
 from fusejit.plans.signature import Identical
 from fusejit.rolling.lists import GrowingList
 from fusejit.rolling.mixed import UNBOUND
@@ -246,11 +247,11 @@ class State:
         if kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
             return [getattr(thing, "__func__", None), thing.__self__]
         if kind is functools.partial:
-            is_ours = getattr(thing.func, "__module__", "").startswith("fusejit.")
+            is_ours = module_name(thing.func).startswith("fusejit.")
             return [] if is_ours else [thing.func, thing.args, thing.keywords]
         if kind is GrowingList:
             thing.settle()
-        elif kind is not NestedList and kind.__module__.startswith("fusejit."):
+        elif kind is not NestedList and module_name(kind).startswith("fusejit."):
             return [getattr(thing, "function", None)] if "function" in raw.slots_of(kind) else []
         parts = None
         if raw.is_container(kind):

@@ -11,6 +11,7 @@ from typing import Any
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import Trust, is_foreign, subject_of
 from fusejit.interop.scipy_objects.base import NoRule, by_rule
+from fusejit.introspection import module_name
 from fusejit.plans.recording import Slot
 from fusejit.plans.signature import is_scipy_object
 from fusejit.surface.registry import SOLVERS
@@ -66,7 +67,7 @@ def _adapter(item: Any) -> tuple[str, str] | None:
     kind = type(item)
     if not is_scipy_object(kind):
         return None
-    if kind.__module__.startswith("cupyx."):
+    if module_name(kind).startswith("cupyx."):
         return (
             ("device_matrices", "DeviceMatrix") if kind.__name__ in MATRICES[:6] and item.ndim == 2 else None
         )

@@ -32,6 +32,7 @@ from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Tracer, wrap
 
+QUANTILE_CASTS_ITS_LEVEL = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 COV_TURNS_A_SINGLE_ROW = np.lib.NumpyVersion(np.__version__) >= "2.2.0"
 # Selecting a few ranks of a long row is quicker than sorting it.
 MOST_SELECTED, SHORTEST_SELECTED = 8, 256
@@ -270,7 +271,8 @@ def _quantiles(function: Callable[..., PlainArray], whole: int) -> Callable[...,
         )
         t = (place - below).reshape(-1, *[1] * (rows.ndim - 1))
         between = tnp.where(t >= 0.5, high - (high - low) * (1 - t), low + (high - low) * t)
-        if whole == 1 and levels.dtype.kind in "biu":  # NumPy takes the element itself
+        is_cast = QUANTILE_CASTS_ITS_LEVEL and is_weak and rows.dtype.kind == "f"
+        if whole == 1 and levels.dtype.kind in "biu" and not is_cast:  # NumPy takes the element itself
             between, dtype = low, rows.dtype
         result = converted(_nan_if_any(rows, between), dtype)
         return deliver(wrap(ops.reshape(result.value, [*levels.shape, *shape])), out)

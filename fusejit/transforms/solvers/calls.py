@@ -17,6 +17,7 @@ from fusejit.capture.closures import contents_behind
 from fusejit.capture.environment import Environment
 from fusejit.capture.foreign import real_of
 from fusejit.errors import TraceError
+from fusejit.introspection import module_name
 from fusejit.ir import Array, Shape, Type, Value, apply, apply_many
 from fusejit.ops.library import OnHost
 from fusejit.plans.steps import Constant
@@ -125,11 +126,7 @@ class Problem:
     def option(self, name: str, default: object = None) -> Any:
         def plain(leaf: object) -> object:
             leaf = real_of(static(leaf))
-            if not (
-                is_atom(leaf)
-                or type(leaf) is np.ndarray
-                or str(getattr(leaf, "__module__", "")).startswith("scipy.")
-            ):
+            if not (is_atom(leaf) or type(leaf) is np.ndarray or module_name(leaf).startswith("scipy.")):
                 raise refuse(f"{self.label} cannot be compiled with this {name}=.")
             return leaf
 
