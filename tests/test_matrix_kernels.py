@@ -20,6 +20,7 @@ LAYOUTS = {
 }
 # Each ends inside a tile, a vector, a panel or a strip.
 SHAPES = [(5, 7, 33), (13, 300, 17), (50, 21, 131), (200, 97, 64), (1, 700, 45), (333, 61, 1), (1, 9, 2100)]
+SHAPES += [(120, 130, 100), (120, 130, 71)]  # with narrower tiles in the last panel
 
 
 def whole_numbers(rng, shape, dtype):

@@ -125,10 +125,21 @@ class ProductText(ProductLoops):
                 earlier = out._replace(start=start, down=is_first.select(addend.down, out.down))
                 with self.steps(shares[0], self.span) as (column, self.width):
                     self.pack(b.moved(k, column))
-                    with self.steps(shares[1], self.shape.height) as (row, self.height):
-                        corner = mask.moved(k, column) if self.shape.masked else mask.moved(row, k)
-                        self.tile(a.moved(row, k), out.moved(row, column), earlier.moved(row, column), corner)
+                    for span, is_taken in self.tile_widths():
+                        with (
+                            branch(scalars, is_taken),
+                            self.steps(shares[1], self.shape.height) as (row, self.height),
+                        ):
+                            corner = mask.moved(k, column) if self.shape.masked else mask.moved(row, k)
+                            sums = out.moved(row, column), earlier.moved(row, column)
+                            self.tile(a.moved(row, k), *sums, corner, span)
         return self.module()
+
+    def tile_widths(self) -> list[tuple[int, Lane]]:
+        last = self.shape.last_vectors * self.lanes.width
+        if last == self.span:
+            return [(last, self.zero.equals(0))]
+        return [(self.span, self.width > last), (last, self.width <= last)]
 
     def matrices(
         self, item: Lane, stack: Sequence[Lane], strides: Sequence[Sequence[Lane]]
@@ -183,9 +194,9 @@ class ProductText(ProductLoops):
         offsets = lanes.counting(INDEX) * lanes.splat(self.zero + matrix.along)
         return lanes.gather(lanes.advance(start, matrix.dtype, offsets), matrix.dtype, inside)
 
-    def tile(self, a: MatrixText, out: MatrixText, earlier: MatrixText, mask: MatrixText) -> None:
+    def tile(self, a: MatrixText, out: MatrixText, earlier: MatrixText, mask: MatrixText, span: int) -> None:
         lanes, scalars, shape = self.lanes, self.scalars, self.shape
-        columns, nothing = range(0, self.span, lanes.width), lanes.literal(0, self.dtype)
+        columns, nothing = range(0, span, lanes.width), lanes.literal(0, self.dtype)
         sums = {(i, j): StackVariable(nothing) for i in range(shape.height) for j in columns}
         # Past the last row, the last row again: its sums are dropped.
         lines = [a.at(least(self.zero + i, self.height - 1), 0) for i in range(shape.height)]
@@ -207,7 +218,7 @@ class ProductText(ProductLoops):
             is_finite = ~Lane(scalars, BOOL, lanes.any((every[0] - every[0]).differs(0)))
         is_plain = is_finite & self.height.equals(shape.height) & (self.width > columns[-1])
         if not shape.is_ragged:
-            is_plain &= self.width.equals(self.span)
+            is_plain &= self.width.equals(span)
         earlier = earlier._replace(
             start=lanes.either(self.has_earlier, earlier.start), down=self.has_earlier.select(earlier.down, 0)
         )

@@ -14,6 +14,8 @@ from fusejit.lowering.product import ProductLaunch
 
 PANEL_BYTES = 24 << 10  # of the second factor, which the first-level cache holds
 DEEPEST_PANEL = 256
+LEAST_SPARED = 12  # one vector in so many
+NARROW_TILE_COST = 0.15  # more for a multiplication, for each vector fewer
 TASK_ROWS, TASK_COLUMNS = 192, 512
 FEWEST_TASK_ROWS = 48
 TASK_WORK = 1 << 17  # in the units of `schedule.py`
@@ -36,6 +38,7 @@ class TileShape:
     stack_rank: int
     height: int
     vectors: int
+    last_vectors: int  # in the last panel's tiles, if it pays to have narrower ones
     packing: Packing
     is_ragged: bool  # the columns end inside a vector
     masked: int | None
@@ -57,9 +60,20 @@ def tile_shape(launch: ProductLaunch, target: CpuTarget) -> TileShape:
     if not (target.has_avx512 or target.is_arm):
         tiles = {2: (6, 1.0), 3: (4, 1.05), 1: (8, 1.5)}
 
+    needed = ceil_div(launch.columns, width)
+
+    def last_vectors(vectors: int) -> int:
+        pays = (
+            needed > vectors
+            and -needed % vectors * LEAST_SPARED > needed
+            and work_of_product(launch) > TASK_WORK
+        )
+        return needed % vectors if pays else vectors
+
     def cost(vectors: int) -> float:
-        height, each = tiles[vectors]
-        return each * _rounded(launch.rows, height) * _rounded(launch.columns, vectors * width)
+        (height, each), last = tiles[vectors], last_vectors(vectors)
+        spared = vectors - last * (1 + NARROW_TILE_COST * (vectors - last))
+        return each * _rounded(launch.rows, height) * (_rounded(needed, vectors) - spared)
 
     vectors, (down, along) = min(tiles, key=cost), launch.strides[1][-2:]
     packing = Packing.ROWS if along == 1 else Packing.COLUMNS if down == 1 else Packing.NEITHER
@@ -68,7 +82,15 @@ def tile_shape(launch: ProductLaunch, target: CpuTarget) -> TileShape:
         height == 8 and launch.columns <= 2 * width and launch.inner >= 48 and launch.strides[0][-1] == 1
     )
     return TileShape(
-        launch.dtype, len(launch.stack), height, vectors, packing, is_ragged, launch.masked, prefetches
+        launch.dtype,
+        len(launch.stack),
+        height,
+        vectors,
+        last_vectors(vectors),
+        packing,
+        is_ragged,
+        launch.masked,
+        prefetches,
     )
 
 
