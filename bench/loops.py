@@ -18,6 +18,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -98,7 +99,9 @@ def measure(set_name: str, name: str, scale: int, budget: float, with_numba: boo
 
         for helper in SETS[set_name].HELPERS:
             numba.extending.register_jitable(helper)
-        with contextlib.suppress(numba.core.errors.NumbaError):
+        warnings.simplefilter("ignore", numba.NumbaPerformanceWarning)
+        # For some calls that it cannot type, Numba fails an assertion.
+        with contextlib.suppress(numba.core.errors.NumbaError, AssertionError):
             first["numba"] = seconds_of(compiled := numba.njit(function), args)
             contenders["numba"] = compiled
 

@@ -10,6 +10,7 @@ import pytest
 from lane_kernels import compile_lanes, kernel_text, run_lanes
 from ulp_measure import BOUND, CASES, any_floats, library_function, ulp_errors, worst_error
 
+import fusejit
 from fusejit.backends.cpu.target import NAMED_TARGETS, assembly, compile_object, host_target, load_object
 from fusejit.lanes import FUNCTIONS, apply_function, cast, constant_power, narrow, widen
 
@@ -379,3 +380,19 @@ def test_a_missing_symbol_raises():
     loaded = load_object(compile_object("define void @present() { ret void }", host_target()))
     with pytest.raises(RuntimeError, match="absent"):
         loaded.address("absent")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_row_over_one_number_is_divided_to_the_bit(dtype, rng):
+    info, word = np.finfo(dtype), f"u{np.dtype(dtype).itemsize}"
+    bits = lambda count: rng.integers(0, np.iinfo(word).max, count, word).view(dtype)
+    edges = [0, -0.0, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
+    nearly_two = 2 - np.arange(1, 200) * info.eps
+    powers = 2.0 ** np.arange(info.minexp, info.maxexp, 7)
+    b = np.concatenate([edges, bits(100), nearly_two, 1 + rng.random(200), powers, 0.7 * powers], dtype=dtype)
+    a = np.concatenate([np.repeat(edges, 64), bits(2000), nearly_two, 1 + rng.random(8000)], dtype=dtype)
+
+    with np.errstate(all="ignore"):
+        got, want = fusejit.jit(lambda a, b: a / b[:, None], strict=True)(a, b), a / b[:, None]
+
+    assert ((got.view(word) == want.view(word)) | (np.isnan(got) & np.isnan(want))).all()

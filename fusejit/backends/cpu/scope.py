@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fusejit.backends.cpu.control import count
+from fusejit.backends.cpu.division import divided_by_scalar
 from fusejit.backends.cpu.memory import LINE, Lanes
 from fusejit.ir import DType
 from fusejit.lanes import apply_function
@@ -141,6 +142,21 @@ class VectorScope(ScalarScope):
 
     def size(self, size: Size | None) -> Lane:
         return self.lanes.splat(self.frame.size(size))
+
+    def evaluate(self, number: int) -> Lane:
+        code, dtype, args, detail, _ = self.kernel.code[number]
+        is_division = code is Code.CALL and detail == "divide" and dtype in (np.float32, np.float64)
+        # Narrower vectors have a divider that keeps up.
+        is_wide = self.lanes.target.has_avx512 and self.lanes.width * dtype.itemsize >= 64
+        if (
+            is_division
+            and is_wide
+            and not self.kernel.fastmath
+            and args[1] in self.first.known
+            and not self.varies(args[1])
+        ):
+            return divided_by_scalar(self.lanes, self.value(args[0]), self.first.value(args[1]))
+        return super().evaluate(number)
 
     def compute_all(self, wanted: Iterable[int]) -> None:
         for number in self.kernel.cone(wanted, self.known.keys() | self.first.known.keys()):
