@@ -165,3 +165,27 @@ def test_a_long_stencil_differentiates_in_little_memory(tmp_path):
 
     assert kilobytes < 1e6
     assert ratio == pytest.approx(1, rel=1e-4)
+
+
+def test_gradients_through_lists_varying_steps_and_medians(rng):
+    def f(x):
+        table, above = [[0.0] * 8 for _ in range(40)], [1.0] * 8
+        for i in range(1, 40):
+            row = [0] * 8
+            for j in range(8):
+                table[i][j] = table[i - 1][j - 1] * x[i] + np.sin(above[j])
+                row[j] = above[j - 1] * x[j] + table[i][j]
+            above = row
+        x = x.copy()
+        for i in range(1, 30):
+            x[i::i] *= 1 + x[0] / 9
+            above[i % 8] += np.median(x[:i]) + np.full(i, x[i]).sum()
+        return table[-1][3] + sum(above) + x.sum()
+
+    x, direction = rng.normal(size=(2, 120)) / 2
+    wanted = (f(x + 1e-7 * direction) - f(x - 1e-7 * direction)) / 2e-7
+
+    found = fusejit.grad(f)(x) @ direction, fusejit.jvp(f, (x,), (direction,))[1]
+
+    assert loops_in(fusejit.grad(f), x)
+    np.testing.assert_allclose(found, wanted, rtol=1e-6)
