@@ -188,7 +188,7 @@ class Planner:
         largest = max(value.size for value in (*node.inputs, *node.outputs))
         if points([*domain.parallel, *domain.swept]) < max(FEWEST_PAIRS, PAIRS_A_POINT * largest):
             return places
-        bases = [base_of(node, k) for k in range(len(node.outputs))]
+        bases, copy = [base_of(node, k) for k in range(len(node.outputs))], self.device.copy
         for k, x in enumerate(node.inputs):
             if (
                 x.ndim == 2
@@ -196,7 +196,9 @@ class Planner:
                 and places[k].strides is None
                 and k not in bases
             ):
-                name = self.script.call(operator.methodcaller("copy", "F"), self.array(x))
+                turned = self.script.call(operator.attrgetter("T"), self.array(x))
+                name = self.allocate(x.shape[::-1], x.dtype).name
+                self.script.lines.append(Line([], lambda: copy, [name, turned]))
                 places[k] = Location(name, x.shape, (1, x.shape[0]))
         return places
 
