@@ -327,6 +327,7 @@ def test_a_python_loop_is_one_box_and_so_is_its_gradient():
 
         assert "native loop" in str(report) and "native loop" in Page(report).text
         assert len(Page(report).drawn("node")) < 12
+        assert "library call" not in str(report)
 
 
 def with_python_calls(x):

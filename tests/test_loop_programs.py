@@ -20,5 +20,4 @@ def test_a_program_and_its_gradient(name):
     if argnum is not None:
         check_gradient(fusejit.grad(weighted(function), argnum), weighted(function), make(1), argnum)
 
-    # The step of the sieve's slice varies.
-    assert bool(fusejit.explain(compiled, *make(1)).unrolled) == (name == "sieve")
+    assert not fusejit.explain(compiled, *make(1)).unrolled

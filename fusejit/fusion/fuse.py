@@ -36,6 +36,7 @@ from fusejit.ops.matmul import NativeProduct
 from fusejit.ops.views import summarise_updates
 from fusejit.regions.fused import Root, WriteKind
 from fusejit.regions.loop import Loop
+from fusejit.regions.region import Region
 from fusejit.regions.tiled import Tiled
 
 # How many of the latest kernels a root may join without being read by them.
@@ -45,6 +46,7 @@ FIRST_READERS = 16
 OWN_KERNELS = (
     *((kind, Refusal.IN_ORDER) for kind in (Cumulative, Loop)),
     (NativeProduct, Refusal.PRODUCT),
+    (Region, Refusal.CONTROL),
 )
 
 

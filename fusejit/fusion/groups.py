@@ -24,6 +24,7 @@ class Refusal(Enum):
     LIBRARY = "it is a library call"
     PRODUCT = "a matrix product has a kernel of its own"
     IN_ORDER = "each of its steps needs the one before"
+    CONTROL = "a loop or a branch has code of its own"
     NEEDED_WHOLE = "another kernel or the caller needs all of it"
     CYCLE = "this kernel must wait for another reader of it"
     OTHER_AXIS = "it reduces along other axes than this kernel sweeps"
