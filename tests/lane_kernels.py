@@ -4,9 +4,9 @@ import ctypes
 
 import numpy as np
 
+from fusejit.backends.cpu.memory import Lanes
 from fusejit.backends.cpu.target import compile_object, load_object
 from fusejit.backends.cpu.text import FunctionText
-from fusejit.backends.cpu.vector import VectorEmitter
 from fusejit.lanes.language import BOOL, Lane
 
 BYTE = np.dtype(np.uint8)
@@ -15,7 +15,8 @@ BYTE = np.dtype(np.uint8)
 def kernel_text(function, dtypes, target, width, fastmath=False):
     """LLVM text for `function(*lanes) -> list of lanes`, and the dtypes of its results."""
     code = FunctionText()
-    emitter = VectorEmitter(code, target, width, fastmath)
+    emitter = Lanes(code, target, width)
+    emitter.fastmath = fastmath
     code.line("br label %loop")
     code.begin("loop")
     code.line("%index = phi i64 [0, %entry], [%next, %latch]")

@@ -336,11 +336,12 @@ def test_constant_powers_of_integers_wrap_and_refuse_negative_exponents():
         run_lanes(lambda lane: [constant_power(lane, -1)], [x], host_target())
 
 
+@on_each_target
 @pytest.mark.parametrize("dtype", dtypes("fd"), ids=str)
-def test_a_result_does_not_depend_on_the_width(dtype):
+def test_a_result_does_not_depend_on_the_width(dtype, target):
     x = np.random.default_rng(0).uniform(0, 5, 500).astype(dtype)
     functions = lambda lane: [apply_function(name, [lane]) for name in ("exp", "log1p", "erf", "sin")]
-    scalar, *vectors = (run_lanes(functions, [x], host_target(), width) for width in (1, 2, 16, 64))
+    scalar, *vectors = (run_lanes(functions, [x], target, width) for width in (1, 2, 8, 16, 64))
     for results in vectors:
         assert_identical(np.array(results), np.array(scalar), "width")
 

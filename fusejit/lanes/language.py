@@ -90,6 +90,10 @@ class Emitter(ABC):
         """The target's own form of a function or helper, where it has a better one than the portable."""
         return None
 
+    def abreast(self, lane: Lane) -> Lane:
+        """The same float, as a point that all of its registers reach before any goes on."""
+        return lane
+
     def lookup(self, table: Sequence[float], index: Lane) -> Lane:
         """If `has_lookup`: `table[index % len(table)]`, a float as wide as the integer `index`.
 

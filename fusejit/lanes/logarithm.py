@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 from fusejit.lanes import coefficients as fitted
 from fusejit.lanes.exponential import LN2, LOG2_E, precise_exp
@@ -23,6 +24,7 @@ from fusejit.lanes.table import call, define
 
 # Above this, 1 + x**2 rounds to x**2 in both precisions.
 _LARGE = 2.0**28
+Finish: TypeAlias = Callable[[Lane, Lane], Lane]  # of a mantissa and a shift
 
 
 def _split_normal(x: Lane) -> Pair:
@@ -50,13 +52,13 @@ def split(x: Lane) -> Pair:
     return mantissa, x.equals(0).select(math.inf, (x >= 0).select(shift, math.nan))
 
 
-def _from_split(x: Lane, finish: Callable[[Lane, Lane], Lane]) -> Lane:
+def _from_split(x: Lane, finish: Finish, finish_normal: Finish | None = None) -> Lane:
     """`finish(*split(x))`, with the portable split's many selects kept off the usual path."""
     if x.emitter.has_lookup:
         return finish(*split(x))
     form = format_of(x)
-    normal = (x >= form.tiny) & (x <= form.largest)
-    return x.emitter.when(~normal, lambda: finish(*split(x)), finish(*_split_normal(x)))
+    normal = (x >= form.tiny) & (x <= 1 / form.tiny)
+    return x.emitter.when(~normal, lambda: finish(*split(x)), (finish_normal or finish)(*_split_normal(x)))
 
 
 def _log1p_near_zero(f: Lane) -> Lane:
@@ -81,18 +83,25 @@ def log2(x: Lane) -> Lane:
 def log1p(x: Lane) -> Lane:
     total = x + 1
 
+    def times_scale(factor: float, mantissa: Lane) -> Lane:
+        return (bits_of(mantissa) - bits_of(total) + bits_of(x.like(factor))).bitcast(x.dtype)
+
+    def excess(scale: Lane) -> Lane:
+        # mantissa - 1, with the bits that x + 1 lost. The negation keeps the sign of a zero.
+        return mul_add(x, scale, -(1 - scale))
+
     def finish(mantissa: Lane, shift: Lane) -> Lane:
         scale = x.emitter.native("scale", x.like(1), shift)
-        if scale is None:
-            # By way of four times the scale, which is always a normal number.
-            scale = (bits_of(mantissa) - bits_of(total) + bits_of(x.like(4))).bitcast(x.dtype) * 0.25
-        # mantissa - 1, with the bits that x + 1 lost. The negation keeps the sign of a zero.
-        f = mul_add(x, scale, -(1 - scale))
+        # Four times the scale is always a normal number.
+        f = excess(times_scale(4, mantissa) * 0.25 if scale is None else scale)
         # Where the shift is not finite it is the answer, and f must not spoil it.
         f = ((f if x.emitter.has_lookup else abs(f)) < 1).select(f, 1)
         return mul_add(shift, -LN2, _log1p_near_zero(f))
 
-    return _from_split(total, finish)
+    def finish_normal(mantissa: Lane, shift: Lane) -> Lane:
+        return mul_add(shift, -LN2, _log1p_near_zero(excess(times_scale(1, mantissa))))
+
+    return _from_split(total, finish, finish_normal)
 
 
 def precise_log(x: Lane) -> Pair:

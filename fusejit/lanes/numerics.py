@@ -62,7 +62,7 @@ def horner(x: Lane, coefficients: Sequence[Operand]) -> Lane:
 
 
 def polynomial(x: Lane, by_width: Mapping[int, Sequence[float]]) -> Lane:
-    return horner(x, for_width(x, by_width))
+    return x.emitter.abreast(horner(x, for_width(x, by_width)))
 
 
 def odd_polynomial(x: Lane, square: Lane, by_width: Mapping[int, Sequence[float]]) -> Lane:

@@ -52,6 +52,24 @@ class Lanes(VectorEmitter):
         half = self.resized(self.width // 2)
         return half.shuffle(range(half.width), lane), half.shuffle(range(half.width, self.width), lane)
 
+    def abreast(self, lane: Lane) -> Lane:
+        # With 16 registers LLVM finishes one vector's chain before it starts the next, and the processor
+        # cannot look that far ahead. An empty instruction that takes them all makes it interleave them.
+        count = self.width * lane.dtype.itemsize // self.target.vector_bytes
+        if count not in (2, 4) or not self.target.is_x86 or self.target.has_avx512:
+            return lane
+        one = self.resized(self.width // count)
+        pieces = [one.shuffle(range(k, k + one.width), lane) for k in range(0, self.width, one.width)]
+        together = "{" + ", ".join([one.type(lane.dtype)] * count) + "}"
+        ties = ",".join(["=x"] * count + [str(k) for k in range(count)])
+        operands = ", ".join(map(one.typed, pieces))
+        met = self.code.emit(f'call {together} asm "", "{ties}"({operands}) nounwind memory(none)')
+        pieces = [one.emit(lane.dtype, f"extractvalue {together} {met}, {k}") for k in range(count)]
+        while len(pieces) > 1:
+            one = self.resized(2 * one.width)
+            pieces = [one.shuffle(range(one.width), *pieces[k : k + 2]) for k in range(0, len(pieces), 2)]
+        return Lane(self, lane.dtype, pieces[0].text)
+
     def transpose(self, vectors: Sequence[Lane]) -> list[Lane]:
         """A square's columns, by interleaving the two halves of its rows again and again."""
         half = self.width // 2
