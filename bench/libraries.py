@@ -1,4 +1,4 @@
-"""Time steps with random draws beside plain NumPy, and an ODE fit's gradient beside finite differences.
+"""Time steps with draws beside NumPy, an ODE fit beside finite differences, and histograms beside Numba.
 
 python bench/libraries.py
 """
@@ -12,6 +12,7 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 
+import numba
 import numpy as np
 from scipy.optimize import approx_fprime
 from suite import report
@@ -23,7 +24,7 @@ from suite.units import duration, times
 
 # isort: split
 # Importing the suite has put the checkout and its kernels on the path.
-from library_problems import STEPS, chain_misfit
+from library_problems import HISTOGRAMS, STEPS, chain_misfit, histogram_loop
 
 import fusejit
 
@@ -52,6 +53,16 @@ def checked_fit(count: int) -> Pair:
     return ours, theirs
 
 
+def checked_histogram(name: str, power: int) -> Pair:
+    rng = np.random.default_rng(0)
+    x, weights = rng.standard_normal(2**power).clip(-2.9, 2.9), rng.random(2**power)
+    ours = functools.partial(fusejit.jit(HISTOGRAMS[name], strict=True), x, weights)
+    theirs = functools.partial(numba.njit(histogram_loop), x, weights)
+    for _ in range(3):
+        np.testing.assert_allclose(ours(), theirs(), rtol=1e-9, err_msg=name)
+    return ours, theirs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=1.0, help="time spent timing each cell")
@@ -66,6 +77,9 @@ def main() -> None:
         "finite differences": {
             f"ODE fit, {count} parameters": checked_fit(count) for count in PARAMETER_COUNTS
         },
+        "a loop in Numba": {
+            f"{name}, 2**{power}": checked_histogram(name, power) for name in HISTOGRAMS for power in (16, 22)
+        },
     }
     lines, verdicts = [], []
     for peer, rows in groups.items():
@@ -75,7 +89,10 @@ def main() -> None:
         verdicts.append(each_within(f"faster than {peer}", leads, times, low=1))
     table = report.table(["row", "peer", "speed-up", "fusejit", "peer's time"], lines, text_columns=2)
     targets = report.table(Verdict._fields, verdicts, text_columns=3)
-    text = "\n\n".join(["# Benchmark: draws and solvers", f"{describe_host()}.", table, targets]) + "\n"
+    text = (
+        "\n\n".join(["# Benchmark: draws, solvers and histograms", f"{describe_host()}.", table, targets])
+        + "\n"
+    )
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results-libraries.md").write_text(text, encoding="utf-8")
     sys.stdout.write(text)

@@ -60,3 +60,26 @@ def chain_misfit(rates):
     start = np.r_[2.0, np.zeros(len(rates) - 1)]
     solution = solve_ivp(reaction_chain, (0, 10), start, t_eval=TIMES, args=(rates,), rtol=1e-6, atol=1e-9)
     return np.sum((solution.y - 0.3) ** 2)
+
+
+BINS, LOW, HIGH = 64, -3.0, 3.0
+
+
+def histogram_loop(x, weights):
+    totals = np.zeros(BINS)
+    for i in range(len(x)):
+        place = int((x[i] - LOW) * (BINS / (HIGH - LOW)))
+        if 0 <= place < BINS:
+            totals[place] += weights[i]
+    return totals
+
+
+def counted(x, weights):
+    return np.bincount(((x - LOW) * (BINS / (HIGH - LOW))).astype(np.int64), weights, BINS)
+
+
+HISTOGRAMS = {
+    "np.histogram": lambda x, weights: np.histogram(x, BINS, (LOW, HIGH), weights=weights)[0],
+    "np.bincount": counted,
+    "histogram_loop": histogram_loop,
+}

@@ -93,7 +93,8 @@ class Draft:
         self.running: Scalar | None = None
         # Outside its box a piece is still computed, at positions that may lie anywhere.
         self.speculative = False
-        self.scatters = False
+        # For each scatter, the position that it writes to.
+        self.scatters: list[Index] = []
         self.is_ordered = False  # its elements must be visited in row-major order
         self.wants_lanes = True
 
@@ -287,8 +288,8 @@ def update(draft: Draft, number: int, value: Value, index: Index) -> list[Result
 def scatter(draft: Draft, number: int, value: Value, index: Index) -> list[Result]:
     assert isinstance(value.op, ops.Scatter)
     _, values, active, *indices = value.operands
-    draft.scatters = True
     position = indexed_position(value, indices, index)
+    draft.scatters.append(position)
     for lookup in (lookup for form in position for lookup in lookups(form)):
         draft.pull(lookup.array, lookup.index)
     mask = None if ops.constant_of(active) else draft.pull(active, index)

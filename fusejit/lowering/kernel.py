@@ -108,6 +108,7 @@ class Kernel:
     steps: tuple[tuple[int, int], ...] = ()
     running: int | None = None  # a carry, the same in all rows, that ends the recurrence when it is false
     scatters: bool = False  # two elements may write to one address
+    rows_meet: bool = False  # and may do so even if they differ along another axis than the vector's
     fastmath: bool = False
 
     @property

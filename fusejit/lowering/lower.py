@@ -115,6 +115,13 @@ class Lowering:
                 detail = self.param("extent", step.detail), self.interior_value(step.form, step.detail)
         return Instruction(step.code, step.dtype, args, detail, linear)
 
+    def rows_meet(self) -> bool:
+        """They do not if each axis but the lanes' is, by itself, one index of every scatter."""
+        draft = self.addresses.draft
+        places = [set(parts) for parts in zip(*draft.scatters, strict=False)]
+        rows = [axis for axis in draft.loops.parallel if axis is not self.nest.vector] + draft.loops.swept
+        return bool(draft.scatters) and any({Affine.of(axis)} not in places for axis in rows)
+
     def launch(self, fastmath: bool) -> Launch:
         addresses, binding, draft = self.addresses, self.binding, self.addresses.draft
         for step in addresses.steps:
@@ -145,7 +152,8 @@ class Lowering:
             interior=interior,
             steps=tuple((self.numbers[carry], self.numbers[after]) for carry, after in draft.recurrence),
             running=self.number_of(draft.running),
-            scatters=draft.scatters,
+            scatters=bool(draft.scatters),
+            rows_meet=self.rows_meet(),
             fastmath=fastmath,
         )
         reach = max(

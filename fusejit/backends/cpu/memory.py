@@ -9,6 +9,7 @@ import numpy as np
 from fusejit.backends.cpu.vector import VectorEmitter, scalar_type
 from fusejit.ir import DType
 from fusejit.lanes.language import BOOL, Lane
+from fusejit.ops.sources import INDEX
 
 # A load that must not happen reads these instead, which needs no mask and no branch.
 ZEROS = "@zeros = internal constant [8192 x i8] zeroinitializer, align 64"
@@ -83,6 +84,9 @@ class Lanes(VectorEmitter):
         """A vector of offsets gives a vector of pointers."""
         index = f"i64 {offset}" if isinstance(offset, int) else offset.emitter.typed(offset)  # type: ignore[attr-defined]
         return self.code.emit(f"getelementptr {scalar_type(dtype)}, ptr {pointer}, {index}")
+
+    def address(self, pointers: str) -> Lane:
+        return self.emit(INDEX, f"ptrtoint {self._vector_of('ptr')} {pointers} to {self.type(INDEX)}")
 
     def either(self, condition: Lane | None, pointer: str) -> str:
         if condition is None:

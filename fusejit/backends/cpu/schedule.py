@@ -76,8 +76,8 @@ def schedule(launch: Launch) -> Schedule:
     # Each pass of the innermost loop costs a whole vector, however short it is.
     elements = rows * steps * max(lanes, 16)
     target = max(TASK_WORK // max(launch.cost, 1), ceil_div(elements, MOST_TASKS))
-    if kernel.scatters:  # one task, so that writes happen in order
-        target = elements
+    if kernel.scatters:  # writes that may meet are in one task, and so in order
+        target = elements if kernel.rows_meet else max(target, lanes)
 
     sweep_chunk, lane_chunk = steps, lanes
     if not kernel.lanes_in_row:
@@ -103,7 +103,7 @@ def schedule(launch: Launch) -> Schedule:
     tasks = row_blocks * cuts.sweep_count * cuts.lane_count
     splits = cuts.sweep_count * (cuts.lane_count if kernel.lanes_in_row else 1)
     work = elements * max(launch.cost, 1)
-    threaded = tasks > 1 and work >= THREADED_WORK and not kernel.scatters
+    threaded = tasks > 1 and work >= THREADED_WORK and not kernel.rows_meet
     polls = min(row_chunk, rows) * sweep_chunk * max(lane_chunk, 16) * max(launch.cost, 1) >= LONG_TASK_WORK
     if splits == 1:
         variant = replace(unsplit_variant(launch), polls=polls)

@@ -18,6 +18,8 @@ from fusejit.lowering.arithmetic import COMPUTED, compute, from_memory, lane_dty
 from fusejit.lowering.kernel import Code, Kernel, Linear, Param, Size, Store
 from fusejit.ops.sources import INDEX
 
+TURNS = 8  # of a scatter's additions, unrolled
+
 
 @dataclass
 class KernelFrame:
@@ -234,17 +236,20 @@ class VectorScope(ScalarScope):
 
     def combine_in_turn(self, store: Store, lane: Lane, active: Lane | None) -> None:
         """Two lanes may add to one address, so only the arithmetic before the store is vectorised."""
-        scalars, width = self.frame.scalars, self.lanes.width
-        parts = [self.index(store.address), lane, *([] if active is None else [active])]
-        spilled = [ScratchArray(scalars, part.dtype, width) for part in parts]
-        for scratch, part in zip(spilled, parts, strict=True):
-            scratch.put(self.lanes, part)
-        with count(scalars, scalars.literal(0, INDEX), scalars.literal(width, INDEX)) as turn:
-            offset, value, *masks = (scratch.get(scalars, turn) for scratch in spilled)
-            mask = masks[0] if masks else None
-            pointer = scalars.advance(self.frame.pointers[store.buffer], value.dtype, offset)
-            total = apply_function(store.mode, [scalars.load(pointer, value.dtype, mask), value])
-            scalars.store(pointer, total, mask)
+        scalars, lanes, dtype = self.frame.scalars, self.lanes, lane.dtype
+        values, places = ScratchArray(scalars, dtype, lanes.width), ScratchArray(scalars, INDEX, lanes.width)
+        where = lanes.address(self.pointer(store.buffer, store.address, dtype))
+        if active is not None:  # an idle lane adds to its own spilled value
+            spilled = lanes.address(lanes.advance(values.pointer, dtype, lanes.counting(INDEX)))
+            where = active.select(where, spilled)
+        values.put(lanes, lane)
+        places.put(lanes, where)
+        run = min(lanes.width, TURNS)
+        with count(scalars, scalars.literal(0, INDEX), scalars.literal(lanes.width // run, INDEX)) as turn:
+            for k in range(run):
+                value, place = (scratch.get(scalars, turn * run + k) for scratch in (values, places))
+                pointer = scalars.code.emit(f"inttoptr i64 {place.text} to ptr")
+                scalars.store(pointer, apply_function(store.mode, [scalars.load(pointer, dtype), value]))
 
     def prefetch_rows(self, axis: int, ahead: int) -> None:
         """Memory would idle while a cached row is worked on, and no processor foresees masked accesses."""
