@@ -119,6 +119,18 @@ def test_an_error_comes_after_the_earlier_writes_and_before_the_later(function):
     like_python(function, [X, -3], [X, 250], rounds=2)
 
 
+@pytest.mark.parametrize("start", [2**63 - 1 - 900, 2**63 - 900, -(2**63) + 900, -(2**63) + 899])
+@pytest.mark.parametrize("step", [lambda k: k + 3, lambda k: k - 3, lambda k: k + -3, lambda k: k - -3])
+def test_a_counter_may_reach_the_ends_of_64_bits_and_pass_them(start, step):
+    def count(x, k):
+        for each in x:
+            if each > 0:
+                k = step(k)
+        return k
+
+    assert fusejit.jit(count)(np.ones(300), start) == count(np.ones(300), start)
+
+
 def test_integers_never_wrap():
     def factorial(n):
         product = 1

@@ -73,6 +73,8 @@ class Tidier:
             and first.operands[0].dtype == op.dtype
         ):
             return first.operands
+        if isinstance(op, ops.Cast) and op.dtype == INDEX and first.op and first.op.name == "trunc":
+            return [apply(op, *first.operands)]
         if op.name == "where" and inputs[1] is inputs[2]:
             return inputs[1:2]
         if op.name in ("bitwise_and", "bitwise_or") and first.dtype.kind == "b":

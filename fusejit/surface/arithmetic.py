@@ -119,8 +119,7 @@ def _require_no_wrap(ufunc: np.ufunc, values: Sequence[Value]) -> None:
         return
     message = describe_problem(user_line(), "a Python integer in a compiled loop grows past 64 bits.")
     if ufunc in (np.add, np.subtract):
-        (a, b), result = values, ops.call(ufunc, *values)
-        require((a ^ result) & (b ^ (result if ufunc is np.add else a)) >= 0, lambda: Doubt(message))
+        require(_sum_fits(ufunc, *values), lambda: Doubt(message))
         return
     if ufunc is np.left_shift:
         estimate = floats[0] * ufuncs.exp2(ufuncs.minimum(floats[1], 64))
@@ -129,6 +128,15 @@ def _require_no_wrap(ufunc: np.ufunc, values: Sequence[Value]) -> None:
     else:
         return
     require(~may_exceed(estimate, np.iinfo(np.int64)), lambda: Doubt(message))
+
+
+def _sum_fits(ufunc: np.ufunc, a: Value, b: Value) -> Value:
+    if (known := ops.constant_of(b)) is None:
+        result = ops.call(ufunc, a, b)
+        return (a ^ result) & (b ^ (result if ufunc is np.add else a)) >= 0
+    # One comparison, which a check of an index nearby makes needless.
+    step, limits = int(known) if ufunc is np.add else -int(known), np.iinfo(a.dtype)
+    return a <= limits.max - step if step > 0 else a >= limits.min - step
 
 
 def dispatch_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
