@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fusejit
+from fusejit.tracing.trace import Trace
 
 pytestmark = pytest.mark.filterwarnings("error")
 SMALL = np.linspace(0.0, 1.0, 8)
@@ -126,3 +127,29 @@ def test_a_long_loop_that_needs_each_value_runs_plain_before_it_is_traced_whole(
     codes = np.arange(20_000) % 7
     with pytest.warns(fusejit.FallbackWarning, match="needed 256 values"):
         assert fusejit.jit(most_common)(codes) == 2858
+
+
+def outgrown(codes):
+    digest = 0
+    for code in codes:
+        digest = (digest * 1_000_003 + int(code)) % (2**61 - 1)
+    return digest
+
+
+def counted_after_a_native_loop(codes):
+    total, counts = 0, {}
+    for code in codes:
+        total += code
+    for code in codes:
+        counts[code] = counts.get(code, 0) + 1
+    return total, max(counts.values())
+
+
+@pytest.mark.parametrize("function", [outgrown, counted_after_a_native_loop])
+def test_what_a_native_loop_saves_does_not_pay_for_tracing_another_value_by_value(function, monkeypatch):
+    codes, forced, force = np.arange(200_000) % 7, [], Trace.force
+    monkeypatch.setattr(Trace, "force", lambda *args, **options: forced.append(1) or force(*args, **options))
+
+    with pytest.warns(fusejit.FallbackWarning, match="needed 256 values"):
+        assert fusejit.jit(function)(codes) == function(codes)
+    assert len(forced) < 1000

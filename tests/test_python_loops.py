@@ -128,7 +128,7 @@ def test_a_counter_may_reach_the_ends_of_64_bits_and_pass_them(start, step):
                 k = step(k)
         return k
 
-    assert fusejit.jit(count)(np.ones(300), start) == count(np.ones(300), start)
+    like_python(count, (np.ones(300), start), rounds=1)
 
 
 def test_integers_never_wrap():

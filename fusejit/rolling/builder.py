@@ -58,6 +58,15 @@ class Windowed(Lens):
         raise refuse("a slice from inside a loop is used outside it.")
 
 
+@dataclass
+class LowBits:
+    """Python integers of which the nest may hold only the low 64 bits; see `wide_integers`."""
+
+    checks: dict[Storage, frozenset[Assert]] = field(default_factory=dict)  # if these pass, it has them all
+    unsigned: set[Storage] = field(default_factory=set)  # they have no more, but the top one is no sign
+    unneeded: set[Statement] = field(default_factory=set)
+
+
 class EmittingChecks(list[Check]):
     """A nest's checks are statements."""
 
@@ -73,7 +82,7 @@ class NestBuilder:
         self.stretch = Stretch("a loop", conditional=True, differentiated=False)
         self.stretch.seals, self.stretch.entry = False, ops.const(True, bool)
         self.stretch.checks = EmittingChecks(self.add_check)
-        self.ranges = Ranges()
+        self.ranges, self.low_bits = Ranges(), LowBits()
         self.births: dict[Storage, Spot] = {}
         self.homes: dict[Storage, Window] = {}
         self.extents: dict[Storage, tuple[Extent, ...]] = {}  # of those whose lengths vary
@@ -244,6 +253,7 @@ class NestBuilder:
 
     def read(self, tracer: Tracer) -> Value | None:
         if tracer.kind is not Kind.ARRAY:
+            self.low_bits.unneeded.difference_update(self.low_bits.checks.get(tracer.storage, ()))
             return None
         self.note_read(tracer.storage)
         if self.is_from_this_step(tracer.storage):
@@ -283,6 +293,10 @@ class NestBuilder:
         if not is_signed or (truth := self.ranges.truth(is_negative)) is False:
             return index
         return index + extent if truth else ops.where(is_negative, index + extent, index)
+
+    def word(self, tracer: Tracer) -> Value | None:
+        is_unsigned = tracer.storage in self.low_bits.unsigned
+        return ops.cast(tracer.storage.value, np.uint64) if is_unsigned else None
 
     def may_wrap(self, name: str, *operands: Value) -> bool:
         bounds, (least, greatest) = exact_bounds(name, *map(self.ranges.of, operands)), limits(INDEX)

@@ -39,6 +39,8 @@ class Closed:
             if window.variable in swapped:
                 nest.store(outputs[-1], nest.load(whole))
         nest.flush()
+        for block in [nest.root.block, *[x for each in walk(nest.root.block) for x in each.blocks]]:
+            block[:] = [each for each in block if each not in nest.low_bits.unneeded]
         expansion = Expansion(nest.root.block, [window.variable for window in outputs])
         inputs, generator = dict(expansion.inputs), None
         if state is not None:
@@ -86,8 +88,11 @@ class Closed:
             is_wary = True
         if self.has_effects or not is_wary or not trace.scopes.can_force:
             return True
+        saving = trace.recording.saving
         trace.evaluator.evaluate([self.status, *results], with_held=False)
-        return not trace.force(self.status)
+        if has_failed := bool(trace.force(self.status)):
+            trace.recording.saving = saving
+        return not has_failed
 
     def commit(self) -> None:
         nest, trace = self.nest, self.nest.trace

@@ -17,6 +17,7 @@ from fusejit.ops.views import inverse
 from fusejit.rolling.builder import NestBuilder, flag
 from fusejit.rolling.mixed import TAG, UNBOUND, Mixed, narrowed, number_type, widened
 from fusejit.rolling.ragged import Ragged, extents_of
+from fusejit.rolling.wide_integers import WORD, as_word, exported_word, from_word, is_unsigned
 from fusejit.tracing.atoms import is_atom, same
 from fusejit.tracing.layout import Order, copy_order, permuted
 from fusejit.tracing.trace import active_trace, refuse
@@ -63,6 +64,7 @@ class FixedForm:
 
 Option: TypeAlias = NumberForm | ArrayForm | PackForm | FixedForm
 Form: TypeAlias = tuple[Option, ...]
+SIGNED, UNSIGNED = NumberForm(Kind.PYTHON, INDEX), NumberForm(Kind.PYTHON, WORD)
 
 
 def is_array(item: object) -> bool:
@@ -115,8 +117,21 @@ def form_of(item: Any, is_fixed: Callable[[object], bool] = lambda item: False) 
     )
 
 
+def variable_form(
+    nest: NestBuilder, item: Any, is_fixed: Callable[[object], bool] = lambda item: False
+) -> Form:
+    """Unlike a list's item, a variable can hold an integer of 64 unsigned bits."""
+    if type(item) is Mixed:
+        return joined([variable_form(nest, option, is_fixed) for option in item.options.values()])
+    return (UNSIGNED,) if is_unsigned(nest, item) else form_of(item, is_fixed)
+
+
 def _merged(a: Option, b: Option) -> Option | None:
     """One option that covers both. None if they stay two."""
+    if isinstance(a, NumberForm) and isinstance(b, NumberForm) and UNSIGNED in (a, b):
+        if not {a, b} <= {SIGNED, UNSIGNED}:
+            raise refuse("a variable holds now an integer of 64 unsigned bits, now another kind of number.")
+        return UNSIGNED
     if type(a) is not type(b) or isinstance(a, NumberForm | FixedForm):
         return a if type(a) is type(b) and a == b else None
     if (
@@ -262,7 +277,8 @@ class Holder:
             numbers = [option for option in options.values() if number_type(option)]
             number = wrap(item.payload) if len(numbers) > 1 else numbers[0] if numbers else 0
             dtype = self.payload.dtype
-            moves.append((self.payload, widened(nest, number, dtype) if numbers else ops.const(0, dtype)))
+            held = as_word(nest, number) if UNSIGNED in self.form else widened(nest, number, dtype)
+            moves.append((self.payload, held if numbers else ops.const(0, dtype)))
         kept = [option for own, option in options.items() if not isinstance(self.form[keys[own]], FixedForm)]
         if self.array is not None:
             if (array := next(filter(is_array, kept), None)) is not None:
@@ -302,7 +318,7 @@ class Holder:
             option = self.form[key]
             if isinstance(option, NumberForm):
                 assert payload is not None
-                options[key] = narrowed(payload, *option)
+                options[key] = from_word(nest, payload) if option == UNSIGNED else narrowed(payload, *option)
             elif isinstance(option, PackForm):
                 options[key] = self._packed(option, [part.load(nest) for part in self.parts])
             else:
@@ -333,6 +349,8 @@ class Holder:
         option = self.form[key]
         if isinstance(option, NumberForm):
             assert self.payload is not None
+            if option == UNSIGNED:
+                return exported_word(results[self.payload.variable])
             number = wrap(ops.cast(results[self.payload.variable], option.dtype), option.kind)
             return (
                 bool(number) if option == (Kind.PYTHON, np.dtype(bool)) and trace.scopes.can_force else number

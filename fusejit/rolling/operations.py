@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from fusejit import ops
 from fusejit.ir import Array, Value, mark
 from fusejit.ir.graph import nodes_behind
-from fusejit.rolling import mixed, ragged_functions, ragged_makers
+from fusejit.rolling import mixed, ragged_functions, ragged_makers, wide_integers
 from fusejit.rolling.builder import NestBuilder, Windowed
 from fusejit.tracing.host import Request
 from fusejit.tracing.lenses import Lens, Picked
 from fusejit.tracing.storage import Storage
 from fusejit.tracing.trace import Trace
+from fusejit.tracing.tracer import Tracer
 
 HARMLESS = (ops.Pointwise, ops.View, ops.Reduce, ops.Const, ops.Table, ops.Iota)  # even where a check fails
 
@@ -45,6 +48,11 @@ class TracedNest(NestBuilder):
     def _is_untouched(self, storage: Storage, lenses: Sequence[Lens]) -> bool:
         is_fixed = not any(isinstance(lens, Picked | Windowed) for lens in lenses)
         return is_fixed and storage.born < self.since and storage not in self.last_write
+
+    def on_integers(
+        self, ufunc: np.ufunc, operands: Sequence[object], checked: Callable[[Sequence[object]], Tracer]
+    ) -> Tracer:
+        return wide_integers.compute(self, ufunc, operands, checked)
 
     def for_each_type(self, function: Callable[..., object], *args: object) -> object:
         return mixed.for_each_type(function, *args)

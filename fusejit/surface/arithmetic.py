@@ -45,7 +45,10 @@ def operate(ufunc: np.ufunc, function: Function, *operands: Any) -> Any:
         return guest._apply(function, operands, {})
     if all(map(is_python_number, operands)):
         if any(isinstance(operand, Tracer) for operand in operands):
-            return _python_arithmetic(ufunc, function, operands)
+            checked, nest = partial(_python_arithmetic, ufunc, function), active_trace().memory.nest
+            if nest is not None and nest.is_innermost and all(x.__class__ is int for x in operands):
+                return nest.on_integers(ufunc, operands, checked)
+            return checked(operands)
         return on_host(function, *operands)
     base, exponent = operands[0], operands[-1]
     is_bool_array = isinstance(base, Tracer) and base.is_mutable and base.dtype == bool
@@ -133,7 +136,7 @@ def _require_no_wrap(ufunc: np.ufunc, values: Sequence[Value]) -> None:
 def _sum_fits(ufunc: np.ufunc, a: Value, b: Value) -> Value:
     if (known := ops.constant_of(b)) is None:
         result = ops.call(ufunc, a, b)
-        return (a ^ result) & (b ^ (result if ufunc is np.add else a)) >= 0
+        return ufuncs.greater_equal((a ^ result) & (b ^ (result if ufunc is np.add else a)), 0)
     # One comparison, which a check of an index nearby makes needless.
     step, limits = int(known) if ufunc is np.add else -int(known), np.iinfo(a.dtype)
     return a <= limits.max - step if step > 0 else a >= limits.min - step

@@ -24,6 +24,7 @@ from fusejit.tracing.tracer import Kind, Tracer, wrap, wrap_concrete
 from fusejit.tree import is_named_tuple
 
 FLOAT64 = np.dtype(np.float64)
+HOLD_WORDS = (np.dtype(np.uint64), FLOAT64)
 
 
 def is_understood(kind: type) -> bool:
@@ -147,6 +148,10 @@ def value_of(item: Any, dtype: Any = None) -> Value:
     item = as_array(item)
     kind = type(item)
     dtype = None if dtype is None else checked_dtype(dtype)
+    if kind is Tracer and item.kind is Kind.PYTHON and dtype is not None and dtype in HOLD_WORDS:
+        nest = active_trace().memory.nest
+        if nest is not None and (word := nest.word(item)) is not None:
+            return ops.cast(word, dtype)
     if isinstance(item, Tracer | Value):
         value = item.value if isinstance(item, Tracer) else item
         if dtype is not None and isinstance(item, Tracer) and item.kind is Kind.PYTHON:
@@ -237,7 +242,7 @@ def python_float(item: Any) -> Any:
     if not isinstance(item, Tracer) or item.concrete is not None:
         return float(item)
     float(item.example())
-    return wrap(ops.reshape(ops.cast(item.value, FLOAT64), ()), Kind.PYTHON)
+    return wrap(ops.reshape(value_of(item, FLOAT64), ()), Kind.PYTHON)
 
 
 def run_concrete(

@@ -45,6 +45,14 @@ class OpenNest(Protocol):
     def write(self, tracer: Any, value: Value) -> None: ...
     def position(self, index: Value, extent: int, message: str, *, is_signed: bool) -> Value: ...
     def may_wrap(self, name: str, *operands: Value) -> bool: ...
+    def word(self, tracer: Any) -> Value | None:
+        """A Python integer that may need all of 64 unsigned bits, as those."""
+
+    def on_integers(
+        self, ufunc: Any, operands: Sequence[Any], checked: Callable[[Sequence[Any]], Any]
+    ) -> Any:
+        """`checked(operands)`, but for the checks that a mask makes needless."""
+
     def for_each_type(self, function: Callable[..., object], *args: object) -> object:
         """Call it with each of the types that a variable among the arguments may have."""
 

@@ -16,7 +16,7 @@ from fusejit.errors import TraceError
 from fusejit.ir import Array, Source, Value, current_source
 from fusejit.plans.journal import Journal
 from fusejit.plans.recording import Recording, Slot
-from fusejit.plans.savings import PER_FORCED_VALUE
+from fusejit.plans.savings import PER_FORCED_VALUE, PER_TRACED_VALUE
 from fusejit.tracing import caches
 from fusejit.tracing.evaluator import Evaluator
 from fusejit.tracing.identities import Identities
@@ -129,7 +129,7 @@ class Trace:
         self.rolling = Rolling()
         self.session: LibrarySession | None = None
         self.visit: Visit | None = None
-        self.operations = self.forced = 0
+        self.operations = self.forced = self.saved = 0
         self.depth = 0  # of the user's operation in fusejit's own
         self.is_open = True
         self.is_rehearsal = False  # for a report: nothing is delivered
@@ -302,7 +302,12 @@ class Trace:
     def _count_forced(self) -> None:
         """Each forced value ends a stretch of kernels, and a new outcome means a new trace."""
         self.forced += 1
-        is_losing = self.forced > MOST_FORCED and self.recording.saving < self.forced * PER_FORCED_VALUE
+        if self.forced <= MOST_FORCED or self.forced % MOST_FORCED != 1:
+            return
+        earlier, self.saved = self.saved, self.recording.saving
+        is_losing = self.saved - earlier < MOST_FORCED * PER_FORCED_VALUE
+        # What a long loop has saved before these values is no reason to trace them without end.
+        is_losing &= earlier < self.forced * PER_TRACED_VALUE
         if is_losing and self.may_give_up and not self.is_committed:
             raise refuse(
                 f"Python has needed {MOST_FORCED} values, with too little work between them to pay.",

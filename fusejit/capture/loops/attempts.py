@@ -27,11 +27,11 @@ from fusejit.rolling.holders import (
     ArrayHolder,
     Form,
     Holder,
-    form_of,
     is_array,
     is_pack,
     joined,
     parts_of_pack,
+    variable_form,
 )
 from fusejit.rolling.lists import Regrow
 from fusejit.rolling.mixed import UNBOUND, Mixed, number_type
@@ -125,7 +125,7 @@ class RolledLoop:
         nest, state, rolling = self.nest, self.state, self.nest.trace.rolling
         named = {state.variables[name]: name for name in self.site.assigned}
         self.forms = {
-            entry: form_of(state.value(self.entry, entry))
+            entry: variable_form(nest, state.value(self.entry, entry))
             for entry in named
             if _can_hold(state.value(self.entry, entry))
         }
@@ -241,7 +241,7 @@ class RolledLoop:
                     raise refuse("a variable holds one of several lists or dicts, which cannot be compiled.")
                 is_fixed = functools.partial(self.is_fixed, entry)
                 self.forms[entry] = joined(
-                    [self.forms.get(entry, ()), *[form_of(x, is_fixed) for x in items]]
+                    [self.forms.get(entry, ()), *[variable_form(self.nest, x, is_fixed) for x in items]]
                 )
         return self.forms != before
 
@@ -311,7 +311,12 @@ class RolledLoop:
         if not runs:
             return None
         is_fixed = functools.partial(self.is_fixed, entry)
-        return joined([form_of(self.state.value(edge.snapshot, entry), is_fixed) for edge in self.edges])
+        return joined(
+            [
+                variable_form(self.nest, self.state.value(edge.snapshot, entry), is_fixed)
+                for edge in self.edges
+            ]
+        )
 
     def leave(self, values: dict[Entry, object]) -> None:
         self.state.restore(self.entry)

@@ -15,7 +15,7 @@ from fusejit.ir import Value, mark
 from fusejit.nests.statements import If
 from fusejit.plans.interrupts import is_interrupt
 from fusejit.rolling.builder import NestBuilder, Spot, flag
-from fusejit.rolling.holders import Form, Holder, form_of, is_pack, joined
+from fusejit.rolling.holders import Form, Holder, is_pack, joined, variable_form
 from fusejit.rolling.mixed import UNBOUND
 from fusejit.rolling.transfers import Sharers, Transfer, link
 from fusejit.tracing.atoms import is_atom, same
@@ -47,7 +47,7 @@ class Junction:
         """A list or dict is held item by item, which would part it from any other name for it."""
         if is_pack(item) and not isinstance(item, tuple) and id(item) in self.state.seen:
             raise refuse("a variable holds one of several lists or dicts, which cannot be compiled.")
-        return form_of(item)
+        return variable_form(self.nest, item)
 
     def close(self) -> object:
         """Go on from where the ways meet, with the value that they have brought."""
