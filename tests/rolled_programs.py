@@ -440,3 +440,39 @@ def an_empty_slice_beside_one_whose_length_varies(g):
         g[j + 1 :, 40:] -= np.outer(g[j + 1 :, j], g[j, 40:])
         g[j] += g[j:, 40:].sum() + 1
     return g
+
+
+@rolled([GRID[:, :30]], [-GRID[:, 10:]])
+def complete_pivoting(a):
+    order = np.arange(len(a))
+    for k in range(len(a) - 1):
+        i, j = divmod(int(np.argmax(np.abs(a[k:, k:]))), len(a) - k)
+        a[[k, k + i], k:] = a[[k + i, k], k:]
+        a[k:, [k, k + j]] = a[k:, [k + j, k]]
+        order[k] += a[k:, k:].argmin(axis=0).sum() + a[:, k:].argmax(axis=1)[k]
+        a[k + 1 :, k:] -= np.outer(a[k + 1 :, k] / a[k, k], a[k, k:])
+        a[k + 1 :, k] = 0
+    return a, order
+
+
+@rolled([GRID], [-GRID])
+def neighbours_by_nonzero(g):
+    best, seen = np.zeros(40), 0
+    for row in g:
+        for k in np.nonzero(row > best)[0]:
+            best[k] += 0.1 * row[k]
+        (low,), high = np.where(row < -1), np.flatnonzero(row[seen % 7 :] > 2)
+        best[low] -= 0.25
+        seen += len(high) + high.sum() + (row > 9).nonzero()[0].size
+    return best, seen
+
+
+@rolled([X, np.arange(400) * 7 % 23 - 11], [-X, np.arange(400) % 3])
+def writes_at_indices_of_changing_number(x, columns):
+    y, start = np.zeros(23), 0
+    for i in range(100):
+        stop = start + i % 6
+        y[columns[start:stop]] += x[start:stop] * y[i % 23] * 0.1 + 1
+        columns[columns[start:stop]] = i % 5
+        start = stop
+    return y

@@ -153,3 +153,49 @@ def test_what_a_native_loop_saves_does_not_pay_for_tracing_another_value_by_valu
     with pytest.warns(fusejit.FallbackWarning, match="needed 256 values"):
         assert fusejit.jit(function)(codes) == function(codes)
     assert len(forced) < 1000
+
+
+def test_a_recursion_does_not_compile_its_loop_thousands_of_times():
+    def quicksort(a, low, high):
+        place = low
+        for k in range(low, high):
+            if a[k] < a[high]:
+                a[place], a[k] = a[k], a[place]
+                place += 1
+        a[place], a[high] = a[high], a[place]
+        for ends in ((low, place - 1), (place + 1, high)):
+            if ends[0] < ends[1]:
+                quicksort(a, *ends)
+
+    x = np.random.default_rng(0).normal(size=5000)
+    want = np.sort(x)
+    with pytest.warns(fusejit.FallbackWarning, match="begun this loop 64 times"):
+        fusejit.jit(quicksort)(x, 0, len(x) - 1)
+    np.testing.assert_array_equal(x, want)
+
+
+def test_a_host_call_in_each_of_many_small_steps_runs_plain():
+    def sample(p, generator):
+        for _ in range(3000):
+            p = (p + generator.multinomial(1, p)) / 2
+        return p, generator.random()
+
+    with pytest.warns(fusejit.FallbackWarning, match="needed 256 values"):
+        got = fusejit.jit(sample)(np.full(4, 0.25), np.random.default_rng(0))
+    np.testing.assert_equal(got, sample(np.full(4, 0.25), np.random.default_rng(0)))
+
+
+def test_a_function_whose_integers_always_outgrow_its_loop_is_not_traced_for_ever():
+    def doubled(x):
+        total = 0
+        for each in x:
+            total += each > 0
+        power = int(total)
+        for _ in range(200):
+            power += power
+        return power
+
+    compiled = fusejit.jit(doubled)
+    results, traces, _ = observed(lambda: [compiled(np.ones(500)) for _ in range(60)])
+
+    assert results == [500 << 200] * 60 and traces <= 40

@@ -95,7 +95,7 @@ class Expansion(ElementWriter):
         if isinstance(statement, WindowRead):
             if self.placement.roots.get(statement.result):
                 self.hold(statement.result, self.concrete(statement.window))
-            if statement.result in self.placement.copied:
+            if statement.result in self.placement.copied or self.placement.is_worth_packing(statement):
                 self.set_aside(statement.result)
         elif isinstance(statement, WindowWrite):
             if statement.value not in self.in_place and statement not in self.borrowed:

@@ -110,6 +110,15 @@ class ArrayPlacement:
         variable = read.window.variable
         return any(first < places.number[x] < last for x in places.users[variable] if variable in x.writes)
 
+    def is_worth_packing(self, read: WindowRead) -> bool:
+        """Whether it is a column that is gone through again and again, as by a matrix's rows."""
+        x, window = read.result, read.window
+        strides = [stride for stride, extent in zip(window.strides, x.shape, strict=True) if extent != 1]
+        if x not in self.repeated or is_small(x) or len(strides) != 1 or strides[0] in (-1, 0, 1):
+            return False
+        results = [root.outputs[0] if isinstance(root, Node) else root.operands[-1] for root in self.roots[x]]
+        return not all(map(is_small, results))
+
     def scatters_in_place(self, write: WindowWrite) -> bool:
         """Whether this is `x[indices] = ...`, which then need not copy `x`."""
         value = write.value

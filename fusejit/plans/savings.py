@@ -10,8 +10,8 @@ from fusejit.ops.pointwise import Pointwise
 from fusejit.regions.loop import Loop
 
 PER_OPERATION = 300  # NumPy's dispatch. Each element saves one unit more, a trip through memory.
-PER_FORCED_VALUE = 10_000  # what a warm call spends to fetch a value from the kernels and test it
-PER_TRACED_VALUE = 1_000_000  # and what tracing it costs
+PER_TRACED_VALUE = 1_000_000  # what a trace spends on a value that Python needs from the kernels
+PER_FORCED_VALUE = 10_000 + PER_TRACED_VALUE // 25  # what a warm call spends on it, and its share of that
 UNKNOWN_TRIPS = 1000
 WORK_PER_OPERATION = 16  # a nest's instructions, for what one of NumPy's calls costs
 

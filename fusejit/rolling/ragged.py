@@ -242,12 +242,12 @@ def _span(nest: NestBuilder, key: slice, extent: Extent) -> tuple[Offset, Extent
     return start, Length(count, max(capacity, 1)), step
 
 
-def _is_basic(item: Any) -> bool:
+def is_basic(item: Any) -> bool:
     own = number_type(item)
     return item is None or item is ... or type(item) is slice or (own is not None and own[1].kind in "iu")
 
 
-def _spelled_out(array: Sliceable, key: object) -> list[Any]:
+def spelled_out(array: Sliceable, key: object) -> list[Any]:
     items = list(key) if type(key) is tuple else [key]
     at = next((k for k, item in enumerate(items) if item is ...), len(items))
     missing = array.ndim - sum(item is not None and item is not ... for item in items)
@@ -283,18 +283,14 @@ def has_moving_slice(key: object) -> bool:
 
 
 def get_item(array: Sliceable, key: object) -> object:
-    items = _spelled_out(array, as_one_type(key))
-    if not all(map(_is_basic, items)):
-        raise refuse("this index cannot be compiled for a slice whose length changes.")
+    items = spelled_out(array, as_one_type(key))
     found = sliced(array, items)
     has_ellipsis = any(item is ... for item in (key if type(key) is tuple else (key,)))
     return found if found.ndim or has_ellipsis else found[()]
 
 
 def set_item(array: Sliceable, key: object, value: Any) -> None:
-    items = _spelled_out(array, as_one_type(key))
-    if not all(map(_is_basic, items)):
-        raise refuse("this index cannot be compiled for a slice whose length changes.")
+    items = spelled_out(array, as_one_type(key))
     target = sliced(array, items)
     is_second_half = getattr(value, "storage", None) is target.storage and _same_view(value, target)
     if not is_second_half:  # of `x[key] += y`

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -19,7 +19,8 @@ from fusejit.ops.sources import INDEX
 from fusejit.regions.rules import StopGradient
 from fusejit.rolling import ragged
 from fusejit.rolling.builder import NestBuilder, open_nest
-from fusejit.rolling.mixed import number_type
+from fusejit.rolling.mixed import as_one_type, number_type
+from fusejit.rolling.picking import Picking, true_positions
 from fusejit.rolling.ragged import METHODS, Ragged, common_extents, conformed, extents_of, new_ragged
 from fusejit.rolling.ragged_makers import counting
 from fusejit.tracing.conversion import asarray, parts_of, value_of
@@ -28,6 +29,7 @@ from fusejit.tracing.trace import Function, refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 
 ELEMENTWISE_FUNCTIONS = (np.where, np.clip, np.real, np.imag, np.zeros_like, np.ones_like, np.full_like)
+NONZERO = (np.nonzero, np.ndarray.nonzero, np.flatnonzero, np.where)
 LONGEST_MEDIAN = 256
 Axes = int | Sequence[int] | None
 
@@ -120,14 +122,14 @@ def norm(x: Ragged, ord: object = None, axis: Axes = None, keepdims: bool = Fals
 
 def _position(ufunc: np.ufunc, plain: Function) -> Callable[..., Any]:
     def position(x: Ragged, axis: int | None = None) -> Any:
-        if x.ndim != 1:
-            raise refuse("this position cannot be compiled for a matrix whose size changes.")
-        _axes(x, axis)
+        axes = _axes(x, axis)
         (value,) = apply_many(StopGradient(), x.value)
-        best = _folded(ufunc.__name__, value, x.extents, [0], False).value
+        best = _folded(ufunc.__name__, value, x.extents, axes, x.ndim > 1).value
         found = ops.ufuncs.equal(value, best) | ops.ufuncs.not_equal(value, value)
-        places = ops.where(found, ops.positions(value.shape, 0), np.iinfo(INDEX).max)
-        return _folded("minimum", places, x.extents, [0], False)
+        flat = ops.positions(value.shape, axes[0])
+        for k in axes[1:]:
+            flat = flat * integer(count_of(x.extents[k])) + ops.positions(value.shape, k)
+        return _folded("minimum", ops.where(found, flat, np.iinfo(INDEX).max), x.extents, axes, False)
 
     return position
 
@@ -188,12 +190,9 @@ def outer(a: Any, b: Any) -> Any:
     return _with_axes(a, [True, False]) * b
 
 
-def gathered(x: Tracer, key: object) -> Any:
+def gathered(x: Tracer, items: Sequence[Any]) -> Any:
     """`x[indices]`, or `x[i, indices]`, for indices whose number changes."""
-    items = list(key) if type(key) is tuple else [key]
-    if not all(type(item) is Ragged or number_type(item) for item in items) or any(
-        np.result_type(getattr(item, "dtype", item.__class__)).kind not in "iu" for item in items
-    ):
+    if any(np.result_type(getattr(item, "dtype", item.__class__)).kind not in "iu" for item in items):
         raise refuse("this index cannot be compiled for a slice whose length changes.")
     nest, common = open_nest(), common_extents(items)
     extents, rest = [*common, *x.shape[len(items) :]], x.ndim - len(items)
@@ -257,15 +256,42 @@ for _name in (
 METHODS |= {"astype": astype, "conj": functools.partial(elementwise, np.conjugate), "fill": ragged.assign}
 
 
+def _subscript(x: Any, key: object, *value: object) -> object:
+    items = as_one_type(key if type(key) is tuple else (key,))
+    if all(map(ragged.is_basic, items)):
+        return ragged.set_item(x, key, *value) if value else ragged.get_item(x, key)  # type: ignore[func-returns-value]
+    if (
+        type(x) is not Ragged
+        and not value
+        and all(type(item) is Ragged or number_type(item) for item in items)
+    ):
+        return gathered(x, items)
+    return Picking(x, key).write(*value) if value else Picking(x, key).read()  # type: ignore[func-returns-value]
+
+
+def _has_moving_count(nest: NestBuilder, mask: Any) -> bool:
+    if type(mask) is Ragged or type(mask) is not Tracer or mask.concrete is not None:
+        return type(mask) is Ragged and mask.ndim == 1
+    decide = nest.stretch.decide
+    assert decide is not None
+    return mask.ndim == 1 and nest.is_innermost and decide(value_of(np.count_nonzero(mask))) is None
+
+
 def intercept(nest: NestBuilder, request: Request) -> object:
     function, args, kwargs = request.function, request.args, request.kwargs
     is_ragged = any(type(part) is Ragged for part in parts_of([*args, *kwargs.values()]))
     if function is operator.getitem or function is operator.setitem:
         x, key = args[:2]
-        if type(x) is Ragged or (isinstance(x, Tracer) and x.is_mutable and ragged.has_moving_slice(key)):
-            return ragged.get_item(*args) if function is operator.getitem else ragged.set_item(*args)  # type: ignore[arg-type, func-returns-value]
-        if is_ragged and isinstance(x, Tracer):
-            return gathered(x, key) if function is operator.getitem else ragged.set_item(x, key, args[2])  # type: ignore[func-returns-value]
+        is_array = type(x) is Ragged or (isinstance(x, Tracer) and x.is_mutable)
+        if is_array and (is_ragged or ragged.has_moving_slice(key)):
+            return _subscript(x, key, *args[2:])
+    if (
+        function in (np.nonzero, np.flatnonzero, np.where)
+        and len(args) == 1
+        and _has_moving_count(nest, args[0])
+    ):
+        positions = true_positions(cast(Ragged, args[0]))
+        return positions if function is np.flatnonzero else (positions,)
     if not is_ragged:
         return NotImplemented
     if function in FUNCTIONS:

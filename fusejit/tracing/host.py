@@ -205,6 +205,8 @@ def run_on_host(trace: Trace, request: Request, *, is_effect: bool) -> tuple[lis
     if trace.warning_scopes:
         trace.retrace_always(f"it calls {request.name} ({user_line()}) under filters of its own for warnings")
     operands = [leaf for leaf in leaves if isinstance(leaf, Operand)]
+    if any(type(operand) is Tracer and operand.concrete is None for operand in operands):
+        trace.count_forced()
     reals = iter(to_read(trace, operands))
     items = [next(reals) if isinstance(leaf, Operand) else as_plan_constant(leaf) for leaf in leaves]
     written = tuple(k for k, leaf in enumerate(leaves) if any(leaf is target for target in request.written))

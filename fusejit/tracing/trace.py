@@ -283,7 +283,7 @@ class Trace:
                 return answer
         if self.visit is not None and (objection := self.visit.objection_to_forcing(value)):
             self.leave_library(objection)
-        self._count_forced()
+        self.count_forced()
         matches = list(caches.matches_behind(value, self.scopes, self.recording.computed))
         try:
             slots = self.evaluator.evaluate([value, *[match.ok for match in matches]])
@@ -299,7 +299,7 @@ class Trace:
             self.recording.guard(np.ndarray.tobytes, slot)
         return np.array(slot.content)
 
-    def _count_forced(self) -> None:
+    def count_forced(self) -> None:
         """Each forced value ends a stretch of kernels, and a new outcome means a new trace."""
         self.forced += 1
         if self.forced <= MOST_FORCED or self.forced % MOST_FORCED != 1:

@@ -287,7 +287,7 @@ class Compiled:
             return history.claim(self, arguments.args, arguments.kwargs, journal)
         if failure is None:
             return self._trace(arguments, history, journal, given_up)
-        if failure.cause is not None and not (failure.is_passing or self.strict):
+        if failure.cause is not None and (failure.is_refusal or not failure.is_passing) and not self.strict:
             self._ledger.enter(history, trace.operations, 0, arguments.size, cause)
             if self._ledger.is_losing:  # the warning of the fallback says enough
                 self._warned.add(Ledger)

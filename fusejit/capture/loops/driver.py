@@ -18,8 +18,10 @@ from fusejit.errors import TraceError
 from fusejit.expansion.placement import is_small
 from fusejit.expansion.windows import RAGGED, WindowRead
 from fusejit.ir import current_source
+from fusejit.nests.independence import work_of
 from fusejit.nests.statements import For, If, walk
 from fusejit.plans.interrupts import is_interrupt
+from fusejit.plans.savings import PER_OPERATION
 from fusejit.rolling.builder import NestBuilder
 from fusejit.rolling.closing import Closed
 from fusejit.rolling.operations import TracedNest
@@ -36,6 +38,10 @@ class Limits:
     steps = 4
     operations = 300  # in all the steps of a loop without branches
     peeled_steps = 2  # a loop that will not roll is tried again after this many steps, and each one before
+    entries = 64  # of one loop in a trace, each of which is a new nest
+    work = (
+        3_000_000  # that an entry should save, as `savings` counts: its compiling then pays in some 30 calls
+    )
 
 
 class NotRolled(Exception):
@@ -257,6 +263,7 @@ class LoopDriver:
             windows += [holder.is_input for holder in doubtful]
             stream = draws.Stream(environment, nest)
             closed = Closed(nest, [*windows, *loop.permutation.windows(), *stream.windows], stream.start())
+        self.count_entry(loop, closed)
         if not closed.run():
             raise refuse("a check fails in one of the loop's steps.", source=self.site.source)
         self.is_closed = True
@@ -272,6 +279,29 @@ class LoopDriver:
         for holder in doubtful:
             holder.settle(closed.results)
         loop.permutation.restore(closed.results, values)
+
+    def count_entry(self, loop: RolledLoop, closed: Closed) -> None:
+        """Code that does not roll, such as a recursion, has this loop compiled anew each time."""
+        trace, steps = self.trace, getattr(self.count, "known", self.count)
+        inner = max(
+            [each.trips for each in walk(loop.loop.body) if isinstance(each, For) and each.source], default=1
+        )
+        operations = loop.operations * inner * (steps if type(steps) is int else loop.loop.trips)
+        entries, work = trace.rolling.entries.get(self.site.source, (0, 0))
+        entries, work = entries + 1, work + operations * PER_OPERATION + work_of(closed.op.routine.body) // 4
+        trace.rolling.entries[self.site.source] = entries, work
+        if (
+            entries > Limits.entries
+            and work < entries * Limits.work
+            and trace.may_give_up
+            and not trace.is_committed
+        ):
+            self.is_closed = True
+            raise refuse(
+                f"code that is not compiled has begun this loop {Limits.entries} times, for little work.",
+                next(iter(trace.rolling.refusals.values()), "Put it inside a loop that compiles."),
+                self.site.source,
+            )
 
     @contextlib.contextmanager
     def opened(self, nest: TracedNest) -> Iterator[None]:
