@@ -476,3 +476,52 @@ def writes_at_indices_of_changing_number(x, columns):
         columns[columns[start:stop]] = i % 5
         start = stop
     return y
+
+
+@rolled([X, np.arange(400) * 7 % 23], [-X, np.arange(400) % 3])
+def masks_and_additions_on_sparse_rows(x, columns):
+    y, counts = np.ones(23), np.zeros((23, 2), int)
+    for i in range(100):
+        at, row = columns[3 * i : 3 * i + i % 7], x[3 * i : 3 * i + i % 7]
+        others = at != i % 23
+        y[i % 23] = 0.3 * row[others] @ y[at[others]] + row[~others].sum()
+        row[row > 1] = 0.5
+        np.add.at(y, at, 0.1 * row)
+        np.add.at(counts, at, 1)
+    return y, counts
+
+
+@rolled()
+def running_sums_and_differences_of_a_growing_slice(x):
+    total = 0.0
+    for i in range(100):
+        total += np.cumsum(x[:i]).sum() + (x[:i] > 0).cumsum().sum() + abs(np.diff(x[:i])).sum()
+    return total
+
+
+@rolled()
+def until_all_are_close(x):
+    for step in range(500):
+        x, old = np.cos(x), x
+        if np.allclose(x, old) or np.array_equal(x, -old):
+            return x, step
+
+
+@rolled(
+    [np.array([0, 1, 8, 9, 2**52 + 1, 2**62, 2**63 - 2**20, 3037000499**2 - 1, 3037000499**2] * 40)],
+    [np.arange(9, -351, -1)],
+)
+def whole_roots_and_common_divisors(numbers):
+    roots, total = np.zeros(len(numbers), int), 0
+    for i, number in enumerate(numbers):
+        total += math.gcd(number, -720, i * 6) + math.gcd(-i)
+        roots[i] = math.isqrt(number)
+    return roots, total
+
+
+@rolled([np.cos(np.arange(520.0 * 520)).reshape(520, 520) / 300, np.ones((520, 9))])
+def products_with_a_large_matrix_and_its_transpose(a, block):
+    v = block[:, 0]
+    for _ in range(200):
+        v, block = np.tanh(a.T @ (a @ v + 1) + v @ a), np.tanh(a.T @ block + v[:, None])
+    return v, block

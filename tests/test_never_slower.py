@@ -130,9 +130,9 @@ def test_a_long_loop_that_needs_each_value_runs_plain_before_it_is_traced_whole(
 
 
 def outgrown(codes):
-    digest = 0
-    for code in codes:
-        digest = (digest * 1_000_003 + int(code)) % (2**61 - 1)
+    digest = k = 0
+    while k < len(codes):
+        digest, k = (digest * 1_000_003 + int(codes[k])) % (2**61 - 1), k + 1
     return digest
 
 
@@ -140,7 +140,7 @@ def counted_after_a_native_loop(codes):
     total, counts = 0, {}
     for code in codes:
         total += code
-    for code in codes:
+    for code in iter(codes):
         counts[code] = counts.get(code, 0) + 1
     return total, max(counts.values())
 
@@ -199,3 +199,25 @@ def test_a_function_whose_integers_always_outgrow_its_loop_is_not_traced_for_eve
     results, traces, _ = observed(lambda: [compiled(np.ones(500)) for _ in range(60)])
 
     assert results == [500 << 200] * 60 and traces <= 40
+
+
+def test_giving_up_is_not_undone_by_the_index_that_needs_the_value(monkeypatch):
+    def by_rows(x, starts):
+        return [np.sort(x[starts[i] : starts[i + 1]]) for i in range(len(starts) - 1)][-1]
+
+    forced, force = [], Trace.force
+    monkeypatch.setattr(Trace, "force", lambda *args, **options: forced.append(1) or force(*args, **options))
+    with pytest.warns(fusejit.FallbackWarning, match="needed 256 values"):
+        assert fusejit.jit(by_rows)(-np.arange(2000), np.arange(0, 2001, 2)).tolist() == [-1999, -1998]
+    assert len(forced) < 300
+
+
+def test_a_long_loop_on_small_arrays_that_cannot_roll_runs_plain():
+    def sorted_prefixes(x):
+        total = 0.0
+        for k in range(6000):
+            total += np.sort(x[: k % 9 + 1])[0] * 2 + 1
+        return total
+
+    with pytest.warns(fusejit.FallbackWarning, match="unrolled, to over 20,000 operations"):
+        assert fusejit.jit(sorted_prefixes)(np.ones(9)) == 18_000

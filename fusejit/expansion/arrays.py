@@ -32,6 +32,7 @@ from fusejit.passes import small_linalg
 from fusejit.passes.scalarise import Elements
 
 LARGEST_PRODUCT = 1 << 12  # multiplications. Beyond it a kernel that tiles the registers pays for its launch.
+SHARED_MATRIX = 1 << 18  # elements
 PULLED = (*ELEMENTWISE, ops.View, ops.Gather, ops.Reduce, RaggedReduce)
 
 
@@ -179,7 +180,7 @@ class Expansion(ElementWriter):
             self.add_scatter(node, op)
         elif isinstance(op, Cumulative) and op.kind in ("add", "multiply") and not op.reverse:
             self.add_cumulative(node, op)
-        elif isinstance(op, Matmul) and _is_written_out(node, op):
+        elif isinstance(op, Matmul) and self.is_written_out(node, op):
             self.add_product(node, op)
         elif isinstance(op, Searchsorted) and node.inputs[0].size and node.inputs[0].dtype.kind in "iuf":
             self.add_written_out(y, bisected(node.inputs[0], node.inputs[1], op.side))
@@ -297,17 +298,33 @@ class Expansion(ElementWriter):
         _keep_order(self.block[start:])
         self.hold(y, result)
 
+    def whole_input(self, value: Value) -> Window | None:
+        """The input that `value` is, or is the transpose of."""
+        if not isinstance(held := self.held.get(value), Window):
+            return None
+        turned = held._replace(extents=held.extents[::-1], strides=held.strides[::-1])
+        return next((window for window in self.inputs.values() if window in (held, turned)), None)
+
+    def is_written_out(self, node: Node, op: Matmul) -> bool:
+        y, inner = node.output, node.inputs[0].shape[-2 if op.turned[0] else -1]
+        if not ops.is_float(y.dtype) or (y.size * inner > LARGEST_PRODUCT and min(y.shape[-2:]) > 1):
+            return False
+        # With a vector, a kernel's only edge is its threads, and a copy of the matrix would cost more.
+        matrix = max(node.inputs, key=lambda x: x.size)
+        return matrix.size < SHARED_MATRIX or y.size == 1 or self.whole_input(matrix) is None
+
     def add_callback(self, node: Node) -> None:
-        whole = {(window.variable, *window[1:]) for window in self.inputs.values()}
-        held = [self.held.get(x) for x in node.inputs]
-        inputs = [
-            window if isinstance(window, Window) and window in whole else self.stored(x)
-            for x, window in zip(node.inputs, held, strict=True)
-        ]
+        inputs = [self.whole_input(x) or self.stored(x) for x in node.inputs]
         outputs = [Window.fresh(y.shape, y.dtype) for y in node.outputs]
-        parameters = [x.placeholder() for x in node.inputs]
+        parameters = [Value(window.shape, window.dtype) for window in inputs]
+        operands = [
+            parameter
+            if self.whole_input(x) in (None, self.held.get(x))
+            else ops.transpose(parameter, range(x.ndim)[::-1])
+            for x, parameter in zip(node.inputs, parameters, strict=True)
+        ]
         variables = [tuple(window.variable for window in windows) for windows in (inputs, outputs)]
-        self.block.append(GraphCall(Graph(parameters, node.on(parameters)), *variables, node.op.has_effects))  # type: ignore[call-arg, arg-type]
+        self.block.append(GraphCall(Graph(parameters, node.on(operands)), *variables, node.op.has_effects))  # type: ignore[call-arg, arg-type]
         for value, window in zip(node.outputs, outputs, strict=True):
             self.hold(value, window)
 
@@ -317,12 +334,6 @@ def _keep_order(block: Block) -> None:
         if isinstance(statement, For):
             statement.is_unordered = False
             _keep_order(statement.body)
-
-
-def _is_written_out(node: Node, op: Matmul) -> bool:
-    """A product with a vector reuses nothing, so a kernel has no edge there."""
-    y, inner = node.output, node.inputs[0].shape[-2 if op.turned[0] else -1]
-    return ops.is_float(y.dtype) and (y.size * inner <= LARGEST_PRODUCT or min(y.shape[-2:]) == 1)
 
 
 def _linear(position: Value | int) -> LinearSum:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from fusejit import ops
 from fusejit.expansion.windows import Extent, Length, capacity_of, count_of, shape_for
 from fusejit.ir import DType, Value
@@ -16,7 +18,7 @@ from fusejit.rolling import ragged
 from fusejit.rolling.builder import open_nest
 from fusejit.rolling.mixed import as_one_type, number_type
 from fusejit.rolling.ragged import Ragged, Sliceable, extents_of, new_ragged
-from fusejit.tracing.conversion import asarray
+from fusejit.tracing.conversion import asarray, example_of
 from fusejit.tracing.trace import refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
 
@@ -51,8 +53,18 @@ def true_positions(mask: Sliceable) -> Ragged:
     return positions
 
 
+def running_sum(x: Ragged) -> Any:
+    if x.ndim != 1:
+        raise refuse("np.cumsum takes only a vector if its length changes.")
+    sums = _blank(x.extents, np.cumsum(np.zeros(1, x.dtype)).dtype)
+    sums[...], rest = x, sums[1:]
+    with _each(rest.extents[0]) as k:
+        rest[k] = sums[k] + rest[k]
+    return sums
+
+
 class Picking:
-    """`array[key]`, where one item of the key is a vector of integers and the others are basic."""
+    """`array[key]`, where one item of the key is a vector of integers or a mask, and the others are basic."""
 
     def __init__(self, array: Sliceable, key: object) -> None:
         self.array, self.items = array, ragged.spelled_out(array, as_one_type(key))
@@ -63,6 +75,8 @@ class Picking:
             if type(given) is Ragged
             else asarray(as_one_type(tuple(given)) if type(given) is list else given)
         )
+        if index.dtype.kind == "b" and index.ndim == 1:
+            index = self._selected(index)
         advanced = [k for k, item in enumerate(self.items) if k == self.place or number_type(item)]
         has_ellipsis = type(key) is tuple and any(item is ... for item in key)
         if others or index.ndim != 1 or index.dtype.kind not in "iu" or (has_ellipsis and advanced[1:]):
@@ -75,6 +89,14 @@ class Picking:
         self.axis = axis if advanced[-1] - advanced[0] < len(advanced) else 0
         self.extents.insert(self.axis, self.length)
 
+    def _selected(self, mask: Sliceable) -> Ragged:
+        axis = sum(item is not None for item in self.items[: self.place])
+        lengths = [
+            integer(count_of(extent)) for extent in (extents_of(mask)[0], extents_of(self.array)[axis])
+        ]
+        open_nest().require(ops.ufuncs.equal(*lengths), lambda: IndexError("a mask has the wrong length"))
+        return true_positions(mask)
+
     def _key(self, item: object) -> tuple[object, ...]:
         return (*self.items[: self.place], item, *self.items[self.place + 1 :])
 
@@ -85,10 +107,25 @@ class Picking:
         return result
 
     def write(self, value: object) -> None:
+        with self._pieces(value) as (key, piece):
+            self.array[key] = piece
+
+    def add(self, value: Any) -> None:
+        """As `np.add.at`."""
+        if (
+            np.result_type(self.array.dtype, value.dtype if type(value) is Ragged else example_of(value))
+            != self.array.dtype
+        ):
+            raise refuse("np.add.at cannot change the type of a slice whose length changes.")
+        with self._pieces(value) as (key, piece):
+            self.array[key] = piece + self.array[key]
+
+    @contextmanager
+    def _pieces(self, value: object) -> Iterator[tuple[object, Tracer]]:
         source = _blank(self.extents, self.array.dtype)
         source[...] = value
         with _each(self.length) as k:
-            self.array[self._key(self.index[k])] = source[(*[slice(None)] * self.axis, k)]
+            yield self._key(self.index[k]), source[(*[slice(None)] * self.axis, k)]
 
 
 def _copy(index: Any) -> Any:

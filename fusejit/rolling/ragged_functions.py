@@ -20,7 +20,7 @@ from fusejit.regions.rules import StopGradient
 from fusejit.rolling import ragged
 from fusejit.rolling.builder import NestBuilder, open_nest
 from fusejit.rolling.mixed import as_one_type, number_type
-from fusejit.rolling.picking import Picking, true_positions
+from fusejit.rolling.picking import Picking, running_sum, true_positions
 from fusejit.rolling.ragged import METHODS, Ragged, common_extents, conformed, extents_of, new_ragged
 from fusejit.rolling.ragged_makers import counting
 from fusejit.tracing.conversion import asarray, parts_of, value_of
@@ -236,6 +236,8 @@ FUNCTIONS: dict[object, Callable[..., Any]] = {
     np.ndim: lambda x: x.ndim,
     np.flip: lambda x: x[(slice(None, None, -1),) * x.ndim],
     np.count_nonzero: lambda x: total(x != 0),
+    np.cumsum: running_sum,
+    np.diff: lambda x: x[..., 1:] - x[..., :-1],
 }
 for _name in (
     "sum",
@@ -251,20 +253,21 @@ for _name in (
     "std",
     "dot",
     "copy",
+    "cumsum",
 ):
     METHODS[_name] = FUNCTIONS[getattr(np, _name)]
 METHODS |= {"astype": astype, "conj": functools.partial(elementwise, np.conjugate), "fill": ragged.assign}
+
+
+def _is_position(item: Any) -> bool:
+    return item.dtype.kind != "b" if type(item) is Ragged else bool(number_type(item))
 
 
 def _subscript(x: Any, key: object, *value: object) -> object:
     items = as_one_type(key if type(key) is tuple else (key,))
     if all(map(ragged.is_basic, items)):
         return ragged.set_item(x, key, *value) if value else ragged.get_item(x, key)  # type: ignore[func-returns-value]
-    if (
-        type(x) is not Ragged
-        and not value
-        and all(type(item) is Ragged or number_type(item) for item in items)
-    ):
+    if type(x) is not Ragged and not value and all(map(_is_position, items)):
         return gathered(x, items)
     return Picking(x, key).write(*value) if value else Picking(x, key).read()  # type: ignore[func-returns-value]
 
@@ -285,15 +288,13 @@ def intercept(nest: NestBuilder, request: Request) -> object:
         is_array = type(x) is Ragged or (isinstance(x, Tracer) and x.is_mutable)
         if is_array and (is_ragged or ragged.has_moving_slice(key)):
             return _subscript(x, key, *args[2:])
-    if (
-        function in (np.nonzero, np.flatnonzero, np.where)
-        and len(args) == 1
-        and _has_moving_count(nest, args[0])
-    ):
+    if function in NONZERO and len(args) == 1 and _has_moving_count(nest, args[0]):
         positions = true_positions(cast(Ragged, args[0]))
         return positions if function is np.flatnonzero else (positions,)
     if not is_ragged:
         return NotImplemented
+    if function == np.add.at:
+        return Picking(cast(Ragged, args[0]), args[1]).add(args[2])  # type: ignore[func-returns-value]
     if function in FUNCTIONS:
         return FUNCTIONS[function](*args, **kwargs)
     is_operator = getattr(function, "__module__", None) == "_operator" or function is abs

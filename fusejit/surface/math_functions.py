@@ -13,9 +13,10 @@ import numpy as np
 from fusejit import ops
 from fusejit.ir import apply_many
 from fusejit.ops.exact_sum import ExactSum, SumStatus
+from fusejit.ops.sources import INDEX
 from fusejit.surface.registry import implements
 from fusejit.surface.traced_numpy import tnp
-from fusejit.tracing.conversion import python_float, value_of
+from fusejit.tracing.conversion import example_of, python_float, value_of
 from fusejit.tracing.scalars import on_host
 from fusejit.tracing.trace import active_trace
 from fusejit.tracing.tracer import Kind, Tracer, wrap
@@ -145,6 +146,33 @@ def fsum(numbers: Iterable[SupportsFloat], /) -> Tracer:
         active_trace().require(ops.ufuncs.not_equal(status, int(fault)), make_error)
     return wrap(total, Kind.PYTHON)
 
+
+def _integer(number: object) -> Tracer:
+    operator.index(example_of(number))
+    return wrap(value_of(number._whole(np.trunc) if type(number) is Tracer else number, INDEX), Kind.PYTHON)
+
+
+def _on_integers(real: Callable[..., int], traced: Callable[..., Tracer]) -> None:
+    """Outside a loop their values are at hand, and may be of any size."""
+
+    def implementation(*numbers: object) -> object:
+        if not any(type(number) is Tracer for number in numbers):
+            return on_host(real, *numbers)
+        if active_trace().memory.nest is None:
+            return real(*numbers)
+        return _python(traced(*map(_integer, numbers)))
+
+    implements(real)(implementation)
+
+
+def _square_root(number: Tracer) -> Tracer:
+    active_trace().require(value_of(number) >= 0, lambda: ValueError("isqrt() argument must be nonnegative"))
+    root = tnp.sqrt(number).astype(np.uint64)  # of a rounded number, so it may be one too large
+    return (root - (root * root > wrap(value_of(number, np.uint64)))).astype(INDEX)
+
+
+_on_integers(math.gcd, lambda *numbers: functools.reduce(tnp.gcd, map(abs, numbers)))
+_on_integers(math.isqrt, _square_root)
 
 # These ask their argument's own methods, which is all that a traced number needs.
 for _function in (math.floor, math.ceil, math.trunc, math.prod, np.iterable):

@@ -129,13 +129,13 @@ class Trace:
         self.rolling = Rolling()
         self.session: LibrarySession | None = None
         self.visit: Visit | None = None
-        self.operations = self.forced = self.saved = 0
+        self.operations = self.elements = self.forced = self.saved = 0
         self.depth = 0  # of the user's operation in fusejit's own
         self.is_open = True
         self.is_rehearsal = False  # for a report: nothing is delivered
         self.is_committed = False  # unknown code has run, so the call cannot start again
         self.is_eager = False  # operations run on real arrays
-        self.may_go_eager = self.may_give_up = False
+        self.may_go_eager = self.may_give_up = self.is_losing = False
         self.eager_cause: str | None = None
         # Errors that come at their own line, where the function can catch them, and not at the next guard.
         self.early_errors: tuple[type[Exception], ...] = ()
@@ -302,13 +302,12 @@ class Trace:
     def count_forced(self) -> None:
         """Each forced value ends a stretch of kernels, and a new outcome means a new trace."""
         self.forced += 1
-        if self.forced <= MOST_FORCED or self.forced % MOST_FORCED != 1:
-            return
-        earlier, self.saved = self.saved, self.recording.saving
-        is_losing = self.saved - earlier < MOST_FORCED * PER_FORCED_VALUE
-        # What a long loop has saved before these values is no reason to trace them without end.
-        is_losing &= earlier < self.forced * PER_TRACED_VALUE
-        if is_losing and self.may_give_up and not self.is_committed:
+        if self.forced > MOST_FORCED and self.forced % MOST_FORCED == 1:
+            earlier, self.saved = self.saved, self.recording.saving
+            # What a long loop has saved before these values is no reason to trace them without end.
+            is_paid_for = earlier >= self.forced * PER_TRACED_VALUE
+            self.is_losing = self.saved - earlier < MOST_FORCED * PER_FORCED_VALUE and not is_paid_for
+        if self.is_losing and self.may_give_up and not self.is_committed:
             raise refuse(
                 f"Python has needed {MOST_FORCED} values, with too little work between them to pay.",
                 next(reversed(self.rolling.refusals.values()), "Use np.where in place of `if`."),

@@ -412,6 +412,7 @@ def wrap(value: Value, kind: Kind | None = None, order: Sequence[int] | None = N
     """A new array, laid out in `order`: its axes, slowest first. With no axes it is a NumPy scalar."""
     trace = active_trace()
     trace.count_operation()
+    trace.elements += value.size
     if order is not None:
         value = ops.transpose(value, order)
     kind = kind or (Kind.ARRAY if value.shape else Kind.SCALAR)

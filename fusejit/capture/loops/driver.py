@@ -38,6 +38,8 @@ class Limits:
     steps = 4
     operations = 300  # in all the steps of a loop without branches
     peeled_steps = 2  # a loop that will not roll is tried again after this many steps, and each one before
+    # Unrolling more operations than this, on arrays smaller than that, takes hundreds of calls to pay.
+    light_operations, elements = 20_000, 2000
     entries = 64  # of one loop in a trace, each of which is a new nest
     work = (
         3_000_000  # that an entry should save, as `savings` counts: its compiling then pays in some 30 calls
@@ -78,6 +80,7 @@ class LoopDriver:
         self.outer: NestBuilder | None = trace.memory.nest  # type: ignore[assignment]
         self.count = None if self.iteration is None else self.iteration.count
         self.marks: list[int] = []  # the trace's operations at each refusal
+        self.elements = 0  # and its elements at the last
         self.is_closed = False  # the nest has run, so there is no going back
 
     def state(self) -> State:
@@ -137,6 +140,7 @@ class LoopDriver:
         if self.must_roll:
             raise _raised(trace, failure.cause)
         self.marks.append(trace.operations)
+        elements, self.elements = trace.elements - self.elements, trace.elements
         if len(self.marks) <= Limits.peeled_steps and self.has_more_than(done + 1):
             return done + 1
         steps, count = (
@@ -145,8 +149,10 @@ class LoopDriver:
         )
         # Steps that shrink, as a triangle's rows do, come to half as much.
         each = 0 if not steps else steps[-1] if steps[-1] >= steps[0] else steps[-1] // 2
-        if type(count) is int and each * (count - done) > MAX_OPERATIONS and not trace.is_committed:
-            outcome = f"would be unrolled, to over {MAX_OPERATIONS:,} operations"
+        is_light = trace.may_give_up and elements < each * Limits.elements
+        most = Limits.light_operations if is_light else MAX_OPERATIONS
+        if type(count) is int and each * (count - done) > most and not trace.is_committed:
+            outcome = f"would be unrolled, to over {most:,} operations"
             raise _raised(trace, f"{failure.cause}\nSo the loop at {site.source} {outcome}.")
         return None
 
@@ -170,7 +176,7 @@ class LoopDriver:
 
     def rolled(self, done: int) -> Iterator[Turn]:
         trace, outer = self.trace, self.outer
-        failure, operations, state = trace.failure, trace.operations, None
+        failure, operations, elements, state = trace.failure, trace.operations, trace.elements, None
         leaks = [(stretch, stretch.leak) for stretch in trace.scopes.open]
         rewind, loop = outer and Rewind(outer), None
         try:
@@ -199,7 +205,7 @@ class LoopDriver:
             rewind()
         if state is not None:
             state.restore(before)
-        trace.failure, trace.operations = failure, operations
+        trace.failure, trace.operations, trace.elements = failure, operations, elements
         for stretch, leak in leaks:
             stretch.leak = leak
         raise NotRolled(refusal.cause, refusal.operations)

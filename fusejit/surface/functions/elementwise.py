@@ -24,7 +24,8 @@ from fusejit.surface.traced_numpy import tnp
 from fusejit.tracing.conversion import result_order, result_type, value_of
 from fusejit.tracing.operand import Operand
 from fusejit.tracing.scalars import PYTHON_NUMBERS
-from fusejit.tracing.tracer import Tracer
+from fusejit.tracing.trace import active_trace
+from fusejit.tracing.tracer import Kind, Tracer, wrap
 
 # What happens to a Python int that does not fit the array's dtype.
 WHERE_WRAPS_INTS = np.lib.NumpyVersion(np.__version__) < "2.5.0"
@@ -115,16 +116,21 @@ def isclose(
 @implements(np.allclose)
 def allclose(
     a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-) -> bool:
-    return bool(tnp.all(isclose(a, b, rtol, atol, equal_nan)))
+) -> object:
+    return _python_bool(tnp.all(isclose(a, b, rtol, atol, equal_nan)))
+
+
+def _python_bool(truth: ArrayLike) -> object:
+    """Inside a loop it stays traced."""
+    return bool(truth) if active_trace().memory.nest is None else wrap(value_of(truth), Kind.PYTHON)
 
 
 @implements(np.array_equal)
-def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> bool:
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> object:
     a, b = traced(a1), traced(a2)
     if a.shape != b.shape:
         return False
-    return bool(np.all((a == b) | tnp.isnan(a) & tnp.isnan(b) if static(equal_nan) else a == b))
+    return _python_bool(np.all((a == b) | tnp.isnan(a) & tnp.isnan(b) if static(equal_nan) else a == b))
 
 
 @implements(np.isposinf)
