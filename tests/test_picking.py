@@ -67,3 +67,15 @@ def test_a_column_is_packed_only_for_a_product_that_reads_it_again_and_again():
         return function
 
     assert copies(product(lambda a, k: a @ a[:, k])) > copies(product(lambda a, k: a @ a[k]))
+
+
+def test_no_room_is_set_aside_for_a_row_at_every_possible_index():
+    def function(table, indices):
+        for k in range(5):
+            for count in range(k % 2, 30):
+                table[indices[:count]] += 1
+        return table.sum()
+
+    table, indices = np.zeros((3, 10_000)), np.zeros(5_000_000, np.int8)
+
+    assert fusejit.jit(function, strict=True)(table.copy(), indices) == function(table, indices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from fusejit.rolling import ragged
 from fusejit.rolling.builder import open_nest
 from fusejit.rolling.mixed import as_one_type, number_type
 from fusejit.rolling.ragged import Ragged, Sliceable, extents_of, new_ragged
+from fusejit.rolling.ragged_makers import LARGEST_NEW
 from fusejit.tracing.conversion import asarray, example_of
 from fusejit.tracing.trace import refuse
 from fusejit.tracing.tracer import Kind, Tracer, wrap
@@ -88,6 +90,11 @@ class Picking:
         # NumPy puts the new axis first if a slice parts the vector from an integer.
         self.axis = axis if advanced[-1] - advanced[0] < len(advanced) else 0
         self.extents.insert(self.axis, self.length)
+        room = [
+            math.prod(map(capacity_of, each)) for each in (self.extents, extents_of(array), [self.length])
+        ]
+        if room[0] > max(LARGEST_NEW, *room[1:]):
+            raise refuse("the number of these indices changes from step to step, and has no useful bound.")
 
     def _selected(self, mask: Sliceable) -> Ragged:
         axis = sum(item is not None for item in self.items[: self.place])
