@@ -88,6 +88,21 @@ CASES = {
     "streamed": (lambda a, r: (a + r, a > r), [(3100, 1031), (1031,)], F32),
     "reshaped_transpose": (lambda a, b: a.T.reshape(b.shape) + b, [(210, 330), (231, 300)], F32),
     "stencil": (laplacian, [(258, 260)], F32),
+    "stencil_in_strips": (laplacian, [(259, 261)], F32),
+    "stencil_of_two_arrays_in_a_stack": (
+        lambda a, b: (
+            a[:, 7:, 1:] * b[:-7, 1:] - a[:, :-7, :-1] + a[:, 4:-3, 1:] * b[1:-6, 1:] + a[:, 3:-4, 1:]
+        ),
+        [(5, 133, 123), (133, 123)],
+        np.int32,
+    ),
+    "stencil_of_bools": (lambda a: (m := np.sort(a > 0))[2:, 1:] ^ m[:-2, 1:], [(271, 262)], F32),
+    "stencil_summed": (lambda a: (abs(a[1:, :-1] - a[:-1, :-1]) * a[:-1, 1:] ** 2).sum(), [(515, 512)], F64),
+    "stencil_summed_and_stored": (
+        lambda a: (d := a[:, 2:, 1:] - a[:, :-2, 1:]) / abs(d).max(axis=(1, 2), keepdims=True),
+        [(3, 259, 301)],
+        F64,
+    ),
     "roll": (lambda a: np.roll(a, 1, 1) - np.roll(a, -2, 0), [(259, 257)], F64),
     "uneven_concatenation": (
         lambda a: np.concatenate([np.exp(a[:5]), a[:3] * 2, np.tanh(a)]) + 1,

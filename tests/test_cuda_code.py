@@ -143,12 +143,22 @@ def test_elementwise_and_row_kernels_move_no_needless_bytes(row):
 BUDGETS = {
     "pair_energy": (58, 27, 64),
     "pair_energy_grad": (150, 27, 104),
-    "total_variation": (47, 26, 64),
+    "total_variation": (43, 12, 48),
     "total_variation_grad": (158, 80, 64),
     "softmax_grad": (74, 8.1, 96),
     "layernorm_grad": (88, 20.1, 144),
     "black_scholes_grad": (430, 32.1, 120),
 }
+
+
+def test_a_stencil_loads_each_element_of_a_column_once():
+    def box(u):
+        return sum(u[i : i + 510, j : j + 510] for i in range(3) for j in range(3))
+
+    traffic, (total,) = traffic_of(box, [np.ones((512, 512), np.float32)])
+
+    # Four rows of results take six of each of three columns, where one row at a time would take twelve.
+    assert (total == 9).all() and 32 * traffic.sectors_loaded < 0.65 * 9 * total.nbytes
 
 
 @pytest.mark.slow

@@ -231,7 +231,7 @@ class ThreadBlock(Thread):
 
         def padded(lanes: Lane, mask: Lane | None, filling: Lane | int) -> Lane:
             kept = lanes if mask is None else mask.select(lanes, filling)
-            return self.out.tiled(kept, self.geometry.run * self.geometry.unroll)
+            return self.out.tiled(kept, self.geometry.lanes)
 
         self.compute(scope, kernel.sweep_reads(sweep))
         for store in sweep.stores:

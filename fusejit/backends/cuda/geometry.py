@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusejit.backends.cuda.strips import Columns, shared_columns
 from fusejit.lowering.kernel import Code, Kernel, Launch, Linear, Param
 
 WARP = 32
@@ -13,6 +14,7 @@ MOST_THREADS = 1024
 ACCESS_BYTES = 16
 SHARED_BYTES = 48 << 10  # that a kernel may declare, on every GPU
 TILE_RUN, TILE_THREADS = 4, 8  # across a transposed operand, a warp covers 8 x 4 threads of 4 x 4 elements
+STRIP = 4  # rows of a stencil that a thread takes
 
 # Enough blocks to fill any current GPU several times over.
 ENOUGH_BLOCKS = 1024
@@ -59,6 +61,11 @@ class Geometry:
     split: bool = False  # blocks share a row: each sweep is a launch, and leaves partial results
     tile_axis: int | None = None  # the unrolled runs lie along this axis, which a transposed operand follows
     wide_index: bool = False
+    columns: Columns = ()  # if it has any, a thread takes a strip and not runs
+
+    @property
+    def lanes(self) -> int:
+        return STRIP if self.columns else self.run * self.unroll
 
     @property
     def threads(self) -> int:
@@ -124,12 +131,17 @@ def plan(launch: Launch, may_vectorise: bool = True, partial_rows: int | None = 
     is_small = launch.rows * launch.row_length < SMALL
     # In small problems only whole-array runs are vectorised: a row's length would decide their alignment.
     run, aligned = choose_run(launch, may_vectorise and not (is_small and kernel.rank > 1))
+    # Strips ask for fewer sectors, but where whole runs are stored, runs take fewer instructions.
+    if columns := () if is_small or (run > 1 and not kernel.swept) else stencil_columns(launch):
+        run, aligned = 1, frozenset()
     runs = ceil_div(length, run)
     geometry = Geometry(run, 1, THREADS, aligned=aligned, ragged=run > 1 and (is_small or length % run > 0))
     geometry = replace(geometry, wide_index=max(launch.reach, launch.rows, launch.row_length) >= NARROW_REACH)
     numbers = {f"size{k}": size for k, size in enumerate(launch.sizes)} | {"runs": runs}
     numbers["row_items"] = launch.rows if kernel.lanes_in_row else launch.rows // length * runs
     numbers["sweep_items"] = launch.row_length // length * runs if kernel.lanes_in_row else launch.row_length
+    if columns:
+        return in_strips(launch, geometry, numbers, columns)
     if kernel.steps:
         geometry = replace(geometry, row_threads=WARP * 2)
         return LaunchPlan(geometry, numbers, [(ceil_div(launch.rows, geometry.threads), {})])
@@ -160,6 +172,27 @@ def plan_map(launch: Launch, geometry: Geometry, numbers: dict[str, int], is_sma
     return LaunchPlan(
         geometry, numbers, [(ceil_div(numbers["row_items"], MAP_THREADS * geometry.unroll), {})]
     )
+
+
+def stencil_columns(launch: Launch) -> Columns:
+    kernel, down = launch.kernel, launch.kernel.rank - 2
+    axes = kernel.swept if kernel.lanes_in_row else 0 if kernel.swept else kernel.parallel
+    if axes < 2 or kernel.scatters or kernel.steps or kernel.sums_across or launch.cost > 4 * HEAVY:
+        return ()
+    is_wide = min(launch.sizes[down : kernel.rank]) >= WARP and launch.row_length not in range(2, SMALL)
+    return shared_columns(launch, down) if is_wide else ()
+
+
+def in_strips(launch: Launch, geometry: Geometry, numbers: dict[str, int], columns: Columns) -> LaunchPlan:
+    kernel, height = launch.kernel, launch.sizes[launch.kernel.rank - 2]
+    items, numbers["strips"] = "sweep_items" if kernel.swept else "row_items", ceil_div(height, STRIP)
+    numbers[items] = numbers[items] // height * numbers["strips"]
+    if not kernel.swept:
+        geometry = replace(geometry, columns=columns, row_threads=MAP_THREADS)
+        return LaunchPlan(geometry, numbers, [(ceil_div(numbers[items], MAP_THREADS), {})])
+    numbers["row_blocks"] = launch.rows
+    geometry = replace(geometry, columns=columns, row_threads=1, sweep_threads=THREADS)
+    return plan_splits(launch, geometry, numbers, launch.rows)
 
 
 def plan_tiles(

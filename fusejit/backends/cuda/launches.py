@@ -146,7 +146,9 @@ class CudaLaunch(Scheduled):
             "rows held in registers" if geometry.resident else "",
             f"rows split between blocks, {len(self.plan.phases)} launches" if geometry.split else "",
             "transposing tiles" if geometry.tile_axis is not None else "",
-            f"{geometry.unroll} x {geometry.run} elements a thread",
+            f"strips of {geometry.lanes} rows"
+            if geometry.columns
+            else f"{geometry.unroll} x {geometry.run} elements a thread",
             f"{self.plan.phases[0][0]} blocks of {geometry.threads}",
         ]
         return ", ".join(filter(None, notes))

@@ -9,7 +9,8 @@ import numpy as np
 
 from fusejit.backends.cuda.compiler import KernelParameter
 from fusejit.backends.cuda.emitter import SourceEmitter, type_name
-from fusejit.backends.cuda.geometry import BufferAccess, Geometry
+from fusejit.backends.cuda.geometry import STRIP, BufferAccess, Geometry
+from fusejit.backends.cuda.strips import SharedLoad
 from fusejit.lanes.language import BOOL, Lane
 from fusejit.lowering.arithmetic import COMPUTED, compute, from_memory, memory_dtype, to_memory
 from fusejit.lowering.kernel import Code, Kernel, Linear, Param, Size, Store
@@ -85,7 +86,13 @@ class Thread:
         kernel, out = self.kernel, self.out
         real = out.fan(flat < limit, run)
         extents = ["runs" if axis == kernel.vector else f"size{axis}" for axis in axes]
+        down = kernel.rank - 2 if self.geometry.columns and kernel.vector in axes else None
+        extents = ["strips" if axis == down else extent for axis, extent in zip(axes, extents, strict=True)]
         for axis, digit in zip(axes, self.digits(flat, extents), strict=False):
+            if axis == down:
+                scope.known[axis] = out.fan(digit * STRIP, STRIP, 1)
+                real &= scope.known[axis] < self.size(Param(axis))
+                continue
             if axis != kernel.vector:
                 scope.known[axis] = out.fan(digit, run)
                 continue
@@ -115,7 +122,8 @@ class Thread:
             [number for number in numbers if kernel.code[number].code is Code.LOAD], scope.known
         )
         for number in dict.fromkeys(loads + numbers):
-            scope.known[number] = self.evaluate(scope, number)
+            if number not in scope.known:
+                scope.known[number] = self.evaluate(scope, number)
 
     def evaluate(self, scope: ThreadScope, number: int) -> Lane:
         code, dtype, args, detail, linear = self.kernel.code[number]
@@ -126,6 +134,10 @@ class Thread:
         if code is Code.CONSTANT:
             return from_memory(self.argument(f"constant{detail}", memory_dtype(dtype)), dtype)
         assert linear is not None
+        for column in self.geometry.columns:
+            if any(each.number == number for each in column):
+                self.load_column(scope, column)
+                return scope.known[number]
         if code is Code.LOAD:
             return from_memory(self.load(scope, number, BufferAccess(detail, linear)), dtype)
         position = self.position(scope, linear)
@@ -161,6 +173,35 @@ class Thread:
             lane.dtype, f"transposed({self.out.tiled(lane, run * run).text}, {run})", run * run
         )
 
+    def loading_lanes(self, scope: ThreadScope, number: int) -> Lane:
+        wanted = self.real_lanes(scope, self.kernel.dependence[number])
+        for guard in self.kernel.code[number].args:
+            wanted = both(wanted, scope.known[guard])
+        return self.out.literal(True, BOOL) if wanted is None else wanted
+
+    def load_column(self, scope: ThreadScope, column: Sequence[SharedLoad]) -> None:
+        """Load the rows that any of these loads wants, and give each of them its own."""
+        kernel, out, height = self.kernel, self.out, STRIP + column[-1].below
+        self.compute(scope, [guard for number, _ in column for guard in kernel.code[number].args])
+        masks = [out.tiled(self.loading_lanes(scope, number), STRIP) for number, _ in column]
+        rows = [
+            " | ".join(
+                f"{mask.text}[{row - below}]"
+                for mask, (_, below) in zip(masks, column, strict=True)
+                if 0 <= row - below < STRIP
+            )
+            for row in range(height)
+        ]
+        wanted = out.bind(BOOL, f"({', '.join(rows)})", height)
+        _, dtype, _, buffer, address = kernel.code[column[0].number]
+        assert address is not None
+        top, steps = out.pick(self.position(scope, address), 0, 1), out.fan(self.size(0), height, 1)
+        at = self.offset(steps, self.size(address.stride(kernel.rank - 2)), top)
+        raw = out.bind(memory_dtype(dtype), f"load(buffer{buffer}, {at.text}, {wanted.text}, 1)", height)
+        for mask, (number, below) in zip(masks, column, strict=True):
+            own = out.pick(raw, below, STRIP)
+            scope.known[number] = from_memory(mask.select(own, 0) if kernel.code[number].args else own, dtype)
+
     def load(self, scope: ThreadScope, number: int, access: BufferAccess) -> Lane:
         kernel, out, run = self.kernel, self.out, self.geometry.run
         buffer, name = kernel.buffers[access.buffer], f"buffer{access.buffer}"
@@ -168,11 +209,7 @@ class Thread:
         if buffer.host_scalar:
             return Lane(out, dtype, name)
         guards, axes = kernel.code[number].args, kernel.dependence[number]
-        wanted = self.real_lanes(scope, axes)
-        for guard in guards:
-            wanted = both(wanted, scope.known[guard])
-        at = self.position(scope, access.address)
-        wanted = out.literal(True, BOOL) if wanted is None else wanted
+        wanted, at = self.loading_lanes(scope, number), self.position(scope, access.address)
         width = out.width(at, wanted)
 
         def load(at: Lane, wanted: Lane, count: int) -> Lane:
