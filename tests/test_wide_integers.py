@@ -98,6 +98,28 @@ def test_a_gradient_goes_through_such_draws():
     np.testing.assert_array_equal(fusejit.grad(loss)(weights), [loss(row) for row in np.eye(len(weights))])
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x / 3,
+        lambda x: (x >> 1) / (2**63 - 25),
+        lambda x: 7 / (x | 1),
+        lambda x: (x >> 2) == float(x >> 2),
+        lambda x: float(x >> 2) > (x >> 2),
+    ],
+)
+def test_long_integers_are_divided_and_compared_exactly(use):
+    def function(data):
+        state, results = 1, np.empty(len(data))
+        for i, byte in enumerate(data):
+            state = (state * 6364136223846793005 + int(byte)) & WORD
+            results[i] = use(state)
+        return results
+
+    with pytest.warns(fusejit.FallbackWarning):
+        np.testing.assert_array_equal(fusejit.jit(function)(BYTES), function(BYTES))
+
+
 CONSTANTS = [3, -7, 255, 2**31 - 1, 0x9E3779B1, 2**62 + 1, 2**63, 0x9E3779B97F4A7C15, WORD, 2**70 + 9]
 MASKS = ["& WORD", "& WORD", "% 2**64", "& 0xFFFFFFFF", "% 2**63", "& (2**63 + 77)", "% 1000003", "& limit"]
 

@@ -36,6 +36,7 @@ from fusejit.tracing.tracer import Kind, Tracer, wrap
 from fusejit.tracing.traps import may_exceed
 
 COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+EXACT = 2**53  # every smaller integer is a float
 SHORTCUT_EXPONENTS = (2, 0.5, -1, 1, 0)
 
 
@@ -106,9 +107,41 @@ def _python_arithmetic(ufunc: np.ufunc, function: Function, operands: Sequence[A
         require(~(finite & ufuncs.isnan(result)), lambda: not_real)
     if result.dtype.kind == "i":
         _require_no_wrap(ufunc, values)
+    elif dtype.kind == "f" and int in map(type, ones):
+        _require_no_rounding(ufunc, operands, values)
     number = wrap(result, Kind.PYTHON)
     # As for an argument: a bool is nearly always for a branch, and `is True` needs the real one.
     return bool(number) if type(outcome) is bool and active_trace().scopes.can_force else number
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number.bit_count() == 1
+
+
+def _require_no_rounding(ufunc: np.ufunc, operands: Sequence[Any], floats: Sequence[Value]) -> None:
+    """Python compares and divides its integers exactly, where a kernel first rounds them to floats."""
+    doubt = partial(Doubt, describe_problem(user_line(), "a Python integer has more digits than a float."))
+    require, divisor = active_trace().require, operands[-1]
+    if ufunc in COMPARISONS:
+        has_bound = any(type(x) is float and abs(x) < EXACT for x in operands)
+        if not (has_bound or any(map(_has_few_digits, operands))):
+            require(ufuncs.not_equal(*floats) | (abs(floats[0]) < EXACT), doubt)
+        return
+    is_quotient = ufunc is np.divide and all(x.__class__ is int for x in operands)
+    if is_quotient and (isinstance(divisor, Tracer) or not on_host(_is_power_of_two, divisor)):
+        for operand, value in zip(operands, floats, strict=True):
+            if not _has_few_digits(operand):
+                require(abs(value) < EXACT, doubt)
+
+
+def _has_few_digits(number: Any) -> bool:
+    """Whether it is an integer known to be small, as a loop's index is."""
+    nest = active_trace().memory.nest
+    if not isinstance(number, Tracer):
+        return number.__class__ is int and bool(abs(number) < EXACT)
+    if nest is None or number.dtype.kind != "i" or nest.word(number) is not None:
+        return False
+    return not nest.may_wrap("multiply", number.value, ops.const(2**63 // EXACT, np.int64))
 
 
 def _require_no_wrap(ufunc: np.ufunc, values: Sequence[Value]) -> None:
