@@ -309,9 +309,12 @@ class Expansion(ElementWriter):
         y, inner = node.output, node.inputs[0].shape[-2 if op.turned[0] else -1]
         if not ops.is_float(y.dtype) or (y.size * inner > LARGEST_PRODUCT and min(y.shape[-2:]) > 1):
             return False
-        # With a vector, a kernel's only edge is its threads, and a copy of the matrix would cost more.
-        matrix = max(node.inputs, key=lambda x: x.size)
-        return matrix.size < SHARED_MATRIX or y.size == 1 or self.whole_input(matrix) is None
+        # With a vector, a kernel's only edge is that threads can share the sums down a matrix's columns.
+        side = int(node.inputs[1].size > node.inputs[0].size)
+        matrix = self.held.get(node.inputs[side]) if self.whole_input(node.inputs[side]) else None
+        if not isinstance(matrix, Window) or matrix.variable.size < SHARED_MATRIX or y.size == 1:
+            return True
+        return matrix.strides[-2 if op.turned[side] != side else -1] == 1
 
     def add_callback(self, node: Node) -> None:
         inputs = [self.whole_input(x) or self.stored(x) for x in node.inputs]
