@@ -273,7 +273,7 @@ def _subscript(x: Any, key: object, *value: object) -> object:
 
 
 def _has_moving_count(nest: NestBuilder, mask: Any) -> bool:
-    if type(mask) is Ragged or type(mask) is not Tracer or mask.concrete is not None:
+    if type(mask) is not Tracer or mask.concrete is not None:
         return type(mask) is Ragged and mask.ndim == 1
     decide = nest.stretch.decide
     assert decide is not None

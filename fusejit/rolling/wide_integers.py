@@ -19,7 +19,7 @@ from fusejit.ir import Value
 from fusejit.nests.statements import Assert
 from fusejit.ops.sources import INDEX
 from fusejit.rolling.builder import NestBuilder, flag
-from fusejit.surface.arithmetic import COMPARISONS
+from fusejit.surface.arithmetic import COMPARISONS, TOO_LARGE
 from fusejit.tracing.conversion import value_of
 from fusejit.tracing.scalars import Number, on_host, pinned
 from fusejit.tracing.trace import active_trace, refuse
@@ -28,7 +28,6 @@ from fusejit.tracing.tracer import Kind, Tracer, wrap
 WORD = np.dtype(np.uint64)
 SIGN, MODULUS = 1 << 63, 1 << 64
 SMALLEST_PINNED = 1 << 31  # a smaller power of two may be a count, which is to compile nothing new
-TOO_LARGE = "a Python integer in a compiled loop grows past 64 bits."
 BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 MODULAR = (*BITWISE, np.add, np.subtract, np.multiply, np.negative, np.invert, np.left_shift)
 ON_WORDS = (np.bitwise_or, np.bitwise_xor, *COMPARISONS, np.right_shift, np.floor_divide, np.remainder)
@@ -135,7 +134,7 @@ def _of_words(nest: NestBuilder, ufunc: np.ufunc, a: Any, b: Any) -> Tracer:
     return from_word(nest, result)
 
 
-def _is_power_of_two(item: Any) -> bool:
+def _acts_as_mask(item: Any) -> bool:
     known, least = _known(item), SMALLEST_PINNED if type(item) is Number else 1
     return type(known) is int and least <= known <= MODULUS and known.bit_count() == 1
 
@@ -148,7 +147,7 @@ def compute(
     is_wide = any(_is_wide(nest, each) for each in operands)
     if not is_wide and ufunc not in (np.multiply, np.left_shift):
         return checked(operands)
-    if ufunc is np.remainder and _is_power_of_two(b):
+    if ufunc is np.remainder and _acts_as_mask(b):
         return _masked(nest, a, operator.index(b) - 1)
     if ufunc is np.bitwise_and:
         for is_mask, (item, mask) in itertools.product((_is_natural, is_unsigned), ((a, b), (b, a))):

@@ -37,6 +37,7 @@ from fusejit.tracing.traps import may_exceed
 
 COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 EXACT = 2**53  # every smaller integer is a float
+TOO_LARGE = "a Python integer in a compiled loop grows past 64 bits."
 SHORTCUT_EXPONENTS = (2, 0.5, -1, 1, 0)
 
 
@@ -153,7 +154,7 @@ def _require_no_wrap(ufunc: np.ufunc, values: Sequence[Value]) -> None:
         require(values[1] >= 0, lambda: Doubt("an integer to a negative power is a float, not an integer."))
     if (nest := active_trace().memory.nest) is not None and not nest.may_wrap(ufunc.__name__, *values):
         return
-    message = describe_problem(user_line(), "a Python integer in a compiled loop grows past 64 bits.")
+    message = describe_problem(user_line(), TOO_LARGE)
     if ufunc in (np.add, np.subtract):
         require(_sum_fits(ufunc, *values), lambda: Doubt(message))
         return

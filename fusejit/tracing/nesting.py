@@ -83,9 +83,8 @@ class Rolling:
     suspensions: int = 0
     planned_backend: str | None = None  # that of a report, which computes its values elsewhere
     refusals: dict[Source, str] = field(default_factory=dict)  # why each of these loops is not compiled
-    entries: dict[Source, tuple[int, int]] = field(
-        default_factory=dict
-    )  # of each loop: how many, and their work
+    # How often each loop has begun, and what those runs save.
+    entries: dict[Source, tuple[int, int]] = field(default_factory=dict)
     spoiler: tuple[Source, str] | None = None  # an attempt that could not be undone
     forms: dict[Hashable, Any] = field(default_factory=dict)  # those that earlier attempts have settled on
 

@@ -35,5 +35,7 @@ def shared_columns(launch: Launch, down: int) -> Columns:
         while loads:
             top = loads[0][0]
             near = [SharedLoad(number, row - top) for row, number in loads if row - top <= FARTHEST]
-            found, loads = found + [tuple(near)] * (near[-1].below > 0), loads[len(near) :]
+            if near[-1].below:
+                found.append(tuple(near))
+            loads = loads[len(near) :]
     return tuple(found)

@@ -85,9 +85,8 @@ class Thread:
         """Give the axes their values at these flat positions, `run` lanes each. Returns the real lanes."""
         kernel, out = self.kernel, self.out
         real = out.fan(flat < limit, run)
-        extents = ["runs" if axis == kernel.vector else f"size{axis}" for axis in axes]
         down = kernel.rank - 2 if self.geometry.columns and kernel.vector in axes else None
-        extents = ["strips" if axis == down else extent for axis, extent in zip(axes, extents, strict=True)]
+        extents = [{kernel.vector: "runs", down: "strips"}.get(axis, f"size{axis}") for axis in axes]
         for axis, digit in zip(axes, self.digits(flat, extents), strict=False):
             if axis == down:
                 scope.known[axis] = out.fan(digit * STRIP, STRIP, 1)

@@ -41,9 +41,7 @@ class Limits:
     # Unrolling more operations than this, on arrays smaller than that, takes hundreds of calls to pay.
     light_operations, elements = 20_000, 2000
     entries = 64  # of one loop in a trace, each of which is a new nest
-    work = (
-        3_000_000  # that an entry should save, as `savings` counts: its compiling then pays in some 30 calls
-    )
+    work = 3_000_000  # that an entry should save for its compiling to pay in some 30 calls
 
 
 class NotRolled(Exception):
@@ -289,6 +287,8 @@ class LoopDriver:
     def count_entry(self, loop: RolledLoop, closed: Closed) -> None:
         """Code that does not roll, such as a recursion, has this loop compiled anew each time."""
         trace, steps = self.trace, getattr(self.count, "known", self.count)
+        if not trace.may_give_up or trace.is_committed:
+            return
         inner = max(
             [each.trips for each in walk(loop.loop.body) if isinstance(each, For) and each.source], default=1
         )
@@ -296,12 +296,7 @@ class LoopDriver:
         entries, work = trace.rolling.entries.get(self.site.source, (0, 0))
         entries, work = entries + 1, work + operations * PER_OPERATION + work_of(closed.op.routine.body) // 4
         trace.rolling.entries[self.site.source] = entries, work
-        if (
-            entries > Limits.entries
-            and work < entries * Limits.work
-            and trace.may_give_up
-            and not trace.is_committed
-        ):
+        if entries > Limits.entries and work < entries * Limits.work:
             self.is_closed = True
             raise refuse(
                 f"code that is not compiled has begun this loop {Limits.entries} times, for little work.",
