@@ -2,15 +2,20 @@
 
 Like CuPy's, its arrays are not NumPy's and never convert to them silently. Its streams only record graphs,
 and it has a second GPU only as a label: as in CuPy, `asarray` copies an array that is not on the current one.
+A graph holds addresses and no memory, and a pool hands out freed blocks again.
 Its linear algebra fails silently unless `errstate` says otherwise, its partition misplaces NaN, and
 its cumprod is not in order.
 """
 
+import collections
 import contextlib
+import ctypes
 import functools
 import importlib.machinery
 import sys
+import threading
 import types
+import weakref
 
 import numpy as np
 import scipy.linalg
@@ -78,17 +83,46 @@ class Device:
         pass
 
 
+class MemoryPointer:
+    def __init__(self, held, device_id=0):
+        self.held, self.ptr, self.device_id = held, held.ctypes.data, device_id
+
+    def __add__(self, offset):
+        return MemoryPointer(self.held[offset:])
+
+
+free_blocks = collections.defaultdict(list)  # by size
+
+
+def pooled(shape, dtype):
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    block = free_blocks[nbytes].pop() if free_blocks[nbytes] else machine.empty(nbytes, np.uint8)
+    block[...] = 0xFF
+    machine.mark_initialised(block)
+    lease = (ctypes.c_char * nbytes).from_buffer(block)
+    weakref.finalize(lease, free_blocks[nbytes].append, block)
+    return np.ndarray(shape, dtype, lease)
+
+
+def kernel_argument(item):
+    if isinstance(item, np.ndarray):
+        return item.reshape(())[()]
+    if not isinstance(item, ndarray | MemoryPointer):
+        return item
+    # The same memory, which this does not keep from the pool.
+    return np.asarray(types.SimpleNamespace(__array_interface__=item.held.__array_interface__))
+
+
 class ndarray:
     __module__ = "cupy"
     __array_priority__ = 100
 
     def __init__(self, shape, dtype):
-        self.held, self.device = machine.empty(shape, dtype), Device()
-        machine.mark_initialised(self.held)
+        self.held, self.device = pooled(shape, dtype), Device()
 
     @property
     def data(self):
-        return types.SimpleNamespace(ptr=self.held.ctypes.data)
+        return MemoryPointer(self.held, self.device.id)
 
     @property
     def __cuda_array_interface__(self):
@@ -149,8 +183,13 @@ class Module:
 
     def get_function(self, name):
         assert name == compiler.ENTRY
-        return lambda grid, block, args: streams[-1].run(
-            functools.partial(machine.launch, self.program, grid, block, to_host(args))
+        return self
+
+    def linear_launch(self, size, args, shared_mem, block_max_size):
+        grid, block = (-(-size // block_max_size),), (min(size, block_max_size),)
+        arguments = list(map(kernel_argument, args))
+        streams.entered[-1].run(
+            functools.partial(machine.launch, self.program, grid, block, arguments, shared_mem)
         )
 
 
@@ -161,11 +200,11 @@ class Stream:
         self.ptr, self.captured = ptr, None
 
     def __enter__(self):
-        streams.append(self)
+        streams.entered.append(self)
         return self
 
     def __exit__(self, *error):
-        streams.pop()
+        streams.entered.pop()
 
     def run(self, launch):
         launch() if self.captured is None else self.captured.append(launch)
@@ -183,10 +222,25 @@ class Stream:
 
     def end_capture(self):
         launches, self.captured = self.captured, None
-        return types.SimpleNamespace(launch=lambda stream: [stream.run(each) for each in launches])
+        return Graph(launches)
 
 
-streams = [Stream(ptr=0)]
+class Graph:
+    def __init__(self, launches):
+        self.launches = launches
+
+    def launch(self):
+        assert streams.entered[-1].captured is None, "a graph cannot be launched during a capture"
+        for each in self.launches:
+            each()
+
+
+class Streams(threading.local):
+    def __init__(self):
+        self.entered = [Stream(ptr=0)]
+
+
+streams = Streams()
 
 
 def asarray(source, dtype=None, order="K", copy=None):
@@ -362,7 +416,9 @@ cupy = mirror(
         Device=Device,
         Module=Module,
         Stream=Stream,
-        get_current_stream=lambda: streams[-1],
+        alloc=lambda nbytes: MemoryPointer(pooled(nbytes, np.uint8)),
+        function=types.SimpleNamespace(CNumpyArray=np.asarray),
+        get_current_stream=lambda: streams.entered[-1],
         runtime=runtime,
         driver=types.SimpleNamespace(CUDADriverError=OSError),
     ),

@@ -103,6 +103,7 @@ def test_the_code_for_device_arrays_runs_against_a_stand_in_for_cupy():
         folder / "test_edge_cases.py",
         folder / "test_python_loops_on_cuda.py",
         folder / "test_cuda_fusion.py",
+        folder / "test_cuda_replay.py",
     ]
 
     run = subprocess.run(

@@ -201,20 +201,26 @@ def test_a_warm_call_can_be_captured_in_a_graph(cp):
     np.testing.assert_allclose(y.get(), f(x.get(), 0.25, index.get()), rtol=1e-12)
 
 
-def test_a_warm_call_runs_few_python_functions(cp):
-    triad, x, frames = fusejit.jit(lambda a, b, c: 2 * a + 3 * b * c, strict=True), cp.ones(1000), []
-    for _ in range(3):
-        triad(x, x + 1, x + 2)
-    args = x, x + 1, x + 2
+def rescaled_in_turn(a, b, c):
+    for _ in range(4):
+        a = a / a.sum(axis=0) + b
+        a = a / a.sum(axis=1, keepdims=True) + c
+    return a
 
-    sys.setprofile(
-        lambda frame, event, _: frames.append(frame.f_code.co_filename) if event == "call" else None
-    )
-    triad(*args)
+
+@pytest.mark.parametrize("function", [lambda a, b, c: 2 * a + 3 * b * c, rescaled_in_turn])
+def test_a_warm_call_runs_few_python_functions_however_many_kernels_it_has(function, cp):
+    compiled, args, frames = fusejit.jit(function, strict=True), [cp.ones((5, 6)) for _ in "abc"], []
+    for _ in range(40):
+        compiled(*args)
+
+    sys.setprofile(lambda frame, event, _: frames.append(frame.f_code) if event == "call" else None)
+    compiled(*args)
     sys.setprofile(None)
 
-    ours = [name for name in frames if name.startswith(("<fusejit", os.path.dirname(fusejit.__file__)))]
-    assert len([name for name in ours if "emulator" not in name]) == 6
+    folders = "<fusejit", os.path.dirname(fusejit.__file__)
+    ours = [x for x in frames if x.co_filename.startswith(folders) and "emulator" not in x.co_filename]
+    assert 6 <= len([code for code in ours if code.co_name != "<listcomp>"]) <= 7
 
 
 def test_a_branch_on_a_device_value_is_guarded(cp):

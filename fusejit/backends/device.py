@@ -123,11 +123,15 @@ class Device(ABC):
 
 
 class ChainingDevice(Device):
-    """One that has its own products, and can make many launches from one."""
-
-    @abstractmethod
-    def schedule_product(self, launch: ProductLaunch) -> Scheduled: ...
+    """One that can make many launches from one."""
 
     @abstractmethod
     def load_chain(self, chain: Chain) -> Callable[..., None]:
         """A function of the chain's buffers."""
+
+
+class MultiplyingDevice(ChainingDevice):
+    """One that has its own products, and makes a chain's launches for each block of a large array."""
+
+    @abstractmethod
+    def schedule_product(self, launch: ProductLaunch) -> Scheduled: ...

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from fusejit.backends.device import SCRATCH, Chain, ChainLink, ChainOperand
 from fusejit.compiler.script import Allocation, Entry, LaunchLine, Line
 
-LINE = 64  # bytes in a cache line
-# What a chain allocates, it holds from its start to its end. Beside more than this, Python costs nothing.
-CHAINED_BYTES = 1 << 20
+
+class ChainLimits(NamedTuple):
+    # What a chain allocates, it holds from its start to its end. Beside more than this, Python costs nothing.
+    most_bytes: int
+    line_bytes: int  # of the cache, at whose lines temporaries start
 
 
-def linked(lines: Sequence[Entry], slot_of: Callable[[str], ChainOperand]) -> tuple[list[ChainLink], int]:
+def linked(
+    lines: Sequence[Entry], slot_of: Callable[[str], ChainOperand], line_bytes: int
+) -> tuple[list[ChainLink], int]:
     """The launches, and the scratch memory that the allocations take. `slot_of` places all other names."""
     last_use = {name: k for k, line in enumerate(lines) if isinstance(line, Line) for name in line.arguments}
     taken: dict[str, range] = {}
     links, most = [], 0
     for k, line in enumerate(lines):
         if isinstance(line, Allocation):
-            taken[line.name] = _first_fit(taken, line.nbytes + -line.nbytes % LINE)
+            taken[line.name] = _first_fit(taken, line.nbytes + -line.nbytes % line_bytes)
             most = max(most, taken[line.name].stop)
             continue
         assert isinstance(line, LaunchLine), "a block holds only kernels"
@@ -45,7 +50,10 @@ def _first_fit(taken: Mapping[str, range], nbytes: int) -> range:
 
 
 def chained(
-    lines: Sequence[Entry], results: Collection[str], load: Callable[[Chain], Callable[..., None]]
+    lines: Sequence[Entry],
+    results: Collection[str],
+    load: Callable[[Chain], Callable[..., None]],
+    limits: ChainLimits,
 ) -> Iterator[Entry]:
     last_use = {name: k for k, line in enumerate(lines) if isinstance(line, Line) for name in line.arguments}
 
@@ -58,7 +66,9 @@ def chained(
         inside: list[Entry] = []
         for line in run:
             lasts = isinstance(line, Allocation) and (
-                line.name in results or last_use.get(line.name, stop) >= stop or line.nbytes > CHAINED_BYTES
+                line.name in results
+                or last_use.get(line.name, stop) >= stop
+                or line.nbytes > limits.most_bytes
             )
             if lasts:
                 yield line
@@ -66,14 +76,14 @@ def chained(
                 inside.append(line)
         buffers: dict[str, int] = {}
         links, scratch_bytes = linked(
-            inside, lambda name: ChainOperand(buffers.setdefault(name, len(buffers)))
+            inside, lambda name: ChainOperand(buffers.setdefault(name, len(buffers))), limits.line_bytes
         )
         yield Line([], functools.partial(load, Chain([links], scratch_bytes)), list(buffers))
 
     start = allocated = 0
     for k, line in enumerate(lines):
         if isinstance(line, Allocation):
-            if allocated + line.nbytes > CHAINED_BYTES:
+            if allocated + line.nbytes > limits.most_bytes:
                 yield from merged(start, k)
                 start, allocated = k, 0
             allocated += line.nbytes

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from fusejit.backends.device import Chain, ChainingDevice, ChainLink, ChainOperand, RunningTotal
-from fusejit.compiler.chaining import chained, linked
+from fusejit.backends.device import Chain, ChainLink, ChainOperand, MultiplyingDevice, RunningTotal
+from fusejit.compiler.chaining import ChainLimits, chained, linked
 from fusejit.compiler.info import KernelInfo, Planned, describe_product
 from fusejit.compiler.library import Binder
 from fusejit.compiler.memory import Lifetimes, Location
@@ -28,12 +28,13 @@ from fusejit.regions.fused import Domain
 from fusejit.regions.tiled import Tiled
 
 LARGEST_SCRATCH = 8 << 20  # bytes, which a thread keeps between calls
+CHAINS = ChainLimits(most_bytes=1 << 20, line_bytes=64)
 
 
 class CpuPlanner(Planner):
-    device: ChainingDevice
+    device: MultiplyingDevice
 
-    def __init__(self, device: ChainingDevice, host: Binder, fastmath: bool, is_timed: bool) -> None:
+    def __init__(self, device: MultiplyingDevice, host: Binder, fastmath: bool, is_timed: bool) -> None:
         super().__init__(device, host, fastmath, is_timed)
         self.is_block = False
 
@@ -45,7 +46,7 @@ class CpuPlanner(Planner):
     ) -> Script:
         script = super().plan(graph, strides, overwrite)
         if not self.is_block:
-            script.lines = list(chained(script.lines, set(script.results), self.device.load_chain))
+            script.lines = list(chained(script.lines, set(script.results), self.device.load_chain, CHAINS))
         return script
 
     def add_node(self, node: Node, lifetimes: Lifetimes) -> None:
@@ -173,7 +174,7 @@ class CpuPlanner(Planner):
                     places.append(Location(name, ()))
                 return known[name]
 
-            return linked(script.lines, slot_of)
+            return linked(script.lines, slot_of, CHAINS.line_bytes)
 
         links, scratch_bytes = zip(*map(links_of, op.bodies), strict=True)
         chain = Chain(links, max(scratch_bytes), op.blocks, op.tasks, totals)
@@ -193,7 +194,9 @@ class CpuPlanner(Planner):
         )
         if script.constants:
             return None
-        links, scratch_bytes = linked(script.lines, lambda name: ChainOperand(script.parameters.index(name)))
+        links, scratch_bytes = linked(
+            script.lines, lambda name: ChainOperand(script.parameters.index(name)), CHAINS.line_bytes
+        )
         return Chain([links], scratch_bytes) if scratch_bytes <= LARGEST_SCRATCH else None
 
     def plan_block(self, op: Tiled, body: Graph, strides: Sequence[tuple[int, ...]]) -> Script:

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from fusejit import ops
+from fusejit.backends.device import ChainingDevice
+from fusejit.compiler.chaining import ChainLimits, chained
 from fusejit.compiler.planner import Planner
+from fusejit.compiler.script import Script
 from fusejit.fusion.complex_parts import in_real_parts
 from fusejit.fusion.running_totals import with_block_sums
 from fusejit.ir import Graph, Node
 from fusejit.ops.cumulative import Cumulative
 
 LONGEST_IN_ORDER = 4096  # steps that one thread takes
+CHAINS = ChainLimits(most_bytes=64 << 20, line_bytes=128)
 
 
 class GpuPlanner(Planner):
     def fused(self, graph: Graph) -> Graph:
         return super().fused(with_block_sums(in_real_parts(graph), self.runs_in_order))
+
+    def plan(
+        self, graph: Graph, strides: Sequence[tuple[int, ...] | None], overwrite: Mapping[int, int]
+    ) -> Script:
+        script = super().plan(graph, strides, overwrite)
+        if isinstance(self.device, ChainingDevice) and not self.is_timed:
+            script.lines = list(chained(script.lines, set(script.results), self.device.load_chain, CHAINS))
+        return script
 
     def runs_in_order(self, node: Node) -> bool:
         """NumPy's arrays get NumPy's rounding where that is quick, and no product leaves the range early."""

@@ -240,7 +240,7 @@ class Planner:
         scheduled, places = self.add_kernel(node, graph, addresses, inputs, outputs)
         self.places |= dict(zip(node.outputs, places, strict=True))
         if across := [value for value, place in zip(node.outputs, outputs, strict=True) if place is None]:
-            self.finish_sums(across, scheduled.row_blocks)
+            self.finish_sums(across, scheduled.row_blocks, lifetimes.returned)
 
     def reusable(self, node: Node, output: int, lifetimes: Lifetimes) -> list[Location]:
         """Memory that is free once this kernel has read it, best first."""
@@ -288,7 +288,7 @@ class Planner:
         self.launch(lambda: scheduled.load(info.summary), buffers)
         return scheduled, places
 
-    def finish_sums(self, sums: Sequence[Value], blocks: int) -> None:
+    def finish_sums(self, sums: Sequence[Value], blocks: int, returned: Mapping[Value, Shape]) -> None:
         """Add up the partial sums that each block of rows left."""
         partials = {
             value: Value(self.places[value].shape, value.dtype)
@@ -297,7 +297,10 @@ class Planner:
         }
         self.places |= {partial: self.places[value] for value, partial in partials.items()}
         totals = [
-            ops.reduce(np.add, partial, [0, 1] if value.size == 1 else [0], keepdims=True)
+            ops.reshape(
+                ops.reduce(np.add, partial, [0, 1] if value.size == 1 else [0]),
+                returned.get(value, value.shape),
+            )
             for value, partial in partials.items()
         ]
         graph = fuse(Graph(partials.values(), totals), eager=True)

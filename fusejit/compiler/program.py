@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusejit.backends.cuda import staging
-from fusejit.backends.device import Chain, ChainingDevice, Device, Function
+from fusejit.backends.device import Chain, Device, Function, MultiplyingDevice
 from fusejit.backends.reference import Reference
 from fusejit.compile_thread import on_compile_thread
 from fusejit.compiler.clocks import timed_programs
@@ -84,7 +84,9 @@ def prepare(
     host = Nested(device, replace(options, on_device=True, from_host=True) if is_staged else options)
     settings = host, options.fastmath, timed_programs.get() is not None
     planner = (
-        CpuPlanner(device, *settings) if isinstance(device, ChainingDevice) else GpuPlanner(device, *settings)
+        CpuPlanner(device, *settings)
+        if isinstance(device, MultiplyingDevice)
+        else GpuPlanner(device, *settings)
     )
     fused = planner.fused(scale_products(nested))
     script = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)
@@ -176,7 +178,7 @@ class Nested:
         return run
 
     def chain(self, graph: Graph) -> Chain | None:
-        assert isinstance(self.device, ChainingDevice)
+        assert isinstance(self.device, MultiplyingDevice)
         return CpuPlanner(self.device, self, self.options.fastmath, False).whole_chain(graph)
 
     def compile(self, graph: Graph) -> Function:

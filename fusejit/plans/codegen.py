@@ -192,7 +192,7 @@ class _Writer:
             return f"{slot} is {bind(outcome.reference)}() and {slot} is not None"
         if not isinstance(outcome, ArrayType) or not outcome.aligned:
             return f"{bind(describe)}({slot}) == {bind(outcome)}"
-        place = "flags.aligned" if outcome.device is None else f"device.id == {bind(outcome.device)}"
+        place = "flags.aligned" if outcome.device is None else f"data.device_id == {bind(outcome.device)}"
         dtype = bind(outcome.dtype)
         test = (
             f"type({slot}) is {bind(outcome.kind)} and {slot}.shape == {bind(outcome.shape)}"

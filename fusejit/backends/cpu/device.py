@@ -23,7 +23,7 @@ from fusejit.backends.cpu.loop_launch import NestLaunch
 from fusejit.backends.cpu.schedule import THREADED_WORK, Variant, ceil_div, schedule
 from fusejit.backends.cpu.short import ShortRows
 from fusejit.backends.cpu.target import CpuTarget, Loaded, assembly, host_target
-from fusejit.backends.device import Chain, ChainingDevice, NestHost, Scheduled
+from fusejit.backends.device import Chain, MultiplyingDevice, NestHost, Scheduled
 from fusejit.ir import Array, DType, Shape, Type
 from fusejit.lowering.kernel import Kernel, Launch
 from fusejit.lowering.product import ProductLaunch
@@ -145,7 +145,7 @@ class ProductKernel(Scheduled):
         return assembly(self.source(), host_target())
 
 
-class Cpu(ChainingDevice):
+class Cpu(MultiplyingDevice):
     works_in_order = True
 
     def schedule(self, launch: Launch) -> Scheduled:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ TOOLS = (
 )
 
 Capability = tuple[int, int]
+# start(threads in all, arguments, bytes of dynamic shared memory, threads in a block)
+Start = Callable[[int, tuple[object, ...], int, int], object]
 
 
 class KernelParameter(NamedTuple):

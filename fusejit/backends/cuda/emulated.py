@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
 from fusejit.backends.cuda import compiler
-from fusejit.backends.cuda.compiler import CudaSource
+from fusejit.backends.cuda.compiler import CudaSource, Start
 from fusejit.backends.cuda.emulator import Machine, PtxProgram
-from fusejit.backends.cuda.launches import CudaDevice, Start
+from fusejit.backends.cuda.launches import CudaDevice
 from fusejit.backends.device import Function
 from fusejit.forks import renewed_lock
 from fusejit.ir import Array, DType, Shape
@@ -28,7 +27,11 @@ class EmulatedGpu(CudaDevice):
         program = self.programs.get(
             source, lambda: PtxProgram(compiler.ptx(source, self.capability(), cause))
         )
-        return functools.partial(self.machine.launch, program)
+
+        def start(threads: int, arguments: Any, shared_bytes: int, block: int) -> None:
+            self.machine.launch(program, (threads // block,), (block,), arguments, shared_bytes)
+
+        return start
 
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
         return self.machine.empty

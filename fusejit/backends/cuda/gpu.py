@@ -1,6 +1,6 @@
 """A real GPU, through CuPy: its memory pool and its current stream.
 
-This module and `staging` hold all the code that only a GPU can run.
+This module, `replay` and `staging` hold all the code that only a GPU can run.
 """
 
 from __future__ import annotations
@@ -9,17 +9,18 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from fusejit.backends.cuda import availability, compiler
-from fusejit.backends.cuda.compiler import Capability, CudaSource
-from fusejit.backends.cuda.launches import REFERENCE_CAPABILITY, CudaDevice, Start
-from fusejit.backends.device import Function
+from fusejit.backends.cuda.compiler import Capability, CudaSource, Start
+from fusejit.backends.cuda.launches import REFERENCE_CAPABILITY, CudaDevice
+from fusejit.backends.cuda.replay import FEWEST_REPLAYS, captured, is_capturing, replaying
+from fusejit.backends.device import Chain, ChainingDevice, Function
 from fusejit.ir import Array, DType, Shape
 from fusejit.lru import RecentlyUsed
 
-FEWEST_REPLAYS = 8
 
-
-class Gpu(CudaDevice):
+class Gpu(CudaDevice, ChainingDevice):
     """Planning needs neither CuPy nor a GPU, so `explain` works anywhere."""
 
     def __init__(self, number: int) -> None:
@@ -46,9 +47,16 @@ class Gpu(CudaDevice):
             except self.xp.cuda.driver.CUDADriverError as error:
                 error.add_note(f"The driver may be older than CUDA's compiler. {availability.DRIVER_ADVICE}")
                 raise
-            return module.get_function(compiler.ENTRY)
+            return module.get_function(compiler.ENTRY).linear_launch
 
         return self.functions.get(source, load)
+
+    def packed(self, number: np.generic) -> object:
+        """CuPy would convert a scalar at every launch, for ten times the cost of passing this."""
+        return self.xp.cuda.function.CNumpyArray(np.asarray(number))
+
+    def load_chain(self, chain: Chain) -> Callable[..., None]:
+        return replaying(self.xp.cuda, chain)
 
     def load(self, build: Callable[[], Function]) -> Function:
         if problem := availability.problem():
@@ -73,18 +81,12 @@ class Gpu(CudaDevice):
     def repeat(self, launches: Callable[[], None], times: int) -> None:
         """As one CUDA graph, unless the caller is recording one."""
         cuda = self.xp.cuda
-        if times < FEWEST_REPLAYS or ((own := cuda.get_current_stream()).ptr and own.is_capturing()):
+        if times < FEWEST_REPLAYS or is_capturing(cuda):
             super().repeat(launches, times)
             return
-        # The default stream cannot be captured, and nothing runs on this one.
-        with cuda.Stream(non_blocking=True) as stream:
-            stream.begin_capture()
-            try:
-                launches()
-            finally:
-                graph = stream.end_capture()
+        graph = captured(cuda, launches)
         for _ in range(times):
-            graph.launch(own)
+            graph.launch()
 
     def allocator(self, nbytes: int) -> Callable[[Shape, DType], Array]:
         empty: Callable[[Shape, DType], Array] = self.xp.ndarray

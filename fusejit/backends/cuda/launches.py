@@ -11,7 +11,7 @@ import numpy as np
 
 from fusejit.backends.cuda import compiler
 from fusejit.backends.cuda.codegen import generate
-from fusejit.backends.cuda.compiler import Capability, CudaSource
+from fusejit.backends.cuda.compiler import Capability, CudaSource, Start
 from fusejit.backends.cuda.geometry import (
     ACCESS_BYTES,
     MOST_BLOCKS,
@@ -32,10 +32,8 @@ from fusejit.nests.nest import LoopNest
 REFERENCE_CAPABILITY = (9, 0)
 PARAMETER_BYTES = 4096
 
-# start(grid, block, arguments)
-Start: TypeAlias = Callable[[tuple[int], tuple[int], tuple[Any, ...]], Any]
-# start, grid, block, how many buffers it takes, and the numbers that follow them
-Prepared: TypeAlias = tuple[Start, tuple[int], tuple[int], int, tuple[Any, ...]]
+# start, its threads in all and in a block, how many buffers it takes, and the numbers that follow them
+Prepared: TypeAlias = tuple[Start, int, int, int, tuple[object, ...]]
 
 
 class CudaDevice(Device):
@@ -43,6 +41,10 @@ class CudaDevice(Device):
 
     @abstractmethod
     def starter(self, source: CudaSource, cause: str) -> Start: ...
+
+    def packed(self, number: np.generic) -> object:
+        """An argument that many launches take, in the form that starts them soonest."""
+        return number
 
     def capability(self) -> Capability:
         return REFERENCE_CAPABILITY
@@ -53,7 +55,7 @@ class CudaDevice(Device):
     def schedule_nest(
         self, op: LoopNest, host: NestHost, fastmath: bool, spare: Mapping[int, Type]
     ) -> Scheduled:
-        return CudaNestLaunch(op, self, self.starter, self.capability(), fastmath)
+        return CudaNestLaunch(op, self, self.starter, self.packed, self.capability(), fastmath)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,16 +96,16 @@ class CudaLaunch(Scheduled):
 
     def prepared(self, chosen: LaunchPlan, cause: str) -> list[Prepared]:
         source = self.source_for(chosen)
-        start, block = self.device.starter(source, cause), (chosen.geometry.threads,)
+        start, block = self.device.starter(source, cause), chosen.geometry.threads
         count = len(self.launch.kernel.buffers) + chosen.geometry.split
         launches = [
             (
                 start,
-                (blocks,),
+                max(blocks, 1) * block,
                 block,
                 count,
                 tuple(
-                    argument(p.name, p.dtype, chosen.numbers | own, self.launch)
+                    self.device.packed(argument(p.name, p.dtype, chosen.numbers | own, self.launch))
                     for p in source.parameters[count:]
                 ),
             )
@@ -114,7 +116,8 @@ class CudaLaunch(Scheduled):
         return launches
 
     def load(self, cause: str) -> Callable[..., None]:
-        kernel, address = self.launch.kernel, self.device.address
+        """The function may be given other pointers than arrays, with the way to their `address`."""
+        kernel = self.launch.kernel
         # Each variant compiles when it is first needed: most programs never see a misaligned view.
         variants: list[list[Prepared]] = [[], []]
         vectorised = sorted({access.buffer for access in self.plan.geometry.aligned})
@@ -122,7 +125,7 @@ class CudaLaunch(Scheduled):
             (k, memory_dtype(buffer.dtype)) for k, buffer in enumerate(kernel.buffers) if buffer.host_scalar
         ]
 
-        def launch(*buffers: Array) -> None:
+        def launch(*buffers: Any, address: Callable[[Any], int] = self.device.address) -> None:
             low_bits = 0
             for k in vectorised:
                 low_bits |= address(buffers[k])
@@ -133,8 +136,8 @@ class CudaLaunch(Scheduled):
                 variants[is_unaligned] = self.prepared(
                     self.unaligned_plan if is_unaligned else self.plan, cause
                 )
-            for start, grid, block, count, numbers in variants[is_unaligned]:
-                start(grid, block, buffers[:count] + numbers)
+            for start, threads, block, count, numbers in variants[is_unaligned]:
+                start(threads, buffers[:count] + numbers, 0, block)
 
         return launch
 
@@ -163,5 +166,6 @@ class CudaLaunch(Scheduled):
 def by_value(buffers: Sequence[Array], scalars: Sequence[tuple[int, np.dtype[Any]]]) -> tuple[Any, ...]:
     passed = list(buffers)
     for k, dtype in scalars:
-        passed[k] = passed[k].view(dtype).flat[0]
+        number = passed[k]
+        passed[k] = (number if number.dtype is dtype else number.view(dtype)).flat[0]
     return tuple(passed)

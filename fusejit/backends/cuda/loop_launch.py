@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from fusejit.backends.cuda import compiler
-from fusejit.backends.cuda.compiler import Capability, CudaSource
-from fusejit.backends.cuda.loop_run import NestRun
+from fusejit.backends.cuda.compiler import Capability, CudaSource, Start
+from fusejit.backends.cuda.loop_run import NestRun, PhaseLaunch
 from fusejit.backends.cuda.loop_source import BLOCK_THREADS, PhaseSource
 from fusejit.backends.device import Device, Scheduled
 from fusejit.ir import Array
@@ -24,7 +24,7 @@ MOST_PRIVATE_BYTES = 256 << 20  # of all threads together
 # A tape that may need more words than this starts shorter. The call then waits to see if it was enough.
 LONGEST_SURE_TAPE = 1 << 26
 
-Starter = Callable[[CudaSource, str], Callable[..., object]]
+Starter = Callable[[CudaSource, str], Start]
 
 
 def _threads(phase: Phase) -> int:
@@ -50,9 +50,16 @@ class CudaNestLaunch(Scheduled):
     workspace_bytes, row_blocks = 0, 1
 
     def __init__(
-        self, op: LoopNest, device: Device, starter: Starter, capability: Capability, fastmath: bool
+        self,
+        op: LoopNest,
+        device: Device,
+        starter: Starter,
+        packed: Callable[[np.generic], object],
+        capability: Capability,
+        fastmath: bool,
     ) -> None:
-        self.op, self.device, self.starter, self.capability = op, device, starter, capability
+        self.op, self.device, self.capability = op, device, capability
+        self.starter, self.packed = starter, packed
         self.routine = routine = with_twins(tidied(op.routine, keep_rules=False), in_one_loop=True)
         self.phases = phases = Phases(routine, may_reorder_sums=op.is_gradient)
         users = Counter(x for phase in phases.list for x in _used_in(phase))
@@ -94,7 +101,9 @@ class CudaNestLaunch(Scheduled):
         rooms = [max(phases.most_words if is_sure else min(phases.expected_words, LONGEST_SURE_TAPE), 1)]
 
         launches = {
-            kernel.phase: (kernel, start, _threads(kernel.phase))
+            kernel.phase: PhaseLaunch(
+                kernel, start, _threads(kernel.phase), tuple(map(self.packed, kernel.arguments))
+            )
             for kernel, start in zip(self.kernels, starts, strict=True)
         }
 
@@ -103,7 +112,7 @@ class CudaNestLaunch(Scheduled):
             memory = dict(zip((*routine.inputs, *routine.outputs), (*arrays, *outputs), strict=True))
             memory |= {x: self.device.allocator(8 * room)((room,), x.dtype) for x in phases.tapes.values()}
             sizes = dict.fromkeys(self.swapped, 1)
-            for kernel, _, threads in launches.values():
+            for kernel, _, threads, _ in launches.values():
                 sizes |= {x: threads if x in kernel.phase.private else 1 for x in kernel.buffers}
             memory |= {x: xp.zeros(max(x.size, 1) * n, x.dtype) for x, n in sizes.items() if x not in memory}
             numbers = {x: given[routine.inputs.index(load.variable)] for x, load in phases.given.items()}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from fusejit.backends.cuda.compiler import Start
 from fusejit.backends.cuda.loop_source import PhaseSource
 from fusejit.backends.device import Device
 from fusejit.ir import Array, Value
@@ -17,13 +19,20 @@ from fusejit.ops.sources import INDEX
 STEPS_A_REPLAY = 12  # after which swaps of two, three or four arrays have come full circle
 
 
+class PhaseLaunch(NamedTuple):
+    kernel: PhaseSource
+    start: Start
+    threads: int
+    arguments: tuple[object, ...]
+
+
 class NestRun:
-    """`launches` has each phase's kernel, its start and its threads. `numbers` are the scalar inputs."""
+    """`numbers` are the scalar inputs."""
 
     def __init__(
         self,
         device: Device,
-        launches: Mapping[Phase, tuple[PhaseSource, Callable[..., object], int]],
+        launches: Mapping[Phase, PhaseLaunch],
         memory: dict[Variable, Array],
         numbers: Mapping[Value, Array],
         room: int,
@@ -48,13 +57,13 @@ class NestRun:
             elif isinstance(step, Repeat):
                 self.repeat(step)
             elif step in self.launches:
-                kernel, start, threads = self.launches[step]
+                kernel, start, threads, arguments = self.launches[step]
                 buffers, indices = map(memory.get, kernel.buffers), map(self.indices.get, kernel.indices)
-                block = kernel.source.threads
                 start(
-                    (threads // block,),
-                    (block,),
-                    (*buffers, *self.statuses, self.room, *kernel.arguments, *indices),
+                    threads,
+                    (*buffers, *self.statuses, self.room, *arguments, *indices),
+                    0,
+                    kernel.source.threads,
                 )
                 self.statuses.reverse()
 
@@ -81,7 +90,7 @@ class NestRun:
                 a, b = step.first, step.second
                 places[a], places[b] = places.get(b, b), places.get(a, a)
             elif isinstance(step, Repeat) or (
-                step in self.launches and loop.index in self.launches[step][0].indices
+                step in self.launches and loop.index in self.launches[step].kernel.indices
             ):
                 return False
         return loop.stop is None and all(variable is place for variable, place in places.items())
