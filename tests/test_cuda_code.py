@@ -55,7 +55,7 @@ def sources(function, args, capability):
 
 def assert_links_without_spills(source, capability):
     ptx = compiler.ptx(source, capability)
-    cubin, report = compiler.link(ptx, capability)
+    cubin, report = compiler.assemble(ptx, capability)
     assert cubin.startswith(b"\x7fELF")
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
     return ptx
@@ -168,7 +168,7 @@ def test_the_dearest_rows_stay_within_their_counts(row):
 
     traffic, _ = traffic_of(function, make(2**18))
     reports = [
-        compiler.link(compiler.ptx(x, (9, 0)), (9, 0))[1]
+        compiler.assemble(compiler.ptx(x, (9, 0)), (9, 0))[1]
         for x in sources(function, make_large(2**26), (9, 0))
     ]
 
@@ -256,7 +256,7 @@ def widened_column_sums(x):
 )
 def test_many_column_sums_fit_in_shared_memory(function, dtype):
     for source in sources(function, [np.empty((256, 1 << 18), dtype)], (9, 0)):
-        assert compiler.link(compiler.ptx(source, (9, 0)), (9, 0))[0].startswith(b"\x7fELF")
+        assert compiler.assemble(compiler.ptx(source, (9, 0)), (9, 0))[0].startswith(b"\x7fELF")
 
 
 def test_column_sums_are_right_when_fewer_warps_share_a_column(rng):
@@ -271,4 +271,4 @@ def test_a_failure_to_link_says_why():
     ptx = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry kernel() { nonsense; }"
 
     with pytest.raises(Exception, match="nonsense"):
-        compiler.link(ptx, (9, 0))
+        compiler.assemble(ptx, (9, 0))

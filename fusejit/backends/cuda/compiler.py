@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import re
+import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +21,7 @@ TOOLS = (
     "numba",
     "nvidia-nvvm",
     "nvidia-cuda-nvcc-cu12",
-    "nvidia-nvjitlink",
-    "nvidia-nvjitlink-cu12",
+    "nvidia-cuda-nvcc",
 )
 
 Capability = tuple[int, int]
@@ -69,7 +70,7 @@ def ptx(source: CudaSource, capability: Capability, cause: str | None = None) ->
 def cubin(source: CudaSource, capability: Capability, cause: str | None = None) -> bytes:
     """A driver rejects PTX that is newer than itself, but loads machine code."""
     return cache.fetch(
-        key("cubin", source, capability), lambda: link(ptx(source, capability), capability)[0], cause
+        key("cubin", source, capability), lambda: assemble(ptx(source, capability), capability)[0], cause
     )
 
 
@@ -89,25 +90,18 @@ def compile_ptx(source: CudaSource, capability: Capability) -> str:
     return text.replace(mangled, ENTRY)
 
 
-def link(text: str, capability: Capability) -> tuple[bytes, str]:
-    """The cubin, and the assembler's report of registers and spills."""
-    from fusejit.backends.cuda.numba_cuda import nvjitlink
+def assemble(text: str, capability: Capability) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report of registers and spills.
 
-    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-verbose", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        data = text.encode() + b"\0"
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "kernel.ptx")
-        nvjitlink.complete(linker)
-        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, code)
-        report = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_info_log(linker, report)
-        return bytes(code), report.decode().rstrip("\0")
-    except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        error.add_note(log.decode().rstrip("\0"))
-        raise
-    finally:
-        nvjitlink.destroy(linker)
+    nvJitLink would make relocatable code, in which one division costs a kernel up to 40 registers.
+    """
+    from fusejit.backends.cuda.numba_cuda import assembler
+
+    with tempfile.TemporaryDirectory(prefix="fusejit-") as folder:
+        source, code = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(text, "utf-8")
+        command = [assembler(), "-v", f"-arch=sm_{capability[0]}{capability[1]}", f"-o={code}", str(source)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{command[0]} rejected a kernel:\n{done.stderr}")
+        return code.read_bytes(), done.stderr + done.stdout

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+from pathlib import Path
+
 import numpy as np
 
 from fusejit.backends.cuda.availability import INSTALL_ADVICE
@@ -12,7 +16,7 @@ if _lacks_row_stack:
     np.row_stack = lambda arrays: np.vstack(arrays)  # type: ignore[attr-defined,assignment,misc,unused-ignore]
 try:
     import numba.cuda.np.arrayobj  # noqa: F401
-    from cuda.bindings import nvjitlink
+    from cuda.pathfinder import load_nvidia_dynamic_lib
     from numba import cuda
     from numba.cuda import types
     from numba.cuda.extending import intrinsic
@@ -24,4 +28,13 @@ finally:
     if _lacks_row_stack:
         delattr(np, "row_stack")
 
-__all__ = ["cuda", "intrinsic", "nvjitlink", "types"]
+__all__ = ["assembler", "cuda", "intrinsic", "types"]
+
+
+def assembler() -> str:
+    """The ptxas that came with the compiler. An older one would reject its PTX."""
+    compiler = Path(load_nvidia_dynamic_lib("nvvm").abs_path)
+    found = shutil.which("ptxas", path=os.pathsep.join(str(root / "bin") for root in compiler.parents[1:4]))
+    if found is None:
+        raise RuntimeError(f"CUDA's assembler, ptxas, is not installed beside {compiler}. {INSTALL_ADVICE}")
+    return found
