@@ -103,6 +103,16 @@ def storer(opcode: Callable[[WideAccess], str]) -> Callable[..., list[Any]]:
     return store
 
 
+def prefetch(
+    call: IntrinsicCall, pointer: Sequence[Any], at: Sequence[Any], wanted: Sequence[Any]
+) -> list[Any]:
+    run, text = WideAccess(call, 1), predicated(1, "prefetch.global.L2 [$0]")
+    for k, index in enumerate(at):
+        flag = call.builder.zext(wanted[k % len(wanted)], I32)
+        call.asm(ir.VoidType(), text, "l,r", run.address(pointer[0], index), flag, effect=True)
+    return []
+
+
 def atomic_add(run: WideAccess) -> str:
     return f"red.global.add.{'u' if isinstance(run.element, ir.IntType) else 'f'}{run.bits}"
 
@@ -140,6 +150,7 @@ for _name, _opcode in {
     "scatter_maximum": lambda run: "red.global.max.s64",
 }.items():
     define(_name, "pointer at lanes wanted COUNT", stored, storer(_opcode))
+define("prefetch", "pointer at wanted", lambda *_: (types.none, 0), prefetch)
 define("store_shared", "array at lanes", stored, store_shared)
 define(
     "load_shared",

@@ -192,6 +192,8 @@ class ThreadBlock(Thread):
         self.flat_row = self.offset(row_block, geometry.row_threads, self.row_thread)
         if kernel.parallel:
             self.locate_rows(scope, self.flat_row)
+        if kernel.lanes_in_row and geometry.row_threads == 1:  # no block reaches past the last row
+            scope.in_rows = None
         scope.in_row, scope.in_both = in_row, both(scope.in_rows, in_row) if geometry.resident else None
         if geometry.resident:
             # All of the row's own data is asked for at once.
@@ -201,6 +203,8 @@ class ThreadBlock(Thread):
                 if i.code is Code.LOAD and kernel.dependence[k] & kernel.row_axes
             ]
             self.compute(scope, own, stage=0)
+            if sums:
+                self.prefetch_row(scope, row_block + self.builtin("gridDim"), own)
         for number, sweep in enumerate(kernel.sweeps):
             self.compute(scope, self.wanted, kernel.row_axes, number)
             totals = (
@@ -217,6 +221,19 @@ class ThreadBlock(Thread):
                         self.out.line(f"store(workspace, {at.text}, {raw.text}, {wanted.text}, 1)")
         with self.in_phase(len(kernel.sweeps)):
             self.write(scope, kernel.row_stores, both(scope.in_rows, self.is_leader))
+
+    def prefetch_row(self, scope: ThreadScope, row_block: Lane, loads: Sequence[int]) -> None:
+        """Column sums leave room for few blocks, too few to keep memory busy while they compute."""
+        kernel, ahead = self.kernel, scope.nested()
+        self.locate_rows(ahead, self.offset(row_block, self.geometry.row_threads, self.row_thread))
+        ahead.in_row, ahead.in_both = scope.in_row, both(ahead.in_rows, scope.in_row)
+        for number in loads:
+            _, _, guards, buffer, address = kernel.code[number]
+            if address and not guards and all(term < kernel.rank for term, _ in address.terms):
+                at, wanted = self.position(ahead, address), self.loading_lanes(ahead, number)
+                if kernel.dependence[number] & kernel.vector_axes:
+                    at, wanted = (self.runs(x, self.geometry.lanes) for x in (at, wanted))
+                    self.out.line(f"prefetch(buffer{buffer}, {at.text}, {wanted.text})")
 
     def in_phase(self, number: int) -> AbstractContextManager[None]:
         return (

@@ -108,33 +108,41 @@ class SourceEmitter(Emitter):
             return self.divide(*operands) if name == "div" else self.square_root(*operands)
         return self.call(RENAMED.get(name, name), dtype, *operands)
 
-    def usually(self, ordinary: Lane, quick: Callable[[], Lane], name: str, *operands: Lane) -> Lane:
-        """IEEE division and square root cost the assembler a test and a branch for each lane.
-
-        `quick` is the same sequence of steps as the assembler's usual path, under one test for all lanes.
-        """
-        result = self.variable(operands[0].like(0), self.width(*operands))
+    def usually(
+        self, ordinary: Lane, quick: Callable[[], Lane], general: Callable[[], Lane], like: Lane
+    ) -> Lane:
+        """`quick()` if all lanes are `ordinary`, and otherwise `general()`."""
+        result = self.variable(like.like(0), self.width(ordinary))
         with self.block(f"if any_lane({(~ordinary).text})"):
-            self.assign([result], [self.call(name, result.dtype, *operands)])
+            self.assign([result], [general()])
         with self.block("else"):
             self.assign([result], [quick()])
         return result
 
     def divide(self, a: Lane, b: Lane) -> Lane:
+        """IEEE division and square root cost the assembler a test and a branch for each lane.
+
+        `quick` is the same sequence of steps as the assembler's usual path, under one test for all lanes.
+        """
+
         def quick() -> Lane:
             estimate, minus_b = b.apply("estimate_reciprocal"), -b
             reciprocal = estimate.apply("fma", minus_b.apply("fma", estimate, 1), estimate)
             first = a * reciprocal
-            return reciprocal.apply("fma", minus_b.apply("fma", first, a), first).apply("copysign", first)
+            return reciprocal.apply("fma", minus_b.apply("fma", first, a), first)
 
-        # Between these, no step overflows or loses bits to underflow.
-        top, bottom = abs(a), abs(b)
-        ordinary = (
-            (top <= 2.0**60)
-            & ((top >= 2.0**-70) | a.equals(0))
-            & ((bottom <= 2.0**50) & (bottom >= 2.0**-60))
-        )
-        return self.usually(ordinary, quick, "div", a, b)
+        def is_ordinary(top: Lane) -> Lane:
+            """Between these, no step overflows or loses bits to underflow."""
+            return (top <= 2.0**60) & (top >= 2.0**-70) & ((abs(b) <= 2.0**50) & (abs(b) >= 2.0**-60))
+
+        def with_zeros() -> Lane:
+            """They are common, and send the assembler's code down its slowest path."""
+            ordinary = is_ordinary(a.equals(0).select(1, abs(a)))
+            return self.usually(
+                ordinary, lambda: quick().apply("copysign", a * b), lambda: self.call("div", a.dtype, a, b), a
+            )
+
+        return self.usually(is_ordinary(abs(a)), quick, with_zeros, a)
 
     def square_root(self, x: Lane) -> Lane:
         def quick() -> Lane:
@@ -142,7 +150,9 @@ class SourceEmitter(Emitter):
             first = x * inverse
             return (-first).apply("fma", first, x).apply("fma", inverse * 0.5, first)
 
-        return self.usually((x >= 2.0**-100) & (x <= 2.0**127), quick, "sqrt", x)
+        return self.usually(
+            (x >= 2.0**-100) & (x <= 2.0**127), quick, lambda: self.call("sqrt", x.dtype, x), x
+        )
 
     def native(self, name: str, *operands: Lane) -> Lane | None:
         dtype = operands[0].dtype

@@ -111,6 +111,14 @@ def _store(decoder: Decoder) -> Step:
     return store
 
 
+@RULES.decodes("prefetch")
+def _prefetch(decoder: Decoder) -> Step:
+    _space(decoder)
+    decoder.require("L1", "L2", *_CACHE_HINTS)
+    address = _address(decoder, decoder.operands[0])
+    return lambda threads: threads.memory.prefetch(address(threads), threads.ids)
+
+
 def _parameter_fields(decoder: Decoder, address: Operand, count: int) -> list[tuple[Register, int]]:
     """Find the register, and the bit within it, of each element at `address`."""
     if not isinstance(address, Address) or not isinstance(address.base, PtxParameter):
@@ -228,10 +236,3 @@ def _fence(decoder: Decoder) -> Step:
     if decoder.require("gl", *_SCOPES) in ("cta", "cluster"):  # Too narrow to order blocks.
         return lambda threads: None
     return lambda threads: threads.memory.clock.fence(threads.ids)
-
-
-@RULES.decodes("prefetch")
-def _prefetch(decoder: Decoder) -> Step:
-    _space(decoder)
-    decoder.require("L1", "L2", *_CACHE_HINTS)
-    return lambda threads: None

@@ -131,6 +131,13 @@ class DeviceMemory:
             raise self.grid.fault(f"out-of-bounds {request.access.value}: {where}", threads, outside)
         return [(window.region.data, self._access(request, window, addresses, threads), slice(None))]
 
+    def prefetch(self, addresses: Array, threads: Array) -> None:
+        """A GPU would ignore a wrong address, and waste the work."""
+        window = self._windows[bisect(self._borders, int(addresses[0]))]
+        if (outside := (addresses < window.start) | (addresses >= window.end)).any():
+            raise self.grid.fault(f"out-of-bounds prefetch in {window.name}", threads, outside)
+        self._traffic.sectors_prefetched += count_requests(addresses - window.origin, 1, threads)[1]
+
     def count_instructions(self, number: int) -> None:
         self._traffic.instructions += number
 

@@ -26,6 +26,7 @@ class Traffic:
     distinct_bytes_stored: int = 0
     distinct_sectors_loaded: int = 0
     distinct_sectors_stored: int = 0
+    sectors_prefetched: int = 0
     instructions: int = field(default=0, compare=False)  # of PTX, over all threads, without branches
 
     def __add__(self, other: "Traffic") -> "Traffic":
