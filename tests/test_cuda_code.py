@@ -79,6 +79,18 @@ def test_16_bit_floats_link(dtype, capability):
         assert ".v4.b32" in assert_links_without_spills(source, capability)
 
 
+def test_a_full_block_that_must_spill_still_fits_the_register_file():
+    def f(x):
+        powers = [x**k for k in range(1, 9)]
+        return sum(each / each.sum(axis=1, keepdims=True) for each in powers)
+
+    (source,) = sources(f, [np.empty((256, 32_768), np.float32)], (9, 0))
+    _, report = compiler.assemble(compiler.ptx(source, (9, 0)), (9, 0))
+
+    assert source.threads == 1024 and re.search(r"[1-9]\d* bytes spill", report)
+    assert int(re.search(r"(\d+) registers", report)[1]) <= 64
+
+
 def test_a_row_of_32768_floats_stays_in_registers():
     x = np.empty((256, 32_768), np.float32)
 
@@ -141,14 +153,23 @@ def test_elementwise_and_row_kernels_move_no_needless_bytes(row):
 
 # For each element: PTX instructions and bytes of sectors asked for. And a thread's registers, at full size.
 BUDGETS = {
-    "pair_energy": (58, 27, 64),
-    "pair_energy_grad": (150, 27, 104),
-    "total_variation": (43, 12, 48),
-    "total_variation_grad": (158, 80, 64),
-    "softmax_grad": (74, 8.1, 96),
-    "layernorm_grad": (88, 20.1, 144),
-    "black_scholes_grad": (430, 32.1, 120),
+    "pair_energy": (45, 25, 56),
+    "pair_energy_grad": (135, 25, 96),
+    "total_variation": (43, 12, 32),
+    "total_variation_grad": (153, 80, 48),
+    "softmax_grad": (68, 8.1, 72),
+    "layernorm_grad": (82, 20.1, 120),
+    "black_scholes_grad": (420, 32.1, 72),
 }
+
+
+def test_beside_column_sums_each_row_but_a_blocks_first_is_prefetched():
+    function, make = gallery_rows()["layernorm_grad"]
+    x, w, b, weight = (np.resize(each, (2000, 1024)[-each.ndim :]) for each in make(2**10))
+
+    traffic, _ = traffic_of(function, [x, w, b, weight])
+
+    assert 32 * traffic.sectors_prefetched == x[512:].nbytes + weight[512:].nbytes
 
 
 def test_a_stencil_loads_each_element_of_a_column_once():
@@ -265,6 +286,13 @@ def test_column_sums_are_right_when_fewer_warps_share_a_column(rng):
     sums = fusejit.jit(many_column_sums, strict=True, backend="cuda-emulator")(x)
 
     np.testing.assert_array_equal(sums, many_column_sums(x))
+
+
+def test_a_missing_assembler_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda *args, **options: None)
+
+    with pytest.raises(RuntimeError, match=r"ptxas, is not installed.*cuda13 extra"):
+        compiler.assemble("", (9, 0))
 
 
 def test_a_failure_to_link_says_why():

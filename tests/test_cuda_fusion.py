@@ -9,7 +9,8 @@ from like_python import assert_same
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusejit
-from fusejit.fusion import complex_parts, running_totals
+from fusejit.fusion import running_totals
+from fusejit.ops.ufunc_calls import COMPLEX_SLOPES
 
 CUDA = ["cuda-emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -58,9 +59,20 @@ def test_a_short_running_sum_of_numpys_floats_has_numpys_bits(backend, rng):
     assert_array_equal(compiled(x), (np.cumsum(x, 0), np.cumprod(x, 1)))
 
 
+def true_values(name, z):
+    if name in ("exp2", "expm1"):  # NumPy's formulas, with their roundings and overflows
+        return getattr(np, name)(z)
+    wide = z.astype(np.clongdouble)
+    values = getattr(np, name)(wide)
+    if name == "log1p":  # NumPy rounds 1 + z
+        values = np.where((abs(z) < 1e-8) & (z != 0), wide - wide * wide / 2, values)
+        values.imag = np.copysign(values.imag, z.imag)
+    return values.astype(z.dtype)
+
+
 @pytest.mark.parametrize("backend", CUDA)
 @pytest.mark.parametrize("dtype", ["c8", "c16"])
-@pytest.mark.parametrize("name", complex_parts.FORMS)
+@pytest.mark.parametrize("name", [name for name in COMPLEX_SLOPES if name != "power"])
 def test_complex_functions_are_kernels_with_numpys_values(name, dtype, backend, rng):
     function, info = getattr(np, name), np.finfo(dtype)
     edge = np.log(info.max) + 0.3
@@ -88,7 +100,7 @@ def test_complex_functions_are_kernels_with_numpys_values(name, dtype, backend, 
     compiled = fusejit.jit(function, backend=backend, strict=True)
 
     with np.errstate(all="ignore"):
-        got, wanted = compiled(z), function(z.astype(np.clongdouble)).astype(dtype)
+        got, wanted = compiled(z), true_values(name, z)
 
     assert fusejit.explain(compiled, z).library_calls == []
     finite = np.isfinite(wanted)
@@ -99,6 +111,82 @@ def test_complex_functions_are_kernels_with_numpys_values(name, dtype, backend, 
         signed = np.isfinite(z) & ~np.isnan(theirs) & (abs(abs(z) - 1) > 1e-3) & ((theirs == 0) | ~finite)
         assert_allclose(abs(ours[~finite]), abs(theirs[~finite]), rtol=8 * info.eps)
         assert_array_equal(np.signbit(ours[signed]), np.signbit(theirs[signed]))
+
+
+@pytest.mark.parametrize("backend", CUDA)
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_complex_functions_include_powers_with_any_exponent(dtype, backend, rng):
+    zeros = [complex(a, b) for a in (0.0, -0.0) for b in (0.0, -0.0)]
+    z = np.array([*zeros, 1, -1, complex(-1, -0.0), 1j, 1e-2, *rng.normal(size=(30, 2)) @ [1, 1j]], dtype)[
+        :, None
+    ]
+    w = np.array([0, 1j, -1j, 0.5, -0.5, 2 + 1j, -7, 2, *rng.normal(size=(30, 2)) @ [3, 3j]], dtype)
+
+    def powers(z, w):
+        return z**w, z**2.5, z ** (1 - 2j), 2**w
+
+    compiled = fusejit.jit(powers, backend=backend, strict=True)
+    with np.errstate(all="ignore"):
+        got, wanted = compiled(z, w), powers(z.astype(np.clongdouble), w.astype(np.clongdouble))
+        logs = np.log(np.where(z == 0, 1, z))
+
+    assert fusejit.explain(compiled, z, w).library_calls == []
+    for ours, true, exponent in zip(got, wanted, [w * logs, 2.5 * logs, (1 - 2j) * logs, w], strict=True):
+        assert_array_equal(np.isnan(ours), np.isnan(true))
+        assert not (abs(ours - true) > 4 * np.finfo(dtype).eps * (1 + abs(exponent)) * abs(true)).any()
+
+
+@pytest.mark.parametrize("backend", CUDA)
+def test_complex_functions_multiply_out_a_whole_exponent_that_is_data(backend):
+    z, w = np.array([[1 + 1j], [-2], [1j], [0.5j - 0.5]]), np.arange(-99, 100).astype(complex)
+
+    assert_array_equal(fusejit.jit(np.power, backend=backend, strict=True)(z, w), z**w)
+
+
+def test_a_constant_complex_exponent_compiles_one_way_to_the_power():
+    z = np.ones(9, complex)
+
+    (fixed,), (any_one,) = (
+        fusejit.explain(f, z, z + 1, backend="cuda").kernels for f in (lambda z, w: z**2.5, np.power)
+    )
+
+    assert "floor" in any_one.ops and "floor" not in fixed.ops and "right_shift" not in fixed.ops
+
+
+@pytest.mark.parametrize("backend", CUDA)
+def test_the_gradient_through_complex_functions_is_made_of_kernels(backend, rng):
+    def f(x):
+        z = x + 0.3j
+        return (np.arcsin(z) ** z + np.arctan(z) * np.arccosh(z) - np.log1p(z)).imag.sum()
+
+    x, gradient = rng.normal(size=20), fusejit.grad(f, backend=backend)
+
+    assert_allclose(gradient(x), [(f(each + 1e-6) - f(each - 1e-6)) / 2e-6 for each in x], rtol=1e-6)
+    assert fusejit.explain(gradient, x).library_calls == []
+
+
+@pytest.mark.parametrize("backend", CUDA)
+@pytest.mark.parametrize(
+    ("uses", "kernels"),
+    [
+        (lambda d: (d.sum(), d.max()), 3),
+        (lambda d: (d.sum(), d.sum(axis=1)), 2),
+        (lambda d: (d.sum(), d.sum(axis=0)), 2),
+        (lambda d: (d.sum(), d.T.sum(axis=1)), 2),
+        (lambda d: (d - d.max()).sum(), 1),
+    ],
+)
+def test_totals_over_pairs_keep_no_pairs_in_memory(uses, kernels, backend, rng):
+    def f(a, b):
+        return uses(abs(a[:, None] - b))
+
+    a, b = (rng.integers(-99, 99, n).astype(float) for n in (515, 601))
+    compiled = fusejit.jit(f, backend=backend, strict=True)
+
+    np.testing.assert_equal(compiled(a, b), f(a, b))
+    report = fusejit.explain(compiled, a, b)
+    assert (len(report.kernels), report.library_calls) == (kernels, [])
+    assert report.bytes_moved < a.size * b.size
 
 
 @pytest.mark.slow

@@ -214,13 +214,15 @@ def test_a_warm_call_runs_few_python_functions_however_many_kernels_it_has(funct
     for _ in range(40):
         compiled(*args)
 
-    sys.setprofile(lambda frame, event, _: frames.append(frame.f_code) if event == "call" else None)
+    sys.setprofile(lambda frame, event, _: frames.append(frame) if event == "call" else None)
     compiled(*args)
     sys.setprofile(None)
 
     folders = "<fusejit", os.path.dirname(fusejit.__file__)
-    ours = [x for x in frames if x.co_filename.startswith(folders) and "emulator" not in x.co_filename]
-    assert 6 <= len([code for code in ours if code.co_name != "<listcomp>"]) <= 7
+    ours = [x for x in frames if x.f_code.co_filename.startswith(folders)]
+    ours = [x for x in ours if "emulator" not in x.f_code.co_filename + x.f_back.f_code.co_filename]
+    names = [x.f_code.co_name for x in ours if x.f_code.co_name != "<listcomp>"]
+    assert 6 <= len(names) <= 7, " ".join(names)
 
 
 def test_a_branch_on_a_device_value_is_guarded(cp):

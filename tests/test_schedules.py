@@ -62,11 +62,11 @@ def test_float32_division_and_square_roots_are_exact_over_the_whole_range(backen
         .view(np.float32)
         .reshape(2, -1)
     )
-    a[::5], a[1::10] = 0.0, -0.0
+    a[: count // 2 : 5], a[1 : count // 2 : 10] = 0.0, -0.0
     b[::3] = (b[::3].view(np.uint32) | 0x7FFFFF).view(np.float32)
 
     def f(a, b):
-        return a / b, np.sqrt(abs(b)), np.sqrt(a)
+        return a / b, a.reshape(-1, 64) / b[::64, None], np.sqrt(abs(b)), np.sqrt(a)
 
     with np.errstate(all="ignore"):
         assert_same(fusejit.jit(f, backend=backend, strict=True)(a, b), f(a, b), exact=True)

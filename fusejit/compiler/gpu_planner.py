@@ -12,6 +12,7 @@ from fusejit.compiler.chaining import ChainLimits, chained
 from fusejit.compiler.planner import Planner
 from fusejit.compiler.script import Script
 from fusejit.fusion.complex_parts import in_real_parts
+from fusejit.fusion.pair_sums import fused_by_rows
 from fusejit.fusion.running_totals import with_block_sums
 from fusejit.ir import Graph, Node
 from fusejit.ops.cumulative import Cumulative
@@ -22,7 +23,7 @@ CHAINS = ChainLimits(most_bytes=64 << 20, line_bytes=128)
 
 class GpuPlanner(Planner):
     def fused(self, graph: Graph) -> Graph:
-        return super().fused(with_block_sums(in_real_parts(graph), self.runs_in_order))
+        return fused_by_rows(with_block_sums(in_real_parts(graph), self.runs_in_order), super().fused)
 
     def plan(
         self, graph: Graph, strides: Sequence[tuple[int, ...] | None], overwrite: Mapping[int, int]

@@ -21,6 +21,7 @@ from fusejit.fusion.accesses import TINY
 from fusejit.fusion.assemble import viewed_array
 from fusejit.fusion.fuse import fuse
 from fusejit.fusion.groups import points
+from fusejit.fusion.pair_sums import PAIRS_A_POINT
 from fusejit.fusion.updates import arrange_updates
 from fusejit.ir import Array, DType, Graph, Node, Shape, Value
 from fusejit.ir.affine import row_major_strides
@@ -37,7 +38,7 @@ from fusejit.lowering.shaping import Addresses, shape_loops
 from fusejit.nests.nest import LoopNest
 from fusejit.regions.fused import Domain, Fused, WriteKind
 
-FEWEST_PAIRS, PAIRS_A_POINT = 1 << 16, 32
+FEWEST_PAIRS = 1 << 16
 
 
 class Planner:

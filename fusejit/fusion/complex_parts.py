@@ -1,6 +1,7 @@
 """Complex functions for a GPU, on the two real parts, so that they fuse.
 
 They match NumPy to a few ulp of the modulus. Infinities and the sides of branch cuts are C99's.
+A power, like NumPy's, is multiplied out or is `exp(w * log(z))`, whose error grows with that product.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ import numpy as np
 
 from fusejit import ops
 from fusejit.ir import Graph, Node, Value, rewrite
-from fusejit.ops import make_complex, parts, ufuncs, where
+from fusejit.ops import complex_forms, make_complex, parts, ufuncs, where
 from fusejit.ops.ufunc_calls import UfuncCall
+from fusejit.passes.simplify import simplify
 
 Parts = tuple[Value, Value]
 
@@ -31,14 +33,18 @@ def sqrt(a: Value, b: Value) -> Parts:
     return where(ufuncs.isinf(b), math.inf, re), ufuncs.copysign(where(ufuncs.isinf(b), math.inf, im), b)
 
 
-def log(a: Value, b: Value) -> Parts:
-    info, large, small = np.finfo(a.dtype), ufuncs.maximum(abs(a), abs(b)), ufuncs.minimum(abs(a), abs(b))
+def _log_modulus(a: Value, b: Value) -> Value:
+    info, large = np.finfo(a.dtype), ufuncs.maximum(abs(a), abs(b))
     scale = where(
         large > info.max / 4, 0.5, where(large < info.tiny * 4, 2.0**info.nmant, ops.full_like(a, 1))
     )
-    far = ufuncs.log(ufuncs.hypot(a * scale, b * scale)) - ufuncs.log(scale)
+    return ufuncs.log(ufuncs.hypot(a * scale, b * scale)) - ufuncs.log(scale)
+
+
+def log(a: Value, b: Value) -> Parts:
+    large, small = ufuncs.maximum(abs(a), abs(b)), ufuncs.minimum(abs(a), abs(b))
     near = 0.5 * ufuncs.log1p((large - 1) * (large + 1) + small * small)
-    return where((large > 0.6) & (large < 2), near, far), ufuncs.arctan2(b, a)
+    return where((large > 0.6) & (large < 2), near, _log_modulus(a, b)), ufuncs.arctan2(b, a)
 
 
 def _hyperbolic(a: Value, even: Value, odd: Value) -> Parts:
@@ -74,6 +80,96 @@ def tanh(a: Value, b: Value) -> Parts:
     return where(ufuncs.equal(a, 0), a, re), where(ufuncs.equal(b, 0), b, im)
 
 
+def _arcsine_parts(a: Value, b: Value) -> Parts:
+    """Where `arcsin(a + ib)` is `u + iv`: `a / tan(u)` and `abs(v)`.
+
+    By Kahan's method, from the roots of `1 - z` and `1 + z`, in which nothing cancels.
+    """
+    x, y, far = abs(a), abs(b), 1 / np.finfo(a.dtype).eps
+    (p, q), (r, s) = sqrt(1 - x, y), sqrt(1 + x, y)
+    is_far = (x > far) | (y > far)
+    height = where(is_far, _log_modulus(x, y) + math.log(2), ufuncs.arcsinh(p * s + q * r))
+    return where(ufuncs.equal(a, 0), 1, where(is_far, y, p * r + q * s)), height
+
+
+def arcsin(a: Value, b: Value) -> Parts:
+    across, height = _arcsine_parts(a, b)
+    return ufuncs.arctan2(a, across), ufuncs.copysign(height, b)
+
+
+def arccos(a: Value, b: Value) -> Parts:
+    across, height = _arcsine_parts(a, b)
+    return ufuncs.arctan2(across, a), -ufuncs.copysign(height, b)
+
+
+def arccosh(a: Value, b: Value) -> Parts:
+    across, height = _arcsine_parts(a, b)
+    return height, ufuncs.copysign(ufuncs.arctan2(across, a), b)
+
+
+def arctanh(a: Value, b: Value) -> Parts:
+    x, y, eps = abs(a), abs(b), np.finfo(a.dtype).eps
+    is_far, modulus = (x > 1 / eps) | (y > 1 / eps), ufuncs.hypot(x, y)
+    re = 0.25 * ufuncs.log1p(4 * x / ((1 - x) * (1 - x) + y * y))
+    re = where(ufuncs.equal(x, 1) & (y < eps), 0.5 * (math.log(2) - ufuncs.log(y)), re)
+    re = where(ufuncs.isinf(modulus) | ufuncs.equal(x, 0), 0, where(is_far, x / modulus / modulus, re))
+    im = where(
+        is_far & ~ufuncs.isnan(modulus + y),
+        math.pi / 2,
+        0.5 * ufuncs.arctan2(2 * y, (1 - x) * (1 + x) - y * y),
+    )
+    return ufuncs.copysign(re, a), ufuncs.copysign(im, b)
+
+
+def exp2(a: Value, b: Value) -> Parts:
+    return parts(complex_forms.exp(make_complex(a * math.log(2), b * math.log(2))))
+
+
+def expm1(a: Value, b: Value) -> Parts:
+    half = ufuncs.sin(0.5 * b)
+    return ufuncs.expm1(a) * ufuncs.cos(b) - 2 * half * half, ufuncs.exp(a) * ufuncs.sin(b)
+
+
+def log1p(a: Value, b: Value) -> Parts:
+    re, im = log(1 + a, b)
+    return where((abs(a) < 0.5) & (abs(b) < 0.5), 0.5 * ufuncs.log1p(a * (2 + a) + b * b), re), im
+
+
+def _whole_power(z: Value, exponent: Value) -> Value:
+    """In NumPy's order, for an exponent below `MULTIPLIED_OUT` in size."""
+    count, one = ops.cast(abs(exponent), np.dtype(np.int32)), ops.full_like(z, 1)
+    product, factor = one, z
+    for bit in range((complex_forms.MULTIPLIED_OUT - 1).bit_length()):
+        product, factor = (
+            where(ufuncs.equal(count & (1 << bit), 1 << bit), product * factor, product),
+            factor * factor,
+        )
+    product = where(exponent < 0, one / product, product)
+    for small, direct in enumerate([z, z * z, z * (z * z)], 1):
+        product = where(ufuncs.equal(exponent, small), direct, product)
+    return product
+
+
+def power(a: Value, b: Value, c: Value, d: Value) -> Parts:
+    z, w = make_complex(a, b), make_complex(c, d)
+    result = complex_forms.exp(w * make_complex(*log(a, b)))
+    is_whole = ufuncs.equal(d, 0) & ufuncs.equal(c, ufuncs.floor(c)) & (abs(c) < complex_forms.MULTIPLIED_OUT)
+    result = where(is_whole, _whole_power(z, where(is_whole, c, 0)), result)
+    at_zero = where(c > 0, 0, ops.full_like(c, math.nan))
+    result = where(ufuncs.equal(z, 0), make_complex(at_zero, at_zero), result)
+    return parts(where(ufuncs.equal(w, 0), 1, result))
+
+
+def _mirrored(function: Callable[[Value, Value], Parts]) -> Callable[[Value, Value], Parts]:
+    """`-i * function(i * z)`, for an odd function that keeps conjugates."""
+
+    def form(a: Value, b: Value) -> Parts:
+        im, re = function(b, a)
+        return re, im
+
+    return form
+
+
 def _turned(function: Callable[[Value, Value], Parts]) -> Callable[[Value, Value], Parts]:
     """`-i * function(i * z)`"""
 
@@ -92,8 +188,12 @@ def _in_base(base: float) -> Callable[[Value, Value], Parts]:
     return form
 
 
-FORMS: dict[str, Callable[[Value, Value], Parts]] = {
-    **{form.__name__: form for form in (sqrt, log, sinh, cosh, tanh)},
+FORMS: dict[str, Callable[..., Parts]] = {
+    **{form.__name__: form for form in (sqrt, log, log1p, exp2, expm1, sinh, cosh, tanh)},
+    **{form.__name__: form for form in (arcsin, arccos, arccosh, arctanh)},
+    "power": power,
+    "arcsinh": _mirrored(arcsin),
+    "arctan": _mirrored(arctanh),
     "sin": _turned(sinh),
     "tan": _turned(tanh),
     "cos": lambda a, b: cosh(-b, a),
@@ -103,13 +203,13 @@ FORMS: dict[str, Callable[[Value, Value], Parts]] = {
 
 
 def in_real_parts(graph: Graph) -> Graph:
-    def form_of(node: Node) -> Callable[[Value, Value], Parts] | None:
-        is_complex = isinstance(node.op, UfuncCall) and node.output.dtype.kind == "c"
-        return FORMS.get(node.op.name) if is_complex else None
+    def is_complex_call(node: Node) -> bool:
+        return isinstance(node.op, UfuncCall) and node.op.name in FORMS and node.output.dtype.kind == "c"
 
     def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        return (
-            node.on(inputs) if (form := form_of(node)) is None else [make_complex(*form(*parts(inputs[0])))]
-        )
+        if not is_complex_call(node):
+            return node.on(inputs)
+        return [make_complex(*FORMS[node.op.name](*[part for z in inputs for part in parts(z)]))]
 
-    return rewrite(graph, copy) if any(map(form_of, graph.nodes)) else graph
+    # A constant exponent needs only one of the ways to a power.
+    return simplify(rewrite(graph, copy)) if any(map(is_complex_call, graph.nodes)) else graph

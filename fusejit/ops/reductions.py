@@ -70,7 +70,7 @@ class Reduce(Op):
             return [
                 spread.derived(spread.value * (ufuncs.conjugate(others) if x.dtype.kind == "c" else others))
             ]
-        winners = ufuncs.equal(x, y) | ufuncs.isnan(x)  # any NaN makes the result NaN
+        winners = ufuncs.equal(x, y) | (ufuncs.isnan(x) & ufuncs.isnan(y))
         ties = reduce(np.add, cast(winners, accumulator(x.dtype)), self.axes, keepdims=True)
         return [spread.derived(only(winners, broadcast(cast(g.value / ties, x.dtype), x.shape)))]
 

@@ -16,6 +16,7 @@ from fusejit.compile_thread import on_compile_thread
 from fusejit.ir import DType
 
 ENTRY = "kernel"
+BLOCK_REGISTERS, THREAD_REGISTERS, REGISTER_STEP = 1 << 16, 255, 8
 TOOLS = (
     "numba-cuda",
     "numba",
@@ -91,10 +92,21 @@ def compile_ptx(source: CudaSource, capability: Capability) -> str:
 
 
 def assemble(text: str, capability: Capability) -> tuple[bytes, str]:
-    """The cubin, and the assembler's report of registers and spills.
+    """The cubin, and the assembler's report of registers and spills."""
+    code, report = run_ptxas(text, capability)
+    if not re.search(r"[1-9]\d* bytes spill", report):
+        return code, report
+    # It aims at a number of resident blocks, and would rather spill a few words than miss that.
+    (used,) = re.findall(r"Used (\d+) registers", report)
+    (threads,) = re.findall(r"\.maxntid (\d+)", text)
+    allowed = min(int(used) + REGISTER_STEP, BLOCK_REGISTERS // int(threads), THREAD_REGISTERS)
+    if allowed <= int(used):
+        return code, report
+    return run_ptxas(text.replace(".maxntid", f".maxnreg {allowed}\n.maxntid"), capability)
 
-    nvJitLink would make relocatable code, in which one division costs a kernel up to 40 registers.
-    """
+
+def run_ptxas(text: str, capability: Capability) -> tuple[bytes, str]:
+    """nvJitLink would make relocatable code, in which one division costs a kernel up to 40 registers."""
     from fusejit.backends.cuda.numba_cuda import assembler
 
     with tempfile.TemporaryDirectory(prefix="fusejit-") as folder:
