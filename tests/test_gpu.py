@@ -214,14 +214,17 @@ def test_a_warm_call_runs_few_python_functions_however_many_kernels_it_has(funct
     for _ in range(40):
         compiled(*args)
 
-    sys.setprofile(lambda frame, event, _: frames.append(frame) if event == "call" else None)
+    def note(frame, event, _):
+        code, folders = frame.f_code, ("<fusejit", os.path.dirname(fusejit.__file__))
+        is_emulating = "emulator" in code.co_filename + frame.f_back.f_code.co_filename
+        if event == "call" and code.co_filename.startswith(folders) and not is_emulating:
+            frames.append(code.co_name)
+
+    sys.setprofile(note)
     compiled(*args)
     sys.setprofile(None)
 
-    folders = "<fusejit", os.path.dirname(fusejit.__file__)
-    ours = [x for x in frames if x.f_code.co_filename.startswith(folders)]
-    ours = [x for x in ours if "emulator" not in x.f_code.co_filename + x.f_back.f_code.co_filename]
-    names = [x.f_code.co_name for x in ours if x.f_code.co_name != "<listcomp>"]
+    names = [name for name in frames if name != "<listcomp>"]
     assert 6 <= len(names) <= 7, " ".join(names)
 
 
