@@ -7,15 +7,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fusejit import ops
-from fusejit.backends.device import ChainingDevice
-from fusejit.compiler.chaining import ChainLimits, chained
+from fusejit.backends.device import Chain, ChainingDevice, ChainOperand
+from fusejit.compiler.chaining import ChainLimits, chained, linked
 from fusejit.compiler.planner import Planner
-from fusejit.compiler.script import Script
+from fusejit.compiler.script import Allocation, LaunchLine, Script
 from fusejit.fusion.complex_parts import in_real_parts
 from fusejit.fusion.pair_sums import fused_by_rows
+from fusejit.fusion.products import scale_products
 from fusejit.fusion.running_totals import with_block_sums
 from fusejit.ir import Graph, Node
+from fusejit.ir.affine import row_major_strides
 from fusejit.ops.cumulative import Cumulative
+from fusejit.passes.simplify import simplify
 
 LONGEST_IN_ORDER = 4096  # steps that one thread takes
 CHAINS = ChainLimits(most_bytes=64 << 20, line_bytes=128)
@@ -32,6 +35,16 @@ class GpuPlanner(Planner):
         if isinstance(self.device, ChainingDevice) and not self.is_timed:
             script.lines = list(chained(script.lines, set(script.results), self.device.load_chain, CHAINS))
         return script
+
+    def whole_chain(self, graph: Graph) -> Chain | None:
+        strides = [row_major_strides(x.shape) for x in graph.inputs]
+        script = super().plan(self.fused(scale_products(simplify(graph))), strides, {})
+        if script.constants or not all(isinstance(line, LaunchLine | Allocation) for line in script.lines):
+            return None
+        names = [*script.parameters, *script.results]
+        inside = [line for line in script.lines if not (isinstance(line, Allocation) and line.name in names)]
+        links, scratch_bytes = linked(inside, lambda name: ChainOperand(names.index(name)), CHAINS.line_bytes)
+        return Chain([links], scratch_bytes)
 
     def runs_in_order(self, node: Node) -> bool:
         """NumPy's arrays get NumPy's rounding where that is quick, and no product leaves the range early."""

@@ -82,12 +82,7 @@ def prepare(
             for v, stays in zip(graph.inputs, on_host, strict=True)
         ]
     host = Nested(device, replace(options, on_device=True, from_host=True) if is_staged else options)
-    settings = host, options.fastmath, timed_programs.get() is not None
-    planner = (
-        CpuPlanner(device, *settings)
-        if isinstance(device, MultiplyingDevice)
-        else GpuPlanner(device, *settings)
-    )
+    planner = planner_for(host, is_timed=timed_programs.get() is not None)
     fused = planner.fused(scale_products(nested))
     script = planner.plan(fused, copied if is_staged else strides, {} if is_staged else overwrite)
 
@@ -112,6 +107,15 @@ def prepare(
     program = Program(fused, planner.kernels, inner, planner.clocks, run=first_run)
     reference = weakref.ref(program)  # a strong one would be a cycle
     return program
+
+
+def planner_for(host: Nested, is_timed: bool) -> CpuPlanner | GpuPlanner:
+    device, settings = host.device, (host, host.options.fastmath, is_timed)
+    return (
+        CpuPlanner(device, *settings)
+        if isinstance(device, MultiplyingDevice)
+        else GpuPlanner(device, *settings)
+    )
 
 
 def namespace(options: Options) -> Any:
@@ -178,8 +182,7 @@ class Nested:
         return run
 
     def chain(self, graph: Graph) -> Chain | None:
-        assert isinstance(self.device, MultiplyingDevice)
-        return CpuPlanner(self.device, self, self.options.fastmath, False).whole_chain(graph)
+        return planner_for(self, is_timed=False).whole_chain(graph)
 
     def compile(self, graph: Graph) -> Function:
         program = prepare(graph, [row_major_strides(value.shape) for value in graph.inputs], self.options)

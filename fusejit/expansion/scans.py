@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from fusejit import ops
 from fusejit.expansion.arrays import Expansion
+from fusejit.expansion.launching import expand
 from fusejit.expansion.placement import ELEMENTWISE
 from fusejit.expansion.windows import Interval, Window, WindowRead, WindowWrite
 from fusejit.ir import Graph, Node, Value, apply_many, current_source, inline, mark, rewrite
@@ -73,7 +74,7 @@ def with_nests(graph: Graph, is_kernel: Callable[[Node], bool], on_gpu: bool) ->
 
     def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
         if isinstance(node.op, Loop) and _has_small_steps(node.op) and not is_kernel(node):
-            op, operands = _nest_of(node.op, inputs)
+            op, operands = _nest_of(node.op, inputs, on_gpu)
             if not (on_gpu and objection(op.routine)):
                 return apply_many(op, *operands)[:-1]
         return node.on(inputs)
@@ -165,16 +166,19 @@ class LoopDraft:
         return [again]
 
 
-def _nest_of(loop: Loop, inputs: Sequence[Value]) -> tuple[LoopNest, list[Value]]:
+def _nest_of(loop: Loop, inputs: Sequence[Value], on_gpu: bool) -> tuple[LoopNest, list[Value]]:
     draft = LoopDraft()
     windows = draft.add_loop(loop, inputs)
     outputs = tuple(window.variable for window in windows)
-    expansion = Expansion(draft.block, outputs)
-    routine = Routine(tuple(x.variable for x in expansion.inputs.values()), outputs, expansion.block)
-    op = LoopNest(tidied(routine, keep_rules=True), tuple((x.shape, x.dtype) for x in windows))
-    return op, list(expansion.inputs)
+
+    def routine_of(expansion: Expansion) -> Routine:
+        given = tuple(x.variable for x in expansion.inputs.values())
+        return tidied(Routine(given, outputs, expansion.block), keep_rules=True)
+
+    expansion, routine = expand(draft.block, outputs, routine_of, on_gpu)
+    return LoopNest(routine, tuple((x.shape, x.dtype) for x in windows)), list(expansion.inputs)
 
 
 def as_nest(loop: Loop, inputs: Sequence[Value]) -> list[Value]:
-    op, operands = _nest_of(loop, inputs)
+    op, operands = _nest_of(loop, inputs, on_gpu=False)
     return list(apply_many(op, *operands)[:-1])

@@ -1,6 +1,6 @@
 """A nest as a few launches on a GPU: a thread for each step of an independent loop, and one for the rest.
 
-A loop or a branch around large arrays stays on the host, which makes the launches of its body.
+A loop or a branch around large arrays or a call stays on the host, which makes the launches of its body.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -33,6 +34,7 @@ from fusejit.nests.statements import (
     Tape,
     Variable,
     expanded,
+    has_effects,
     renamed,
     value_graph,
     walk,
@@ -74,30 +76,41 @@ class Repeat:
     steps: list[HostStep]
 
 
-HostStep: TypeAlias = Phase | Repeat | Swap
+HostStep: TypeAlias = Phase | Repeat | Swap | GraphCall
 
 
 def objection(routine: Routine) -> str | None:
     """Why a GPU does better with the loop unrolled, which launches kernels for each step."""
-    if any(isinstance(each, GraphCall | Draw) for each in walk(routine.body)):
-        return "a step makes a library call, a draw or a message, which a GPU's thread cannot."
-    for loop in [each for each in routine.body if isinstance(each, For) and not each.is_unordered]:
-        if _is_wide(loop, Independence(routine)):
-            phases = Phases(routine, may_reorder_sums=False)
-            if any(
-                phase.is_repeated and _largest_array(phase.block) > LARGEST_SERIAL_ARRAY
-                for phase in phases.list
-            ):
-                return (
-                    "a step sums or scans a large array, so on a GPU each step launches kernels of its own."
-                )
+    if has_effects(routine.body) or any(isinstance(each, Draw) for each in walk(routine.body)):
+        return "a step makes a draw or a message, which a GPU's thread cannot."
+    if host_loops(routine) and any(
+        phase.is_repeated and _largest_array(phase.block) > LARGEST_SERIAL_ARRAY
+        for phase in Phases(routine, may_reorder_sums=False).list
+    ):
+        return "a step sums a long slice whose length changes, so on a GPU each step has kernels of its own."
     return None
+
+
+def host_loops(routine: Routine) -> list[For]:
+    """Those whose steps the host launches."""
+    independence = Independence(routine)
+
+    def within(block: Block) -> Iterator[Statement]:
+        for each in block:
+            if _is_wide(each, independence):
+                yield each
+                for inner in each.blocks:
+                    yield from within(inner)
+
+    return [each for each in within(routine.body) if isinstance(each, For)]
 
 
 def _is_wide(statement: Statement, independence: Independence) -> bool:
     """Whether it is a loop or a branch that has more work for threads inside it than in its own steps."""
     if not statement.blocks or (isinstance(statement, For) and statement.is_unordered):
         return False
+    if any(isinstance(each, GraphCall) for each in walk([statement])):
+        return True
     threads = statement.trips if isinstance(statement, For) and independence.holds(statement) else 1
     return max(map(_largest_array, statement.blocks)) > max(LARGEST_SERIAL_ARRAY, threads)
 
@@ -179,7 +192,7 @@ class Phases:
 
         begin(Phase())
         for each in block:
-            if isinstance(each, Swap) and is_repeated:
+            if isinstance(each, GraphCall) or (isinstance(each, Swap) and is_repeated):
                 steps.append(each)
             elif isinstance(each, For) and _is_wide(each, self.independence):
                 steps.append(self.repeat(each.index, each.count, each.stop, each.body))

@@ -6,16 +6,30 @@ as a copy ahead of the loop. Either way only the elements around the written box
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from fusejit import ops
 from fusejit.ir import Value
 from fusejit.nests.independence import Independence
 from fusejit.nests.ranges import LinearSum
-from fusejit.nests.routine import Routine, substituted
+from fusejit.nests.routine import Places, Routine, substituted
 from fusejit.nests.scalars import BlockWriter, Offset, folded, integer, plus, times
-from fusejit.nests.statements import Assign, Block, For, If, Load, Statement, Swap, Variable, renamed, walk
+from fusejit.nests.statements import (
+    Assign,
+    Block,
+    For,
+    GraphCall,
+    If,
+    Load,
+    Statement,
+    Swap,
+    Variable,
+    renamed,
+    walk,
+)
 
 SMALLEST_GRID = 256  # elements
 
@@ -82,6 +96,35 @@ def with_twins(routine: Routine, *, in_one_loop: bool = False) -> Routine:
         return new
 
     return routine.with_body(changed(routine.body, False))
+
+
+def without_copies_for_calls(routine: Routine) -> Routine:
+    """A call reads a variable itself, where a copy of it was made for nothing else."""
+    users = Places(routine.body).users
+
+    def original(block: Block, variable: Variable) -> Variable:
+        """Takes the copy out of `block`, which ends just before the call."""
+        for k in reversed(range(len(block))):
+            sweep = as_sweep(block[k])
+            if sweep and sweep.store.variable is variable and (load := sweep.copies()):
+                source = load.variable
+                is_whole = LinearSum.of(load.index) == LinearSum.of(sweep.store.index)
+                is_kept = not any(source in each.writes for each in walk(block[k:]))
+                if is_whole and is_kept and source.size == variable.size == math.prod(sweep.counts):
+                    del block[k]
+                    return source
+        return variable
+
+    def changed(block: Block) -> Block:
+        new: Block = []
+        for each in block:
+            if isinstance(each, GraphCall):
+                given = [original(new, x) if len(users[x]) == 2 else x for x in each.inputs]
+                each = replace(each, inputs=tuple(given))
+            new.append(each.around(*map(changed, each.blocks)))
+        return new
+
+    return routine.with_body(changed(routine.body))
 
 
 def _without_copy(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fusejit import ops
 from fusejit.expansion.arrays import Expansion
+from fusejit.expansion.launching import expand
 from fusejit.expansion.windows import Window, capacity_of
 from fusejit.ir import Value, apply_many, current_source, sourced
 from fusejit.nests.nest import LoopNest
@@ -41,17 +42,21 @@ class Closed:
         nest.flush()
         for block in [nest.root.block, *[x for each in walk(nest.root.block) for x in each.blocks]]:
             block[:] = [each for each in block if each not in nest.low_bits.unneeded]
-        expansion = Expansion(nest.root.block, [window.variable for window in outputs])
-        inputs, generator = dict(expansion.inputs), None
-        if state is not None:
-            inputs[state[0]] = Window.fresh(state[0].shape, state[0].dtype)
-            generator = inputs[state[0]].variable, state[1].variable
-        variables = [tuple(window.variable for window in group) for group in (inputs.values(), outputs)]
-        routine = tidied(Routine(variables[0], variables[1], expansion.block, generator), keep_rules=True)
+        kept = tuple(window.variable for window in outputs)
+
+        def routine_of(expansion: Expansion) -> Routine:
+            inputs, generator = expansion.inputs, None
+            if state is not None:
+                inputs[state[0]] = Window.fresh(state[0].shape, state[0].dtype)
+                generator = inputs[state[0]].variable, state[1].variable
+            given = tuple(window.variable for window in inputs.values())
+            return tidied(Routine(given, kept, expansion.block, generator), keep_rules=True)
+
+        expansion, routine = expand(nest.root.block, kept, routine_of, trace.is_for_gpu)
         if trace.is_for_gpu and (cause := objection(routine)) is not None:
             raise refuse(cause, source=current_source.get())
         self.op = LoopNest(routine, tuple((window.shape, window.dtype) for window in outputs))
-        self.inputs, self.wanted = list(inputs), wanted
+        self.inputs, self.wanted = list(expansion.inputs), wanted
         self.can_fail = any(isinstance(each, Assert) for each in walk(routine.body))
         self.has_effects = has_effects(routine.body)
         if self.has_effects and any(

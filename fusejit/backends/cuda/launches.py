@@ -55,7 +55,7 @@ class CudaDevice(Device):
     def schedule_nest(
         self, op: LoopNest, host: NestHost, fastmath: bool, spare: Mapping[int, Type]
     ) -> Scheduled:
-        return CudaNestLaunch(op, self, self.starter, self.packed, self.capability(), fastmath)
+        return CudaNestLaunch(op, self, host, self.starter, self.packed, self.capability(), fastmath)
 
 
 @functools.lru_cache(maxsize=1024)

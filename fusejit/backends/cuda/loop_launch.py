@@ -9,15 +9,16 @@ import numpy as np
 
 from fusejit.backends.cuda import compiler
 from fusejit.backends.cuda.compiler import Capability, CudaSource, Start
+from fusejit.backends.cuda.loop_calls import StepCall, shaped_as
 from fusejit.backends.cuda.loop_run import NestRun, PhaseLaunch
 from fusejit.backends.cuda.loop_source import BLOCK_THREADS, PhaseSource
-from fusejit.backends.device import Device, Scheduled
+from fusejit.backends.device import Device, NestHost, Scheduled
 from fusejit.ir import Array
 from fusejit.nests.nest import LoopNest
 from fusejit.nests.phases import TAPE_IS_FULL, HostStep, Phase, Phases, Repeat
-from fusejit.nests.statements import Swap, Variable, walk
+from fusejit.nests.statements import GraphCall, Swap, Variable, walk
 from fusejit.nests.tidy import tidied
-from fusejit.nests.twins import with_twins
+from fusejit.nests.twins import with_twins, without_copies_for_calls
 
 MOST_THREADS = 1 << 20
 MOST_PRIVATE_BYTES = 256 << 20  # of all threads together
@@ -53,6 +54,7 @@ class CudaNestLaunch(Scheduled):
         self,
         op: LoopNest,
         device: Device,
+        host: NestHost,
         starter: Starter,
         packed: Callable[[np.generic], object],
         capability: Capability,
@@ -60,17 +62,23 @@ class CudaNestLaunch(Scheduled):
     ) -> None:
         self.op, self.device, self.capability = op, device, capability
         self.starter, self.packed = starter, packed
-        self.routine = routine = with_twins(tidied(op.routine, keep_rules=False), in_one_loop=True)
+        routine = without_copies_for_calls(tidied(op.routine, keep_rules=False))
+        self.routine = routine = with_twins(routine, in_one_loop=True)
+        self.scratch = Variable(np.dtype(np.uint8))
+        self.calls = {
+            x: StepCall(x, host, self.scratch) for x in walk(routine.body) if isinstance(x, GraphCall)
+        }
         self.phases = phases = Phases(routine, may_reorder_sums=op.is_gradient)
         users = Counter(x for phase in phases.list for x in _used_in(phase))
         shared = {*routine.inputs, *routine.outputs, *phases.tops.values()}
         shared |= {x for x, count in users.items() if count > 1}
-        self.swapped = [x for each in walk(routine.body) if isinstance(each, Swap) for x in each.writes]
+        by_host = [each for each in walk(routine.body) if isinstance(each, Swap | GraphCall)]
+        self.handled = [x for each in by_host for x in (*each.reads, *each.writes) if isinstance(x, Variable)]
         shared |= {
             x for phase in phases.list if phase.is_repeated for x in _used_in(phase) if x not in phase.private
         }
         shared |= {x for each in _repeats(phases.steps) for x in (each.stored, each.stop) if x} | {
-            *self.swapped
+            *self.handled
         }
         self.kernels = [
             PhaseSource(phase, phases.room, shared, capability, fastmath) for phase in phases.list
@@ -83,8 +91,13 @@ class CudaNestLaunch(Scheduled):
             else f"a thread a step of {f'line {x.line}' if (x := phase.loop.source) else 'an array'}"
             for phase in self.phases.list
         ]
-        if any(phase.is_repeated for phase in self.phases.list):
-            return f"native loop, whose steps the host launches: {len(notes)} kernels in all"
+        if any(_repeats(self.phases.steps)):
+            launches = sum(len(call.chain.links[0]) for call in self.calls.values() if call.chain)
+            others = sum(not call.is_kernels for call in self.calls.values())
+            return (
+                f"native loop, whose steps the host launches: {len(notes) + launches} kernels in all"
+                + f", {others} calls back into Python" * bool(others)
+            )
         return f"native loop, {', then '.join(notes)}"
 
     def source(self) -> str:
@@ -107,24 +120,23 @@ class CudaNestLaunch(Scheduled):
             for kernel, start in zip(self.kernels, starts, strict=True)
         }
 
+        calls = {statement: (call, call.load()) for statement, call in self.calls.items()}
+
         def attempt(arrays: Sequence[Array], given: Sequence[Array], room: int) -> list[Array]:
             outputs = [xp.zeros(*each) for each in self.op.types]
             memory = dict(zip((*routine.inputs, *routine.outputs), (*arrays, *outputs), strict=True))
             memory |= {x: self.device.allocator(8 * room)((room,), x.dtype) for x in phases.tapes.values()}
-            sizes = dict.fromkeys(self.swapped, 1)
+            sizes = dict.fromkeys([*self.handled, *[self.scratch] * bool(self.calls)], 1)
             for kernel, _, threads, _ in launches.values():
                 sizes |= {x: threads if x in kernel.phase.private else 1 for x in kernel.buffers}
             memory |= {x: xp.zeros(max(x.size, 1) * n, x.dtype) for x, n in sizes.items() if x not in memory}
             numbers = {x: given[routine.inputs.index(load.variable)] for x, load in phases.given.items()}
-            status = NestRun(self.device, launches, memory, numbers, room).finished(phases.steps)
+            status = NestRun(self.device, launches, calls, memory, numbers, room).finished(phases.steps)
             # An output may have ended in its twin's memory.
-            return [
-                *[
-                    memory[x].reshape(y.shape) if memory[x] is not y else y
-                    for x, y in zip(routine.outputs, outputs, strict=True)
-                ],
-                status,
+            results = [
+                shaped_as(memory[x], y.shape, y.dtype) for x, y in zip(routine.outputs, outputs, strict=True)
             ]
+            return [*results, status]
 
         def run(*arrays: Array) -> Sequence[Array]:
             inputs = [

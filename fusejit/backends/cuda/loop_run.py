@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fusejit.backends.cuda.compiler import Start
+from fusejit.backends.cuda.loop_calls import Memory, StepCall
 from fusejit.backends.cuda.loop_source import PhaseSource
 from fusejit.backends.device import Device
 from fusejit.ir import Array, Value
 from fusejit.ir.graph import nodes_behind
 from fusejit.nests.phases import HostStep, Phase, Repeat
-from fusejit.nests.statements import Swap, Variable
+from fusejit.nests.statements import GraphCall, Swap, Variable
 from fusejit.ops.sources import INDEX
 
 STEPS_A_REPLAY = 12  # after which swaps of two, three or four arrays have come full circle
@@ -33,11 +34,12 @@ class NestRun:
         self,
         device: Device,
         launches: Mapping[Phase, PhaseLaunch],
-        memory: dict[Variable, Array],
+        calls: Mapping[GraphCall, tuple[StepCall, Callable[[Memory], None]]],
+        memory: Memory,
         numbers: Mapping[Value, Array],
         room: int,
     ) -> None:
-        self.device, self.launches, self.memory = device, launches, memory
+        self.device, self.launches, self.calls, self.memory = device, launches, calls, memory
         self.numbers, self.room = numbers, np.int64(room)
         self.indices: dict[Value, np.int64] = {}
         # Each launch reads the status that the last one left, and hands it on through the other.
@@ -56,6 +58,10 @@ class NestRun:
                 memory[step.first], memory[step.second] = memory[step.second], memory[step.first]
             elif isinstance(step, Repeat):
                 self.repeat(step)
+            elif isinstance(step, GraphCall):
+                call, make = self.calls[step]
+                if not (call.may_raise and int(self.statuses[0])):
+                    make(memory)
             elif step in self.launches:
                 kernel, start, threads, arguments = self.launches[step]
                 buffers, indices = map(memory.get, kernel.buffers), map(self.indices.get, kernel.indices)
@@ -74,7 +80,8 @@ class NestRun:
             count = 0 if int(self.statuses[0]) else int(self.memory[loop.stored][0])
         first = 0
         if count >= STEPS_A_REPLAY and self.is_periodic(loop):
-            self.device.repeat(lambda: self.run(loop.steps * STEPS_A_REPLAY), count // STEPS_A_REPLAY)
+            self.run(loop.steps * STEPS_A_REPLAY)  # which loads the kernels, ahead of any capture
+            self.device.repeat(lambda: self.run(loop.steps * STEPS_A_REPLAY), count // STEPS_A_REPLAY - 1)
             first = count - count % STEPS_A_REPLAY
         for index in range(first, count):
             self.indices[loop.index] = np.int64(index)
@@ -89,6 +96,9 @@ class NestRun:
             if isinstance(step, Swap):
                 a, b = step.first, step.second
                 places[a], places[b] = places.get(b, b), places.get(a, a)
+            elif isinstance(step, GraphCall):
+                if not self.calls[step][0].is_kernels:
+                    return False
             elif isinstance(step, Repeat) or (
                 step in self.launches and loop.index in self.launches[step].kernel.indices
             ):

@@ -1,0 +1,79 @@
+"""On a GPU, the large sums, products and scans of a step that the host launches become ordinary kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from fusejit import ops
+from fusejit.expansion.arrays import Expansion
+from fusejit.expansion.windows import RAGGED, Window
+from fusejit.ir import Graph, Node, Source, Value, rewrite
+from fusejit.ir.graph import nodes_behind
+from fusejit.nests.phases import LARGEST_SERIAL_ARRAY, host_loops
+from fusejit.nests.routine import Routine
+from fusejit.nests.statements import Block, For, GraphCall, Statement, Variable
+from fusejit.ops.cumulative import Cumulative
+from fusejit.ops.matmul import Matmul
+
+
+def expand(
+    body: Block, kept: Sequence[Variable], routine_of: Callable[[Expansion], Routine], on_gpu: bool
+) -> tuple[Expansion, Routine]:
+    expansion = Expansion(body, kept)
+    routine = routine_of(expansion)
+    # Only scalars show whether a loop's steps are independent, and so for threads.
+    if on_gpu and (launched := {loop.source for loop in host_loops(routine)}):
+        expansion = LaunchingExpansion(body, kept, launched)
+        routine = routine_of(expansion)
+    return expansion, routine
+
+
+class LaunchingExpansion(Expansion):
+    """The host makes the steps of the loops at the `launched` lines."""
+
+    def __init__(self, body: Block, kept: Sequence[Variable], launched: Collection[Source | None]) -> None:
+        self.launched, self.is_in_thread = launched, False
+        super().__init__(body, kept)
+
+    def add_statement(self, statement: Statement) -> None:
+        before = self.is_in_thread
+        self.is_in_thread |= isinstance(statement, For) and statement.source not in self.launched
+        super().add_statement(statement)
+        self.is_in_thread = before
+
+    def add_node(self, node: Node) -> None:
+        op, sizes = node.op, [x.size for x in (*node.inputs, *node.outputs)]
+        work = sizes[1] if isinstance(op, ops.Scatter) else max(sizes)
+        is_fixed = all(x.size and RAGGED not in x.shape for x in node.inputs)
+        needs_order = isinstance(op, ops.Reduce | Matmul | Cumulative | ops.Scatter)
+        if needs_order and is_fixed and work > LARGEST_SERIAL_ARRAY and not self.is_in_thread:
+            self.add_call(node)
+        else:
+            super().add_node(node)
+
+    def add_call(self, node: Node) -> None:
+        given = list(dict.fromkeys(leaf for x in node.inputs for leaf in self.sources_of(x)))
+        inputs = [self.own_input(x) or self.stored(x) for x in given]
+        output = Window.fresh(node.output.shape, node.output.dtype)
+        graph = rewrite(Graph(given, node.outputs))
+        self.block.append(GraphCall(graph, tuple(x.variable for x in inputs), (output.variable,)))
+        self.in_place.pop(node.output, None)
+        self.hold(node.output, output)
+
+    def own_input(self, x: Value) -> Window | None:
+        whole = self.whole_input(x)
+        return whole if isinstance(held := self.held.get(x), Window) and whole == held else None
+
+    def sources_of(self, x: Value) -> list[Value]:
+        """What the kernel reads for `x`. It computes `x` itself, unless that takes more copying."""
+
+        def is_source(value: Value) -> bool:
+            return value in self.held or isinstance(value.op, ops.Table)
+
+        def is_part(value: Value) -> bool:
+            held = self.held.get(value)
+            return isinstance(held, Window) and held[1:] != Window.fresh(value.shape, value.dtype)[1:]
+
+        read = dict.fromkeys([x, *[y for node in nodes_behind([x], is_source) for y in node.inputs]])
+        sources = list(filter(is_source, read))
+        return sources if sum(y.size for y in sources if is_part(y)) <= x.size else [x]
