@@ -8,6 +8,7 @@ from like_python import assert_same, complex_step, loops_in, outcome
 
 import fusejit
 from fusejit.backends.cuda import loop_launch
+from fusejit.capture.loops.driver import Limits
 from fusejit.compiler.program import choose_device
 
 RNG = np.random.default_rng(0)
@@ -151,16 +152,183 @@ def test_a_stencils_step_is_one_launch_and_one_pass_whatever_their_number():
     assert (many - few, later) == (10 * IMAGE.nbytes, compiles)
 
 
-def test_a_step_that_sums_a_large_array_is_unrolled_into_kernels():
-    def normalised(u):
-        for _ in range(100):
-            u = u / np.sqrt(np.sum(u * u)) + 1
+SIGNAL = RNG.normal(size=300)
+SYSTEM = np.eye(300) + np.outer(SIGNAL, SIGNAL) / 300 + np.diag(RNG.random(300) / 50)
+PLACES = RNG.integers(0, 300, 400)
+
+
+def normalised(u, steps):
+    for _ in range(steps):
+        u = u / np.sqrt(np.sum(u * u)) * 20 + 0.01
+    return u
+
+
+def conjugate_gradients(b, steps):
+    x, residual, direction, size = np.zeros_like(b), b.copy(), b.copy(), b @ b
+    while size > 10.0**-steps:
+        moved = SYSTEM @ direction
+        length = size / (direction @ moved)
+        x += length * direction
+        residual -= length * moved
+        size, old = residual @ residual, size
+        direction = residual + size / old * direction
+    return x
+
+
+def until_level(u, steps):
+    u = u.copy()
+    for _ in range(steps * 100):
+        old = u.copy()
+        u[1:-1, 1:-1] = 0.25 * (old[2:, 1:-1] + old[:-2, 1:-1] + old[1:-1, 2:] + old[1:-1, :-2])
+        if np.abs(u - old).max() < 0.03:
+            break
+    return u
+
+
+def roughness(u, steps):
+    u, history = u.copy(), np.zeros(99)
+    for k in range(steps):
+        history[k] = ((u[1:] - u[:-1]) ** 2).sum()
+        u[1:] += 0.1 * (u[:-1] - u[1:])
+    return history
+
+
+def balanced(u, steps):
+    for _ in range(steps):
+        u = u / u.sum(axis=0) + 0.01 * u
+        u = u / u.sum(axis=1, keepdims=True)
+    return u
+
+
+def filtered(x, steps):
+    for _ in range(steps):
+        z = np.fft.fft(x) * np.exp(0.1j * SIGNAL)
+        x = np.fft.ifft(z / abs(z).mean()).real + np.sin(np.cumsum(x) / 99)
+    return x
+
+
+def scattered(x, steps):
+    x = x.copy()
+    for _ in range(steps):
+        np.add.at(x, PLACES, -0.01 * x[PLACES[::-1]])
+        x[np.argmax(x)] *= 0.5
+    return x
+
+
+def with_independent_steps(x, steps):
+    x, near = x.copy(), np.zeros(len(x))
+    for _ in range(steps):
+        for i in range(len(x)):
+            near[i] = (SYSTEM[i] * x).sum()
+        x += near / abs(x).sum()
+    return x
+
+
+WITH_CALLS = [(f, IMAGE) for f in (normalised, until_level, roughness, balanced)]
+WITH_CALLS += [(f, SIGNAL) for f in (conjugate_gradients, filtered, scattered, with_independent_steps)]
+
+
+@pytest.fixture
+def always_native(monkeypatch):
+    monkeypatch.setattr(Limits, "operations", 0)
+    monkeypatch.setattr(Limits, "launched_operations", 0)
+
+
+@pytest.mark.parametrize("backend", CUDA)
+@pytest.mark.parametrize(("function", "x"), WITH_CALLS)
+def test_a_step_may_have_large_sums_and_library_calls(function, x, backend, always_native):
+    compiled = fusejit.jit(function, backend=backend, strict=True)
+
+    assert_same(outcome(compiled, [x, 6]), outcome(function, [x, 6]))
+    (schedule,) = schedules(compiled, x, 6)
+    assert "the host launches" in schedule and fusejit.explain(compiled, x, 6).unrolled == []
+    assert ("Python" in schedule) == (function in (conjugate_gradients, filtered, scattered))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", CUDA)
+@pytest.mark.parametrize(("function", "x"), WITH_CALLS)
+def test_the_gradient_of_a_loop_with_large_sums_and_library_calls(function, x, backend, always_native):
+    def loss(x):
+        return np.sum(np.sin(function(x, 6)))
+
+    got, wanted = (fusejit.grad(loss, backend=each)(x) for each in (backend, "numpy"))
+
+    assert_same(got, wanted)
+
+
+def test_a_steps_sum_reads_its_array_in_place_and_with_the_work_before_it():
+    compiled, machine = (
+        fusejit.jit(normalised, backend="cuda-emulator"),
+        choose_device("cuda-emulator", 0).machine,
+    )
+
+    def moved(steps):
+        machine.reset_traffic()
+        compiled(IMAGE, steps)
+        return machine.traffic.distinct_bytes_moved
+
+    assert 3 * IMAGE.nbytes < (moved(70) - moved(60)) / 10 < 3.1 * IMAGE.nbytes
+
+
+def test_a_short_loop_around_a_large_sum_is_fused_and_a_long_one_is_native():
+    short, long = (
+        fusejit.explain(f, IMAGE, backend="cuda")
+        for f in (lambda u: normalised(u, 100), lambda u: normalised(u, 1000))
+    )
+
+    assert not any("native loop" in kernel.schedule for kernel in short.kernels)
+    assert any("native loop" in kernel.schedule for kernel in long.kernels)
+
+
+@pytest.mark.parametrize("backend", CUDA)
+def test_an_error_ends_a_loop_with_calls_after_its_earlier_writes(backend, always_native):
+    def f(x, history, steps):
+        for k in range(steps):
+            history[k] = np.sort(x).sum()
+            x *= 0.5
+
+    compiled = fusejit.jit(f, backend=backend, strict=True)
+
+    for steps in (5, 9):
+        assert_same(*[outcome(each, [SIGNAL, np.zeros(7), steps]) for each in (compiled, f)])
+
+
+def test_a_sum_of_a_large_slice_whose_size_changes_is_unrolled():
+    def f(u):
+        for k in range(1, 20):
+            u = u - u[:k].sum() / 1000
         return u
 
-    report = fusejit.explain(normalised, RNG.random((64, 64)), backend="cuda")
+    report = fusejit.explain(f, RNG.random((64, 64)), backend="cuda")
 
-    assert "each step launches kernels of its own" in report.unrolled[0]
-    assert not any("native loop" in kernel.schedule for kernel in report.kernels)
+    assert "each step has kernels of its own" in report.unrolled[0]
+
+
+def test_independent_steps_over_long_rows_stay_threads_in_the_gradient():
+    def loss(x):
+        out = np.zeros(len(x))
+        for i in range(len(x)):
+            out[i] = np.sin(SYSTEM[i] * x).sum()
+        return out @ out
+
+    gradient = fusejit.grad(loss, backend="cuda-emulator")
+
+    assert_same(gradient(SIGNAL), fusejit.grad(loss)(SIGNAL))
+    assert all("a thread a step of line" in each for each in schedules(gradient, SIGNAL))
+
+
+def test_what_all_threads_add_to_one_number_is_an_atomic_a_warp():
+    def loss(rate, x):
+        out = np.zeros(len(x))
+        for i in range(len(x)):
+            out[i] = np.sin(rate * x[i])
+        return out.sum()
+
+    x, gradient = RNG.normal(size=1000), fusejit.grad(loss, backend="cuda-emulator")
+
+    assert gradient(0.5, x) == pytest.approx(np.sum(x * np.cos(0.5 * x)))
+    assert "shfl.sync" in loops_in(gradient, 0.5, x)[-1].assembly
 
 
 @pytest.mark.slow
@@ -223,4 +391,20 @@ def test_a_long_time_loop_is_replayed_as_a_graph(monkeypatch):
     found = compiled(cupy.asarray(IMAGE), 125)
 
     np.testing.assert_array_equal(found.get(), stencils.jacobi_2d(IMAGE.copy(), 125))
-    assert len(launches) == 1 + 1 + 125 % 12
+    assert len(launches) == 1 + 2 + 125 % 12
+
+
+@pytest.mark.gpu
+def test_a_long_loop_with_sums_is_replayed_as_a_graph(monkeypatch):
+    import cupy
+
+    from fusejit.backends.cuda import loop_run
+
+    compiled, launches, run = fusejit.jit(balanced, strict=True), [], loop_run.NestRun.run
+    monkeypatch.setattr(loop_run.NestRun, "run", lambda self, steps: launches.append(1) or run(self, steps))
+    monkeypatch.setattr(Limits, "launched_operations", 0)
+
+    found = compiled(cupy.asarray(IMAGE), 110)
+
+    np.testing.assert_allclose(found.get(), balanced(IMAGE, 110), rtol=1e-12)
+    assert len(launches) == 1 + 2 + 110 % 12

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -87,7 +87,7 @@ def objection(routine: Routine) -> str | None:
         phase.is_repeated and _largest_array(phase.block) > LARGEST_SERIAL_ARRAY
         for phase in Phases(routine, may_reorder_sums=False).list
     ):
-        return "a step sums a long slice whose length changes, so on a GPU each step has kernels of its own."
+        return "a step sums a large slice whose size changes, so on a GPU each step has kernels of its own."
     return None
 
 
@@ -97,7 +97,7 @@ def host_loops(routine: Routine) -> list[For]:
 
     def within(block: Block) -> Iterator[Statement]:
         for each in block:
-            if _is_wide(each, independence):
+            if _is_wide(each, independence.holds):
                 yield each
                 for inner in each.blocks:
                     yield from within(inner)
@@ -105,13 +105,13 @@ def host_loops(routine: Routine) -> list[For]:
     return [each for each in within(routine.body) if isinstance(each, For)]
 
 
-def _is_wide(statement: Statement, independence: Independence) -> bool:
+def _is_wide(statement: Statement, suits_threads: Callable[[For], object]) -> bool:
     """Whether it is a loop or a branch that has more work for threads inside it than in its own steps."""
     if not statement.blocks or (isinstance(statement, For) and statement.is_unordered):
         return False
     if any(isinstance(each, GraphCall) for each in walk([statement])):
         return True
-    threads = statement.trips if isinstance(statement, For) and independence.holds(statement) else 1
+    threads = statement.trips if isinstance(statement, For) and suits_threads(statement) else 1
     return max(map(_largest_array, statement.blocks)) > max(LARGEST_SERIAL_ARRAY, threads)
 
 
@@ -194,9 +194,9 @@ class Phases:
         for each in block:
             if isinstance(each, GraphCall) or (isinstance(each, Swap) and is_repeated):
                 steps.append(each)
-            elif isinstance(each, For) and _is_wide(each, self.independence):
+            elif isinstance(each, For) and _is_wide(each, self.for_threads):
                 steps.append(self.repeat(each.index, each.count, each.stop, each.body))
-            elif isinstance(each, If) and _is_wide(each, self.independence):
+            elif isinstance(each, If) and _is_wide(each, self.for_threads):
                 for truth, side in zip((each.condition, ~each.condition), each.blocks, strict=True):
                     if side:
                         steps.append(self.repeat(Value((), INDEX), ops.cast(truth, INDEX), None, side))
@@ -276,7 +276,7 @@ class Phases:
         body = renamed([*head, *inner.body], functools.partial(substituted, names=names))
         return For(index, loop.count * inner.count, body, loop.trips * inner.trips, source=loop.source)
 
-    def threaded(self, original: For) -> Phase | None:
+    def for_threads(self, original: For) -> For | None:
         is_large = (
             original.trips * work_of(original.body) >= THREADED_WORK
             or _largest_array([original]) > LARGEST_SERIAL_ARRAY
@@ -284,8 +284,12 @@ class Phases:
         loop = self.merged(original) if is_large else None
         if loop is None or loop.trips < FEWEST_THREADS or (moves := _words(loop.body)) is None:
             return None
-        if len({(tape, words > 0) for tape, words in moves}) > len(dict(moves)):
+        return None if len({(tape, words > 0) for tape, words in moves}) > len(dict(moves)) else loop
+
+    def threaded(self, original: For) -> Phase | None:
+        if (loop := self.for_threads(original)) is None:
             return None
+        moves = _words(loop.body) or []
         # Each step has the stretch of a tape that it would have if they ran in turn.
         before, start = BlockWriter(self.list[-1].block), BlockWriter()
         tops = {tape: Variable(INDEX) for tape, _ in moves}

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from fusejit import ops
 from fusejit.backends.cuda.codegen import kernel_source
 from fusejit.backends.cuda.compiler import Capability, KernelParameter
 from fusejit.backends.cuda.emitter import SourceEmitter
@@ -15,7 +16,8 @@ from fusejit.lowering.arithmetic import from_memory, memory_dtype, to_memory
 from fusejit.lowering.nest_values import LaunchNumbers, NestValues
 from fusejit.nests.phases import AtomicAdd, Phase
 from fusejit.nests.routine import leaves_of
-from fusejit.nests.statements import Assert, Assign, Block, For, If, Load, Statement, Variable
+from fusejit.nests.scalars import UNREACHED
+from fusejit.nests.statements import Assert, Assign, Block, For, If, Load, Statement, Variable, walk
 from fusejit.ops.sources import INDEX
 
 BLOCK_THREADS = 128
@@ -52,11 +54,18 @@ class PhaseSource(NestValues):
             x: out.variable(self.load(x, zero) if x in shared else out.literal(0, x.dtype), 1)
             for x in scalars
         }
+        # What all steps add to one element, a thread first adds up alone.
+        self.totals = {
+            each: out.variable(out.literal(UNREACHED, each.variable.dtype), 1)
+            for each in statements
+            if isinstance(each, AtomicAdd) and ops.constant_of(each.index) is not None
+        }
         self.block(phase.block)
         if phase.loop is not None:
             self.thread = out.bind(INDEX, f"i64(cuda.blockIdx.x) * {BLOCK_THREADS} + i64(cuda.threadIdx.x)")
             self.threads = out.bind(INDEX, f"i64(cuda.gridDim.x) * {BLOCK_THREADS}")
             self.loop(phase.loop, self.thread, self.threads)
+            self.add_totals(may_have_left=any(isinstance(each, Assert) for each in walk(phase.loop.body)))
         for x in scalars:
             if x in shared and x in self.written:
                 self.store("store", x, zero, self.registers[x])
@@ -71,6 +80,15 @@ class PhaseSource(NestValues):
 
     def launch_number(self, position: int) -> Lane:
         return Lane(self.out, INDEX, f"size{position}")
+
+    def add_totals(self, may_have_left: bool) -> None:
+        """One atomic for a warp, unless a check may have ended some of its threads."""
+        for store, total in self.totals.items():
+            offsets = () if may_have_left else (16, 8, 4, 2, 1)
+            for offset in offsets:
+                total = total + self.out.bind(total.dtype, f"shuffle_xor({offset}, {total.text})")
+            with self.out.block(f"if {(self.thread & sum(offsets)).equals(0).text}"), self.scope():
+                self.store("scatter_add", store.variable, self.of(store.index), total)
 
     def fail(self, status: str) -> None:
         self.out.line(f"scatter_maximum(status, i64(0), {status}, True, 1)")
@@ -105,6 +123,8 @@ class PhaseSource(NestValues):
                 self.known[result] = self.load(variable, self.of(index))
             case Assign(variable, _, value) if variable in registers:
                 out.assign([registers[variable]], [self.of(value)])
+            case AtomicAdd(_, _, value) if statement in self.totals:
+                out.assign([self.totals[statement]], [self.totals[statement] + self.of(value)])
             case Assign(variable, index, value):
                 function = "scatter_add" if isinstance(statement, AtomicAdd) else "store"
                 self.store(function, variable, self.of(index), self.of(value))

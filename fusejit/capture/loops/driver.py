@@ -19,7 +19,7 @@ from fusejit.expansion.placement import is_small
 from fusejit.expansion.windows import RAGGED, WindowRead
 from fusejit.ir import current_source
 from fusejit.nests.independence import work_of
-from fusejit.nests.statements import For, If, walk
+from fusejit.nests.statements import For, GraphCall, If, walk
 from fusejit.plans.interrupts import is_interrupt
 from fusejit.plans.savings import PER_OPERATION
 from fusejit.rolling.builder import NestBuilder
@@ -37,6 +37,7 @@ class Limits:
 
     steps = 4
     operations = 300  # in all the steps of a loop without branches
+    launched_operations = 2000  # the same on a GPU, if a native step would be many launches
     peeled_steps = 2  # a loop that will not roll is tried again after this many steps, and each one before
     # Unrolling more operations than this, on arrays smaller than that, takes hundreds of calls to pay.
     light_operations, elements = 20_000, 2000
@@ -267,6 +268,8 @@ class LoopDriver:
             windows += [holder.is_input for holder in doubtful]
             stream = draws.Stream(environment, nest)
             closed = Closed(nest, [*windows, *loop.permutation.windows(), *stream.windows], stream.start())
+        if trace.is_for_gpu and self.is_better_fused(loop, closed):
+            raise NotRolled(None, loop.operations)
         self.count_entry(loop, closed)
         if not closed.run():
             raise refuse("a check fails in one of the loop's steps.", source=self.site.source)
@@ -283,6 +286,13 @@ class LoopDriver:
         for holder in doubtful:
             holder.settle(closed.results)
         loop.permutation.restore(closed.results, values)
+
+    def is_better_fused(self, loop: RolledLoop, closed: Closed) -> bool:
+        """Nothing fuses across a call in a native step."""
+        if type(self.count) is not int or any(isinstance(each, If | For) for each in walk(loop.loop.body)):
+            return False
+        has_calls = any(isinstance(each, GraphCall) for each in walk(closed.op.routine.body))
+        return has_calls and self.count * loop.operations <= Limits.launched_operations
 
     def count_entry(self, loop: RolledLoop, closed: Closed) -> None:
         """Code that does not roll, such as a recursion, has this loop compiled anew each time."""
