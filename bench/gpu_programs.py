@@ -1,4 +1,4 @@
-"""Time stencil loops and derivatives on a GPU beside JAX, and add them to the run that `bench/gpu.py` saved.
+"""Time loops and derivatives on a GPU beside JAX, and add them to the run that `bench/gpu.py` saved.
 
 A row counts only if the two agree. The file is written again after each row.
 
@@ -35,9 +35,25 @@ ELEMENTS, STEPS = 1 << 22, 200
 REHEARSED_ELEMENTS = 1 << 10
 
 
+def normalised_steps(jax: Any) -> tuple[Function, Function]:
+    """A time loop with a sum in each step."""
+
+    def step(xp: Any, x: Any) -> Any:
+        y = x + 0.5 * xp.sin(x)
+        return y / xp.sqrt(xp.mean(y * y))
+
+    def ours(x: Any) -> Any:
+        for _ in range(5 * STEPS):
+            x = step(np, x)
+        return x
+
+    return ours, lambda x: jax.lax.fori_loop(0, 5 * STEPS, lambda _, old: step(jax.numpy, old), x)
+
+
 def rows(jax: Any, elements: int) -> Iterator[tuple[str, Function, Function, Sequence[Any]]]:
     """A name, fusejit's function, JAX's, and NumPy's arguments. Loops and derivatives take turns."""
     ours, theirs = derivative_problems.problems(np, fusejit), derivative_problems.problems(jax.numpy, jax)
+    yield "normalised_steps", *normalised_steps(jax), [np.random.default_rng(0).random(elements)]
     loops = iter(stencils.STENCILS.items())
     for name, (function, args) in ours.items():
         for loop, (plain, step, _, _) in [pair] if (pair := next(loops, None)) else []:

@@ -147,7 +147,7 @@ def test_a_callers_own_graph_takes_the_kernels(cp, graphs, rng):
     assert_allclose(y.get(), balanced(values, 0.5), rtol=1e-13)
 
 
-def test_each_thread_gets_its_own_results(cp, graphs, rng):
+def test_nothing_is_captured_beside_other_threads(cp, graphs, rng):
     compiled = fusejit.jit(balanced, strict=True)
 
     def work(values):
@@ -157,5 +157,8 @@ def test_each_thread_gets_its_own_results(cp, graphs, rng):
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, rng.random((2, 9, 9))))
+        work(rng.random((9, 9)))
+    assert graphs == []
 
+    work(rng.random((9, 9)))
     assert graphs

@@ -225,7 +225,7 @@ def test_a_warm_call_runs_few_python_functions_however_many_kernels_it_has(funct
     sys.setprofile(None)
 
     names = [name for name in frames if name != "<listcomp>"]
-    assert 6 <= len(names) <= 7, " ".join(names)
+    assert len(names) == 6 + (function is rescaled_in_turn), " ".join(names)
 
 
 def test_a_branch_on_a_device_value_is_guarded(cp):

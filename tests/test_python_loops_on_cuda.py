@@ -318,6 +318,35 @@ def test_independent_steps_over_long_rows_stay_threads_in_the_gradient():
     assert all("a thread a step of line" in each for each in schedules(gradient, SIGNAL))
 
 
+def test_the_numbers_that_launches_hand_on_take_one_argument():
+    def f(u, steps):
+        weights = np.arange(16.0)
+        for _ in range(steps):
+            weights = np.sin(weights + u[0, :16])
+            u = np.tanh(np.polyval(weights / 9, u))
+        return u
+
+    compiled = fusejit.jit(f, backend="cuda-emulator", strict=True)
+
+    assert_same(compiled(IMAGE, 7), f(IMAGE, 7))
+    (loop,) = loops_in(compiled, IMAGE, 7)
+    assert "the host launches" in loop.schedule and "buffer8" not in loop.source
+
+
+def test_a_loop_with_too_many_arguments_for_a_kernel_is_unrolled(always_native):
+    def f(x):
+        terms, total = {k: x[k % 120] * k for k in range(210)}, 0.0
+        for _ in range(5):
+            for term in terms.values():
+                total = total * 0.5 + term
+        return total
+
+    compiled = fusejit.jit(f, backend="cuda-emulator", strict=True)
+
+    assert compiled(X) == f(X)
+    assert "too many for a GPU kernel's arguments" in fusejit.explain(compiled, X).unrolled[0]
+
+
 def test_what_all_threads_add_to_one_number_is_an_atomic_a_warp():
     def loss(rate, x):
         out = np.zeros(len(x))

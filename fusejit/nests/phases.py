@@ -44,6 +44,7 @@ from fusejit.ops.sources import INDEX
 FEWEST_THREADS = 8
 THREADED_WORK = 2000  # instructions. Less is not worth a launch.
 LARGEST_SERIAL_ARRAY = 256  # elements that one thread goes through in the time of a launch
+MOST_ARRAYS = 200  # CUDA allows 512 arguments, and an array may bring a size with it
 TAPE_IS_FULL = 1 << 40  # a status
 
 
@@ -83,6 +84,8 @@ def objection(routine: Routine) -> str | None:
     """Why a GPU does better with the loop unrolled, which launches kernels for each step."""
     if has_effects(routine.body) or any(isinstance(each, Draw) for each in walk(routine.body)):
         return "a step makes a draw or a message, which a GPU's thread cannot."
+    if len(routine.inputs) + len(routine.outputs) > MOST_ARRAYS:
+        return f"the loop uses over {MOST_ARRAYS} arrays and numbers, too many for a GPU kernel's arguments."
     if host_loops(routine) and any(
         phase.is_repeated and _largest_array(phase.block) > LARGEST_SERIAL_ARRAY
         for phase in Phases(routine, may_reorder_sums=False).list

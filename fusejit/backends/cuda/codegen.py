@@ -12,11 +12,13 @@ from fusejit.backends.cuda.compiler import ENTRY, Capability, CudaSource, Kernel
 from fusejit.backends.cuda.emitter import type_name
 from fusejit.backends.cuda.geometry import TILE_THREADS, Geometry
 from fusejit.backends.cuda.thread import Thread, ThreadScope, both
+from fusejit.errors import TraceError
 from fusejit.lanes import apply_function
 from fusejit.lanes.language import Lane
 from fusejit.lowering.arithmetic import from_memory, memory_dtype, neutral, to_memory
 from fusejit.lowering.kernel import Code, Kernel, Param, Store, Sweep
 
+PARAMETER_BYTES = 4096
 PREAMBLE = "# A value is a scalar, or a tuple with one lane for each of the thread's elements.\n"
 
 
@@ -34,6 +36,8 @@ def generate(kernel: Kernel, geometry: Geometry, capability: Capability) -> Cuda
 
 
 def kernel_source(parameters: Sequence[KernelParameter], lines: Sequence[str], threads: int) -> CudaSource:
+    if sum(8 if p.is_pointer else max(p.dtype.itemsize, 4) for p in parameters) + 4 > PARAMETER_BYTES:
+        raise TraceError("a kernel needs more arguments than CUDA allows. Split it with fusejit.barrier.")
     names = "\n".join(textwrap.wrap(", ".join(p.name for p in parameters), 100, subsequent_indent=" " * 11))
     return CudaSource("\n".join([f"{PREAMBLE}def {ENTRY}({names}):", *lines, ""]), tuple(parameters), threads)
 

@@ -14,7 +14,7 @@ import numpy as np
 from fusejit.backends.cuda import availability, compiler
 from fusejit.backends.cuda.compiler import Capability, CudaSource, Start
 from fusejit.backends.cuda.launches import REFERENCE_CAPABILITY, CudaDevice
-from fusejit.backends.cuda.replay import FEWEST_REPLAYS, captured, is_capturing, replaying
+from fusejit.backends.cuda.replay import FEWEST_REPLAYS, captured, is_alone, is_capturing, replaying
 from fusejit.backends.device import Chain, ChainingDevice, Function
 from fusejit.ir import Array, DType, Shape
 from fusejit.lru import RecentlyUsed
@@ -79,9 +79,9 @@ class Gpu(CudaDevice, ChainingDevice):
         return run_on_own_device
 
     def repeat(self, launches: Callable[[], None], times: int) -> None:
-        """As one CUDA graph, unless the caller is recording one."""
+        """As one CUDA graph, where it is safe to capture one."""
         cuda = self.xp.cuda
-        if times < FEWEST_REPLAYS or is_capturing(cuda):
+        if times < FEWEST_REPLAYS or is_capturing(cuda) or not is_alone():
             super().repeat(launches, times)
             return
         graph = captured(cuda, launches)

@@ -30,7 +30,6 @@ from fusejit.lowering.kernel import Kernel, Launch
 from fusejit.nests.nest import LoopNest
 
 REFERENCE_CAPABILITY = (9, 0)
-PARAMETER_BYTES = 4096
 
 # start, its threads in all and in a block, how many buffers it takes, and the numbers that follow them
 Prepared: TypeAlias = tuple[Start, int, int, int, tuple[object, ...]]
@@ -62,10 +61,7 @@ class CudaDevice(Device):
 def source_of(kernel: Kernel, geometry: Geometry, capability: Capability) -> CudaSource:
     if shared_bytes(kernel, geometry) > SHARED_BYTES:
         raise TraceError("a kernel needs more shared memory than CUDA allows. Split it with fusejit.barrier.")
-    source = generate(kernel, geometry, capability)
-    if sum(8 if p.is_pointer else max(p.dtype.itemsize, 4) for p in source.parameters) + 4 > PARAMETER_BYTES:
-        raise TraceError("a kernel needs more arguments than CUDA allows. Split it with fusejit.barrier.")
-    return source
+    return generate(kernel, geometry, capability)
 
 
 def magic(divisor: int) -> tuple[int, int]:

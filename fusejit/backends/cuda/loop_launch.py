@@ -11,7 +11,7 @@ from fusejit.backends.cuda import compiler
 from fusejit.backends.cuda.compiler import Capability, CudaSource, Start
 from fusejit.backends.cuda.loop_calls import StepCall, shaped_as
 from fusejit.backends.cuda.loop_run import NestRun, PhaseLaunch
-from fusejit.backends.cuda.loop_source import BLOCK_THREADS, PhaseSource
+from fusejit.backends.cuda.loop_source import BLOCK_THREADS, Cell, PhaseSource
 from fusejit.backends.device import Device, NestHost, Scheduled
 from fusejit.ir import Array
 from fusejit.nests.nest import LoopNest
@@ -36,8 +36,17 @@ def _threads(phase: Phase) -> int:
     return max(-(-wanted // BLOCK_THREADS), 1) * BLOCK_THREADS
 
 
-def _used_in(phase: Phase) -> set[Variable]:
-    return {x for each in phase.statements for x in (*each.reads, *each.writes) if isinstance(x, Variable)}
+def _used_in(phase: Phase) -> list[Variable]:
+    used = [x for each in phase.statements for x in (*each.reads, *each.writes) if isinstance(x, Variable)]
+    return list(dict.fromkeys(used))
+
+
+def _cells(numbers: Sequence[Variable]) -> dict[Variable, Cell]:
+    cells, by_dtype = {}, {x.dtype: Variable(x.dtype, 0) for x in numbers}
+    for x in numbers:
+        cells[x] = Cell(together := by_dtype[x.dtype], together.size)
+        together.size += 1
+    return cells
 
 
 def _repeats(steps: Sequence[HostStep]) -> Iterator[Repeat]:
@@ -70,18 +79,19 @@ class CudaNestLaunch(Scheduled):
         }
         self.phases = phases = Phases(routine, may_reorder_sums=op.is_gradient)
         users = Counter(x for phase in phases.list for x in _used_in(phase))
-        shared = {*routine.inputs, *routine.outputs, *phases.tops.values()}
+        shared = set(phases.tops.values())
         shared |= {x for x, count in users.items() if count > 1}
         by_host = [each for each in walk(routine.body) if isinstance(each, Swap | GraphCall)]
         self.handled = [x for each in by_host for x in (*each.reads, *each.writes) if isinstance(x, Variable)]
         shared |= {
             x for phase in phases.list if phase.is_repeated for x in _used_in(phase) if x not in phase.private
         }
-        shared |= {x for each in _repeats(phases.steps) for x in (each.stored, each.stop) if x} | {
-            *self.handled
-        }
+        asked = [x for each in _repeats(phases.steps) for x in (each.stored, each.stop) if x]
+        whole = {*routine.inputs, *routine.outputs, *self.handled, *asked}
+        shared |= whole
+        cells = _cells([x for x in users if x.size == 1 and x in shared and x not in whole])
         self.kernels = [
-            PhaseSource(phase, phases.room, shared, capability, fastmath) for phase in phases.list
+            PhaseSource(phase, phases.room, shared, cells, capability, fastmath) for phase in phases.list
         ]
 
     def describe(self) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,13 @@ from fusejit.ops.sources import INDEX
 BLOCK_THREADS = 128
 
 
+class Cell(NamedTuple):
+    """The place of a number among others, which then take one allocation and one argument."""
+
+    numbers: Variable
+    position: int
+
+
 class PhaseSource(NestValues):
     """Its arguments: `buffers`, the status before it and its own, the room on a tape, `numbers`,
     and the `indices` of the host's loops that it reads.
@@ -31,11 +39,17 @@ class PhaseSource(NestValues):
     """
 
     def __init__(
-        self, phase: Phase, room: Value, shared: Collection[Variable], capability: Capability, fastmath: bool
+        self,
+        phase: Phase,
+        room: Value,
+        shared: Collection[Variable],
+        cells: Mapping[Variable, Cell],
+        capability: Capability,
+        fastmath: bool,
     ) -> None:
         self.out = out = SourceEmitter(has_nan_extrema=capability >= (8, 0))
         super().__init__(out, LaunchNumbers(), fastmath)
-        self.phase, self.known[room] = phase, Lane(out, INDEX, "room")
+        self.phase, self.cells, self.known[room] = phase, cells, Lane(out, INDEX, "room")
         statements, zero = phase.statements, out.literal(0, INDEX)
         own = {room, *[x for each in statements for x in each.results]}
         self.indices = [
@@ -47,7 +61,8 @@ class PhaseSource(NestValues):
         scalars = [
             x for x in dict.fromkeys(used) if x.size == 1 and (phase.loop is None or x in phase.private)
         ]
-        self.buffers = [x for x in dict.fromkeys(used) if x not in scalars or x in shared]
+        in_memory = [x for x in used if x not in scalars or x in shared]
+        self.buffers = list(dict.fromkeys(cells[x].numbers if x in cells else x for x in in_memory))
         with out.block("if ne(load(earlier, i64(0), True, 1), i64(0))"):
             self.fail("load(earlier, i64(0), True, 1)")
         self.registers = {
@@ -95,6 +110,9 @@ class PhaseSource(NestValues):
         self.out.line("return")
 
     def place(self, variable: Variable, index: Lane) -> str:
+        if variable in self.cells:
+            numbers, position = self.cells[variable]
+            return f"buffer{self.buffers.index(numbers)}, i64({position})"
         at = index * self.threads + self.thread if variable in self.phase.private else index
         return f"buffer{self.buffers.index(variable)}, {at.text}"
 

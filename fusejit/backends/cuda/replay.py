@@ -8,6 +8,7 @@ few addresses again and again.
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -26,6 +27,11 @@ def is_capturing(cuda: Any) -> bool:
     """Whether the caller is recording a graph of its own, which cannot launch another."""
     stream = cuda.get_current_stream()
     return bool(stream.ptr and stream.is_capturing())
+
+
+def is_alone() -> bool:
+    """A thread that waits for the whole GPU during a capture gets an error, and spoils the capture."""
+    return [each for each in threading.enumerate() if not each.daemon] == [threading.current_thread()]
 
 
 def captured(cuda: Any, launches: Callable[[], None]) -> Any:
@@ -63,7 +69,7 @@ def replaying(cuda: Any, chain: Chain) -> Callable[..., None]:
         # Taken out while it is in use, since only one thread at a time may launch a graph.
         known = placements.pop(key, 0)
         if known == FEWEST_REPLAYS:
-            known = captured(cuda, functools.partial(launch_each, buffers, scratch))
+            known = captured(cuda, functools.partial(launch_each, buffers, scratch)) if is_alone() else 0
         if type(known) is int:
             launch_each(buffers, scratch)
             known += 1
