@@ -294,6 +294,57 @@ def test_an_error_ends_a_loop_with_calls_after_its_earlier_writes(backend, alway
         assert_same(*[outcome(each, [SIGNAL, np.zeros(7), steps]) for each in (compiled, f)])
 
 
+def gathered_sums(x, shift):
+    total = 0.0
+    for k in range(6):
+        total += x[PLACES // 2 + k * shift].sum()
+    return total
+
+
+def moving_scatter(x, shift):
+    places, out = PLACES // 2, np.zeros(len(x))
+    for _ in range(6):
+        places = places + shift
+        np.add.at(out, places, 1.0)
+    return out
+
+
+@pytest.mark.parametrize("backend", CUDA)
+@pytest.mark.parametrize("function", [gathered_sums, moving_scatter])
+def test_an_index_out_of_range_reaches_no_memory_in_a_steps_kernel(function, backend, always_native):
+    compiled = fusejit.jit(function, backend=backend, strict=True)
+
+    for shift in (9, -9, 10**6, -(10**6)):
+        assert_same(outcome(compiled, [SIGNAL, shift]), outcome(function, [SIGNAL, shift]))
+
+
+def test_examples_stay_threads_where_one_alone_would_launch_its_products(always_native):
+    def settled(x):
+        for _ in range(6):
+            x = np.tanh(IMAGE @ x / 9)
+        return x
+
+    starts, mapped = RNG.normal(size=(500, 20)), fusejit.vmap(settled, backend="cuda-emulator")
+
+    assert_same(mapped(starts), np.array([settled(x) for x in starts]))
+    assert "the host launches" in schedules(fusejit.jit(settled, backend="cuda-emulator"), starts[0])[0]
+    assert not any("the host launches" in each for each in schedules(mapped, starts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [normalised, filtered])
+def test_tangents_and_jacobians_of_a_loop_with_calls(function, always_native):
+    def f(x):
+        return function(x[0] * SIGNAL + x[1] ** 2, 6)[:3]
+
+    def derivatives(backend):
+        return fusejit.jvp(f, (X[:2],), (X[2:4],), backend=backend), fusejit.jacobian(f, backend=backend)(
+            X[:2]
+        )
+
+    assert_same(derivatives("cuda-emulator"), derivatives("numpy"))
+
+
 def test_a_sum_of_a_large_slice_whose_size_changes_is_unrolled():
     def f(u):
         for k in range(1, 20):

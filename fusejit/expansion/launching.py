@@ -17,12 +17,12 @@ from fusejit.ops.matmul import Matmul
 
 
 def expand(
-    body: Block, kept: Sequence[Variable], routine_of: Callable[[Expansion], Routine], on_gpu: bool
+    body: Block, kept: Sequence[Variable], routine_of: Callable[[Expansion], Routine], launches: bool
 ) -> tuple[Expansion, Routine]:
     expansion = Expansion(body, kept)
     routine = routine_of(expansion)
     # Only scalars show whether a loop's steps are independent, and so for threads.
-    if on_gpu and (launched := {loop.source for loop in host_loops(routine)}):
+    if launches and (launched := {loop.source for loop in host_loops(routine)}):
         expansion = LaunchingExpansion(body, kept, launched)
         routine = routine_of(expansion)
     return expansion, routine

@@ -180,5 +180,5 @@ def _nest_of(loop: Loop, inputs: Sequence[Value], on_gpu: bool) -> tuple[LoopNes
 
 
 def as_nest(loop: Loop, inputs: Sequence[Value]) -> list[Value]:
-    op, operands = _nest_of(loop, inputs, on_gpu=False)
+    op, operands = _nest_of(loop, inputs, False)
     return list(apply_many(op, *operands)[:-1])

@@ -80,17 +80,19 @@ class Repeat:
 HostStep: TypeAlias = Phase | Repeat | Swap | GraphCall
 
 
-def objection(routine: Routine) -> str | None:
+def objection(routine: Routine, may_call: bool = True) -> str | None:
     """Why a GPU does better with the loop unrolled, which launches kernels for each step."""
     if has_effects(routine.body) or any(isinstance(each, Draw) for each in walk(routine.body)):
         return "a step makes a draw or a message, which a GPU's thread cannot."
+    if not may_call and any(isinstance(each, GraphCall) for each in walk(routine.body)):
+        return "a step makes a library call for each example, which a GPU's thread cannot."
     if len(routine.inputs) + len(routine.outputs) > MOST_ARRAYS:
         return f"the loop uses over {MOST_ARRAYS} arrays and numbers, too many for a GPU kernel's arguments."
     if host_loops(routine) and any(
         phase.is_repeated and _largest_array(phase.block) > LARGEST_SERIAL_ARRAY
         for phase in Phases(routine, may_reorder_sums=False).list
     ):
-        return "a step sums a large slice whose size changes, so on a GPU each step has kernels of its own."
+        return "one thread would sum or scan a large array, so on a GPU each step has kernels of its own."
     return None
 
 

@@ -102,14 +102,14 @@ def without_copies_for_calls(routine: Routine) -> Routine:
     """A call reads a variable itself, where a copy of it was made for nothing else."""
     users = Places(routine.body).users
 
-    def original(block: Block, variable: Variable) -> Variable:
+    def original(block: Block, call: GraphCall, variable: Variable) -> Variable:
         """Takes the copy out of `block`, which ends just before the call."""
         for k in reversed(range(len(block))):
             sweep = as_sweep(block[k])
             if sweep and sweep.store.variable is variable and (load := sweep.copies()):
                 source = load.variable
                 is_whole = LinearSum.of(load.index) == LinearSum.of(sweep.store.index)
-                is_kept = not any(source in each.writes for each in walk(block[k:]))
+                is_kept = not any(source in each.writes for each in walk([*block[k:], call]))
                 if is_whole and is_kept and source.size == variable.size == math.prod(sweep.counts):
                     del block[k]
                     return source
@@ -119,7 +119,7 @@ def without_copies_for_calls(routine: Routine) -> Routine:
         new: Block = []
         for each in block:
             if isinstance(each, GraphCall):
-                given = [original(new, x) if len(users[x]) == 2 else x for x in each.inputs]
+                given = [original(new, each, x) if len(users[x]) == 2 else x for x in each.inputs]
                 each = replace(each, inputs=tuple(given))
             new.append(each.around(*map(changed, each.blocks)))
         return new

@@ -52,8 +52,9 @@ class Closed:
             given = tuple(window.variable for window in inputs.values())
             return tidied(Routine(given, kept, expansion.block, generator), keep_rules=True)
 
-        expansion, routine = expand(nest.root.block, kept, routine_of, trace.is_for_gpu)
-        if trace.is_for_gpu and (cause := objection(routine)) is not None:
+        may_call = not trace.rolling.batches  # a nest with calls would take its examples one by one
+        expansion, routine = expand(nest.root.block, kept, routine_of, trace.is_for_gpu and may_call)
+        if trace.is_for_gpu and (cause := objection(routine, may_call)) is not None:
             raise refuse(cause, source=current_source.get())
         self.op = LoopNest(routine, tuple((window.shape, window.dtype) for window in outputs))
         self.inputs, self.wanted = list(expansion.inputs), wanted

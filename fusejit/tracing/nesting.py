@@ -81,6 +81,7 @@ class Rolling:
     caution: Caution = field(default_factory=Caution)
     has_rolled: bool = False
     suspensions: int = 0
+    batches: int = 0  # calls of `vmap` and Jacobians around what is being traced
     planned_backend: str | None = None  # that of a report, which computes its values elsewhere
     refusals: dict[Source, str] = field(default_factory=dict)  # why each of these loops is not compiled
     # How often each loop has begun, and what those runs save.
@@ -95,3 +96,11 @@ class Rolling:
             yield
         finally:
             self.suspensions -= 1
+
+    @contextmanager
+    def in_batch(self) -> Iterator[None]:
+        self.batches += 1
+        try:
+            yield
+        finally:
+            self.batches -= 1

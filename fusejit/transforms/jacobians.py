@@ -127,7 +127,7 @@ class Jacobian(Derivative):
     ) -> object:
         """The containers of the arguments inside those of the result, with a matrix at each leaf."""
         positions = self.positions(len(args))
-        with transposing_rules():
+        with transposing_rules(), active_trace().rolling.in_batch():
             traced = Linearisation(function, positions, args, kwargs)
         out, aux = self.split(traced.result)
         result = Floats.of_result(out)

@@ -171,7 +171,7 @@ class Mapped(Compiled):
 
     def _evaluate(self, function: Function, /, *args: object, **kwargs: object) -> object:
         trace, examples = active_trace(), Examples.of(function, self.in_axes, args, kwargs)
-        with trace.region("a function under vmap", conditional=True) as region:
+        with trace.region("a function under vmap", conditional=True) as region, trace.rolling.in_batch():
             traced = BatchTrace(function, examples, region)
             ways = Paths(trace, region, traced.parameters, traced.run).explore(traced.are_taken)
         values = merged(ways)
