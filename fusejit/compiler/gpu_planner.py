@@ -26,7 +26,8 @@ CHAINS = ChainLimits(most_bytes=64 << 20, line_bytes=128)
 
 class GpuPlanner(Planner):
     def fused(self, graph: Graph) -> Graph:
-        return fused_by_rows(with_block_sums(in_real_parts(graph), self.runs_in_order), super().fused)
+        graph = in_real_parts(graph, for_numpy=self.host.oracle is np)
+        return fused_by_rows(with_block_sums(graph, self.runs_in_order), super().fused)
 
     def plan(
         self, graph: Graph, strides: Sequence[tuple[int, ...] | None], overwrite: Mapping[int, int]

@@ -1,7 +1,7 @@
 """Complex functions for a GPU, on the two real parts, so that they fuse.
 
 They match NumPy to a few ulp of the modulus. Infinities and the sides of branch cuts are C99's.
-A power, like NumPy's, is multiplied out or is `exp(w * log(z))`, whose error grows with that product.
+`exp2`, `expm1` and `log1p` are NumPy's own formulas, and `power` is CuPy's.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from fusejit import ops
 from fusejit.ir import Graph, Node, Value, rewrite
 from fusejit.ops import complex_forms, make_complex, parts, ufuncs, where
 from fusejit.ops.ufunc_calls import UfuncCall
-from fusejit.passes.simplify import simplify
 
 Parts = tuple[Value, Value]
 
@@ -131,33 +130,12 @@ def expm1(a: Value, b: Value) -> Parts:
 
 
 def log1p(a: Value, b: Value) -> Parts:
-    re, im = log(1 + a, b)
-    return where((abs(a) < 0.5) & (abs(b) < 0.5), 0.5 * ufuncs.log1p(a * (2 + a) + b * b), re), im
-
-
-def _whole_power(z: Value, exponent: Value) -> Value:
-    """In NumPy's order, for an exponent below `MULTIPLIED_OUT` in size."""
-    count, one = ops.cast(abs(exponent), np.dtype(np.int32)), ops.full_like(z, 1)
-    product, factor = one, z
-    for bit in range((complex_forms.MULTIPLIED_OUT - 1).bit_length()):
-        product, factor = (
-            where(ufuncs.equal(count & (1 << bit), 1 << bit), product * factor, product),
-            factor * factor,
-        )
-    product = where(exponent < 0, one / product, product)
-    for small, direct in enumerate([z, z * z, z * (z * z)], 1):
-        product = where(ufuncs.equal(exponent, small), direct, product)
-    return product
+    return ufuncs.log(ufuncs.hypot(1 + a, b)), ufuncs.arctan2(b, 1 + a)
 
 
 def power(a: Value, b: Value, c: Value, d: Value) -> Parts:
-    z, w = make_complex(a, b), make_complex(c, d)
-    result = complex_forms.exp(w * make_complex(*log(a, b)))
-    is_whole = ufuncs.equal(d, 0) & ufuncs.equal(c, ufuncs.floor(c)) & (abs(c) < complex_forms.MULTIPLIED_OUT)
-    result = where(is_whole, _whole_power(z, where(is_whole, c, 0)), result)
-    at_zero = where(c > 0, 0, ops.full_like(c, math.nan))
-    result = where(ufuncs.equal(z, 0), make_complex(at_zero, at_zero), result)
-    return parts(where(ufuncs.equal(w, 0), 1, result))
+    w = make_complex(c, d)
+    return parts(where(ufuncs.equal(w, 0), 1, complex_forms.exp(w * make_complex(*log(a, b)))))
 
 
 def _mirrored(function: Callable[[Value, Value], Parts]) -> Callable[[Value, Value], Parts]:
@@ -202,14 +180,16 @@ FORMS: dict[str, Callable[..., Parts]] = {
 }
 
 
-def in_real_parts(graph: Graph) -> Graph:
+def in_real_parts(graph: Graph, for_numpy: bool) -> Graph:
+    """A power magnifies the last bit of a logarithm, so only NumPy can give NumPy's arrays its result."""
+    names = FORMS.keys() - {"power"} if for_numpy else FORMS.keys()
+
     def is_complex_call(node: Node) -> bool:
-        return isinstance(node.op, UfuncCall) and node.op.name in FORMS and node.output.dtype.kind == "c"
+        return isinstance(node.op, UfuncCall) and node.op.name in names and node.output.dtype.kind == "c"
 
     def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
         if not is_complex_call(node):
             return node.on(inputs)
         return [make_complex(*FORMS[node.op.name](*[part for z in inputs for part in parts(z)]))]
 
-    # A constant exponent needs only one of the ways to a power.
-    return simplify(rewrite(graph, copy)) if any(map(is_complex_call, graph.nodes)) else graph
+    return rewrite(graph, copy) if any(map(is_complex_call, graph.nodes)) else graph
