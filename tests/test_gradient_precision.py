@@ -67,3 +67,13 @@ def test_16_bit_gradients_are_close_to_the_exact_ones(half):
     exact = x.astype(np.float64)
     assert gradient.dtype == half
     assert_allclose(gradient.astype(np.float64), np.sin(exact) + exact * np.cos(exact), rtol=2**-6)
+
+
+def test_the_gradient_of_a_saturated_softmax_keeps_its_largest_entry():
+    def first_probability(x):
+        e = np.exp(x - x.max())
+        return (e / e.sum())[0]
+
+    gradient = fusejit.grad(first_probability)(np.array([0.0, -50.0]))
+
+    np.testing.assert_allclose(gradient, [np.exp(-50), -np.exp(-50)], rtol=1e-14)

@@ -11,7 +11,7 @@ from fusejit.backends.cuda import compiler
 from fusejit.backends.cuda.compiler import Capability, CudaSource, Start
 from fusejit.backends.cuda.loop_calls import StepCall, shaped_as
 from fusejit.backends.cuda.loop_run import NestRun, PhaseLaunch
-from fusejit.backends.cuda.loop_source import BLOCK_THREADS, Cell, PhaseSource
+from fusejit.backends.cuda.loop_source import BLOCK_THREADS, NumberPlace, PhaseSource
 from fusejit.backends.device import Device, NestHost, Scheduled
 from fusejit.ir import Array
 from fusejit.nests.nest import LoopNest
@@ -41,10 +41,10 @@ def _used_in(phase: Phase) -> list[Variable]:
     return list(dict.fromkeys(used))
 
 
-def _cells(numbers: Sequence[Variable]) -> dict[Variable, Cell]:
+def _cells(numbers: Sequence[Variable]) -> dict[Variable, NumberPlace]:
     cells, by_dtype = {}, {x.dtype: Variable(x.dtype, 0) for x in numbers}
     for x in numbers:
-        cells[x] = Cell(together := by_dtype[x.dtype], together.size)
+        cells[x] = NumberPlace(together := by_dtype[x.dtype], together.size)
         together.size += 1
     return cells
 

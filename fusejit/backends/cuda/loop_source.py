@@ -24,7 +24,7 @@ from fusejit.ops.sources import INDEX
 BLOCK_THREADS = 128
 
 
-class Cell(NamedTuple):
+class NumberPlace(NamedTuple):
     """The place of a number among others, which then take one allocation and one argument."""
 
     numbers: Variable
@@ -43,7 +43,7 @@ class PhaseSource(NestValues):
         phase: Phase,
         room: Value,
         shared: Collection[Variable],
-        cells: Mapping[Variable, Cell],
+        cells: Mapping[Variable, NumberPlace],
         capability: Capability,
         fastmath: bool,
     ) -> None:
