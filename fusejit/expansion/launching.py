@@ -1,8 +1,11 @@
-"""On a GPU, the large sums, products and scans of a step that the host launches become ordinary kernels."""
+"""From a traced nest to its routine.
+
+On a GPU, the large sums, products and scans of a step that the host launches become ordinary kernels.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from fusejit import ops
 from fusejit.expansion.arrays import Expansion
@@ -12,20 +15,29 @@ from fusejit.ir.graph import nodes_behind
 from fusejit.nests.phases import LARGEST_SERIAL_ARRAY, host_loops
 from fusejit.nests.routine import Routine
 from fusejit.nests.statements import Block, For, GraphCall, Statement, Variable
+from fusejit.nests.tidy import tidied
 from fusejit.ops.cumulative import Cumulative
 from fusejit.ops.matmul import Matmul
 
 
 def expand(
-    body: Block, kept: Sequence[Variable], routine_of: Callable[[Expansion], Routine], launches: bool
-) -> tuple[Expansion, Routine]:
-    expansion = Expansion(body, kept)
-    routine = routine_of(expansion)
+    body: Block, kept: tuple[Variable, ...], launches: bool, state: tuple[Value, Window] | None = None
+) -> tuple[Routine, list[Value]]:
+    """The routine and its inputs. `state` is a generator's, before the nest and after it."""
+
+    def finished(expansion: Expansion) -> tuple[Routine, list[Value]]:
+        inputs, generator = dict(expansion.inputs), None
+        if state is not None:
+            inputs[state[0]] = Window.fresh(state[0].shape, state[0].dtype)
+            generator = inputs[state[0]].variable, state[1].variable
+        given = tuple(window.variable for window in inputs.values())
+        return tidied(Routine(given, kept, expansion.block, generator), keep_rules=True), list(inputs)
+
+    routine, inputs = finished(Expansion(body, kept))
     # Only scalars show whether a loop's steps are independent, and so for threads.
     if launches and (launched := {loop.source for loop in host_loops(routine)}):
-        expansion = LaunchingExpansion(body, kept, launched)
-        routine = routine_of(expansion)
-    return expansion, routine
+        return finished(LaunchingExpansion(body, kept, launched))
+    return routine, inputs
 
 
 class LaunchingExpansion(Expansion):

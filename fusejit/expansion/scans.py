@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fusejit import ops
-from fusejit.expansion.arrays import Expansion
 from fusejit.expansion.launching import expand
 from fusejit.expansion.placement import ELEMENTWISE
 from fusejit.expansion.windows import Interval, Window, WindowRead, WindowWrite
@@ -15,10 +14,8 @@ from fusejit.ir.graph import nested_nodes
 from fusejit.nests.nest import LoopNest
 from fusejit.nests.phases import objection
 from fusejit.nests.ranges import MOST_STEPS
-from fusejit.nests.routine import Routine
 from fusejit.nests.scalars import integer, times
 from fusejit.nests.statements import UNKNOWN_TRIPS, Block, For, If, Statement
-from fusejit.nests.tidy import tidied
 from fusejit.ops.cumulative import Cumulative
 from fusejit.ops.matmul import Matmul
 from fusejit.ops.sources import INDEX
@@ -169,14 +166,8 @@ class LoopDraft:
 def _nest_of(loop: Loop, inputs: Sequence[Value], on_gpu: bool) -> tuple[LoopNest, list[Value]]:
     draft = LoopDraft()
     windows = draft.add_loop(loop, inputs)
-    outputs = tuple(window.variable for window in windows)
-
-    def routine_of(expansion: Expansion) -> Routine:
-        given = tuple(x.variable for x in expansion.inputs.values())
-        return tidied(Routine(given, outputs, expansion.block), keep_rules=True)
-
-    expansion, routine = expand(draft.block, outputs, routine_of, on_gpu)
-    return LoopNest(routine, tuple((x.shape, x.dtype) for x in windows)), list(expansion.inputs)
+    routine, operands = expand(draft.block, tuple(window.variable for window in windows), on_gpu)
+    return LoopNest(routine, tuple((x.shape, x.dtype) for x in windows)), operands
 
 
 def as_nest(loop: Loop, inputs: Sequence[Value]) -> list[Value]:

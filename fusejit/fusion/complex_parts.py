@@ -14,6 +14,7 @@ import numpy as np
 from fusejit import ops
 from fusejit.ir import Graph, Node, Value, rewrite
 from fusejit.ops import complex_forms, make_complex, parts, ufuncs, where
+from fusejit.ops.elementwise import LN2
 from fusejit.ops.ufunc_calls import UfuncCall
 
 Parts = tuple[Value, Value]
@@ -87,7 +88,7 @@ def _arcsine_parts(a: Value, b: Value) -> Parts:
     x, y, far = abs(a), abs(b), 1 / np.finfo(a.dtype).eps
     (p, q), (r, s) = sqrt(1 - x, y), sqrt(1 + x, y)
     is_far = (x > far) | (y > far)
-    height = where(is_far, _log_modulus(x, y) + math.log(2), ufuncs.arcsinh(p * s + q * r))
+    height = where(is_far, _log_modulus(x, y) + LN2, ufuncs.arcsinh(p * s + q * r))
     return where(ufuncs.equal(a, 0), 1, where(is_far, y, p * r + q * s)), height
 
 
@@ -110,7 +111,7 @@ def arctanh(a: Value, b: Value) -> Parts:
     x, y, eps = abs(a), abs(b), np.finfo(a.dtype).eps
     is_far, modulus = (x > 1 / eps) | (y > 1 / eps), ufuncs.hypot(x, y)
     re = 0.25 * ufuncs.log1p(4 * x / ((1 - x) * (1 - x) + y * y))
-    re = where(ufuncs.equal(x, 1) & (y < eps), 0.5 * (math.log(2) - ufuncs.log(y)), re)
+    re = where(ufuncs.equal(x, 1) & (y < eps), 0.5 * (LN2 - ufuncs.log(y)), re)
     re = where(ufuncs.isinf(modulus) | ufuncs.equal(x, 0), 0, where(is_far, x / modulus / modulus, re))
     im = where(
         is_far & ~ufuncs.isnan(modulus + y),
@@ -121,7 +122,7 @@ def arctanh(a: Value, b: Value) -> Parts:
 
 
 def exp2(a: Value, b: Value) -> Parts:
-    return parts(complex_forms.exp(make_complex(a * math.log(2), b * math.log(2))))
+    return parts(complex_forms.exp(make_complex(a * LN2, b * LN2)))
 
 
 def expm1(a: Value, b: Value) -> Parts:

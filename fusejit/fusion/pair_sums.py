@@ -34,7 +34,7 @@ def fused_by_rows(graph: Graph, fuse: Callable[[Graph], Graph]) -> Graph:
 
 
 def _totals_over_pairs(graph: Graph) -> set[Node]:
-    """None, if the pairs have any other use than by rows. The fuser's own kernels then share more."""
+    """Empty if the pairs have any other use than by rows. The fuser's own kernels then share more."""
     largest_read = {value: value.size for value in graph.inputs}
     totals: set[Node] = set()
     after_totals: set[Value] = set()

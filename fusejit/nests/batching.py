@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusejit.nests.nest import LoopNest
 from fusejit.nests.scalars import BlockWriter, integer, plus, times
-from fusejit.nests.statements import Assign, GraphCall, Load, Statement, Variable, expanded, walk
+from fusejit.nests.statements import Assign, Load, Statement, Variable, expanded, has_calls
 
 
 def batched(op: LoopNest, varying: Sequence[bool], size: int) -> LoopNest | None:
@@ -15,7 +15,7 @@ def batched(op: LoopNest, varying: Sequence[bool], size: int) -> LoopNest | None
     routine, writer = op.routine, BlockWriter()
     moving = [*[x for x, varies in zip(routine.inputs, varying, strict=True) if varies], *routine.outputs]
     stacks = {x: Variable(x.dtype, x.size * size) for x in moving}
-    if routine.generator or any(isinstance(each, GraphCall) for each in walk(routine.body)):
+    if routine.generator or has_calls(routine.body):
         return None
     with writer.each(size, is_unordered=False) as example:
         # A small output is kept apart until the end, since it may be what a loop carries.

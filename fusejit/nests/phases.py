@@ -34,6 +34,7 @@ from fusejit.nests.statements import (
     Tape,
     Variable,
     expanded,
+    has_calls,
     has_effects,
     renamed,
     value_graph,
@@ -84,7 +85,7 @@ def objection(routine: Routine, may_call: bool = True) -> str | None:
     """Why a GPU does better with the loop unrolled, which launches kernels for each step."""
     if has_effects(routine.body) or any(isinstance(each, Draw) for each in walk(routine.body)):
         return "a step makes a draw or a message, which a GPU's thread cannot."
-    if not may_call and any(isinstance(each, GraphCall) for each in walk(routine.body)):
+    if not may_call and has_calls(routine.body):
         return "a step makes a library call for each example, which a GPU's thread cannot."
     if len(routine.inputs) + len(routine.outputs) > MOST_ARRAYS:
         return f"the loop uses over {MOST_ARRAYS} arrays and numbers, too many for a GPU kernel's arguments."
@@ -114,10 +115,11 @@ def _is_wide(statement: Statement, suits_threads: Callable[[For], object]) -> bo
     """Whether it is a loop or a branch that has more work for threads inside it than in its own steps."""
     if not statement.blocks or (isinstance(statement, For) and statement.is_unordered):
         return False
-    if any(isinstance(each, GraphCall) for each in walk([statement])):
+    if has_calls([statement]):
         return True
-    threads = statement.trips if isinstance(statement, For) and suits_threads(statement) else 1
-    return max(map(_largest_array, statement.blocks)) > max(LARGEST_SERIAL_ARRAY, threads)
+    if (largest := max(map(_largest_array, statement.blocks))) <= LARGEST_SERIAL_ARRAY:
+        return False
+    return not (isinstance(statement, For) and statement.trips >= largest and suits_threads(statement))
 
 
 def _largest_array(block: Block) -> int:

@@ -246,5 +246,9 @@ def is_innermost(loop: For) -> bool:
     return not any(isinstance(each, For) for each in walk(loop.body))
 
 
+def has_calls(block: Block) -> bool:
+    return any(isinstance(each, GraphCall) for each in walk(block))
+
+
 def has_effects(block: Block) -> bool:
     return any(isinstance(each, GraphCall) and each.is_effect for each in walk(block))

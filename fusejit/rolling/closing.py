@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusejit import ops
-from fusejit.expansion.arrays import Expansion
 from fusejit.expansion.launching import expand
 from fusejit.expansion.windows import Window, capacity_of
 from fusejit.ir import Value, apply_many, current_source, sourced
 from fusejit.nests.nest import LoopNest
 from fusejit.nests.phases import objection
-from fusejit.nests.routine import Routine
 from fusejit.nests.statements import Assert, For, Swap, has_effects, walk
-from fusejit.nests.tidy import tidied
 from fusejit.rolling.builder import NestBuilder
 from fusejit.tracing import overlap
 from fusejit.tracing.memory import input_of
@@ -43,21 +40,12 @@ class Closed:
         for block in [nest.root.block, *[x for each in walk(nest.root.block) for x in each.blocks]]:
             block[:] = [each for each in block if each not in nest.low_bits.unneeded]
         kept = tuple(window.variable for window in outputs)
-
-        def routine_of(expansion: Expansion) -> Routine:
-            inputs, generator = expansion.inputs, None
-            if state is not None:
-                inputs[state[0]] = Window.fresh(state[0].shape, state[0].dtype)
-                generator = inputs[state[0]].variable, state[1].variable
-            given = tuple(window.variable for window in inputs.values())
-            return tidied(Routine(given, kept, expansion.block, generator), keep_rules=True)
-
         may_call = not trace.rolling.batches  # a nest with calls would take its examples one by one
-        expansion, routine = expand(nest.root.block, kept, routine_of, trace.is_for_gpu and may_call)
+        routine, self.inputs = expand(nest.root.block, kept, trace.is_for_gpu and may_call, state)
         if trace.is_for_gpu and (cause := objection(routine, may_call)) is not None:
             raise refuse(cause, source=current_source.get())
         self.op = LoopNest(routine, tuple((window.shape, window.dtype) for window in outputs))
-        self.inputs, self.wanted = list(expansion.inputs), wanted
+        self.wanted = wanted
         self.can_fail = any(isinstance(each, Assert) for each in walk(routine.body))
         self.has_effects = has_effects(routine.body)
         if self.has_effects and any(

@@ -23,28 +23,26 @@ def shaped_as(memory: Array, shape: Shape, dtype: DType) -> Array:
 
 
 class StepCall:
-    """If it `is_kernels`, it allocates nothing and waits for nothing, so a CUDA graph can hold it."""
+    """With a `chain` it allocates nothing and waits for nothing, so a CUDA graph can hold it."""
 
-    def __init__(self, call: GraphCall, host: NestHost, scratch: Variable) -> None:
-        self.call, self.scratch, self.chain = call, scratch, host.chain(call.graph)
-        self.is_kernels = self.chain is not None
+    def __init__(self, call: GraphCall, host: NestHost) -> None:
+        self.call, self.chain = call, host.chain(call.graph)
         # NumPy's routines may raise on what a nest leaves after it has failed.
-        self.may_raise = not self.is_kernels and host.oracle is np
+        self.may_raise = self.chain is None and host.oracle is np
         if self.chain is None:
             self.program = host.compile(call.graph)
-        else:
-            scratch.size = max(scratch.size, self.chain.scratch_bytes)
 
-    def load(self) -> Callable[[Memory], None]:
+    def load(self, scratch: Variable) -> Callable[[Memory], None]:
         if self.chain is None:
             return self.run_program
         variables = (*self.call.inputs, *self.call.outputs)
         links = [(link.load(), link.slots) for link in self.chain.links[0]]
 
         def launch_each(memory: Memory) -> None:
-            scratch = memory[self.scratch]
             for launch, slots in links:
-                launch(*[scratch[at:] if k == SCRATCH else memory[variables[k]] for k, at, _, _ in slots])
+                launch(
+                    *[memory[scratch][at:] if k == SCRATCH else memory[variables[k]] for k, at, _, _ in slots]
+                )
 
         return launch_each
 

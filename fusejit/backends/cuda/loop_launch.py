@@ -41,12 +41,12 @@ def _used_in(phase: Phase) -> list[Variable]:
     return list(dict.fromkeys(used))
 
 
-def _cells(numbers: Sequence[Variable]) -> dict[Variable, NumberPlace]:
-    cells, by_dtype = {}, {x.dtype: Variable(x.dtype, 0) for x in numbers}
+def _side_by_side(numbers: Sequence[Variable]) -> dict[Variable, NumberPlace]:
+    places, by_dtype = {}, {x.dtype: Variable(x.dtype, 0) for x in numbers}
     for x in numbers:
-        cells[x] = NumberPlace(together := by_dtype[x.dtype], together.size)
+        places[x] = NumberPlace(together := by_dtype[x.dtype], together.size)
         together.size += 1
-    return cells
+    return places
 
 
 def _repeats(steps: Sequence[HostStep]) -> Iterator[Repeat]:
@@ -73,10 +73,8 @@ class CudaNestLaunch(Scheduled):
         self.starter, self.packed = starter, packed
         routine = without_copies_for_calls(tidied(op.routine, keep_rules=False))
         self.routine = routine = with_twins(routine, in_one_loop=True)
-        self.scratch = Variable(np.dtype(np.uint8))
-        self.calls = {
-            x: StepCall(x, host, self.scratch) for x in walk(routine.body) if isinstance(x, GraphCall)
-        }
+        self.calls = {x: StepCall(x, host) for x in walk(routine.body) if isinstance(x, GraphCall)}
+        self.chains = [call.chain for call in self.calls.values() if call.chain]
         self.phases = phases = Phases(routine, may_reorder_sums=op.is_gradient)
         users = Counter(x for phase in phases.list for x in _used_in(phase))
         shared = set(phases.tops.values())
@@ -89,9 +87,9 @@ class CudaNestLaunch(Scheduled):
         asked = [x for each in _repeats(phases.steps) for x in (each.stored, each.stop) if x]
         whole = {*routine.inputs, *routine.outputs, *self.handled, *asked}
         shared |= whole
-        cells = _cells([x for x in users if x.size == 1 and x in shared and x not in whole])
+        places = _side_by_side([x for x in users if x.size == 1 and x in shared and x not in whole])
         self.kernels = [
-            PhaseSource(phase, phases.room, shared, cells, capability, fastmath) for phase in phases.list
+            PhaseSource(phase, phases.room, shared, places, capability, fastmath) for phase in phases.list
         ]
 
     def describe(self) -> str:
@@ -102,8 +100,8 @@ class CudaNestLaunch(Scheduled):
             for phase in self.phases.list
         ]
         if any(_repeats(self.phases.steps)):
-            launches = sum(len(call.chain.links[0]) for call in self.calls.values() if call.chain)
-            others = sum(not call.is_kernels for call in self.calls.values())
+            launches = sum(len(chain.links[0]) for chain in self.chains)
+            others = len(self.calls) - len(self.chains)
             return (
                 f"native loop, whose steps the host launches: {len(notes) + launches} kernels in all"
                 + f", {others} calls back into Python" * bool(others)
@@ -129,14 +127,14 @@ class CudaNestLaunch(Scheduled):
             )
             for kernel, start in zip(self.kernels, starts, strict=True)
         }
-
-        calls = {statement: (call, call.load()) for statement, call in self.calls.items()}
+        scratch = Variable(np.dtype(np.uint8), max((x.scratch_bytes for x in self.chains), default=0))
+        calls = {statement: (call, call.load(scratch)) for statement, call in self.calls.items()}
 
         def attempt(arrays: Sequence[Array], given: Sequence[Array], room: int) -> list[Array]:
             outputs = [xp.zeros(*each) for each in self.op.types]
             memory = dict(zip((*routine.inputs, *routine.outputs), (*arrays, *outputs), strict=True))
             memory |= {x: self.device.allocator(8 * room)((room,), x.dtype) for x in phases.tapes.values()}
-            sizes = dict.fromkeys([*self.handled, *[self.scratch] * bool(self.calls)], 1)
+            sizes = dict.fromkeys([*self.handled, scratch] if self.chains else self.handled, 1)
             for kernel, _, threads, _ in launches.values():
                 sizes |= {x: threads if x in kernel.phase.private else 1 for x in kernel.buffers}
             memory |= {x: xp.zeros(max(x.size, 1) * n, x.dtype) for x, n in sizes.items() if x not in memory}

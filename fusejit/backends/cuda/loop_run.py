@@ -97,7 +97,7 @@ class NestRun:
                 a, b = step.first, step.second
                 places[a], places[b] = places.get(b, b), places.get(a, a)
             elif isinstance(step, GraphCall):
-                if not self.calls[step][0].is_kernels:
+                if self.calls[step][0].chain is None:
                     return False
             elif isinstance(step, Repeat) or (
                 step in self.launches and loop.index in self.launches[step].kernel.indices

@@ -43,13 +43,13 @@ class PhaseSource(NestValues):
         phase: Phase,
         room: Value,
         shared: Collection[Variable],
-        cells: Mapping[Variable, NumberPlace],
+        places: Mapping[Variable, NumberPlace],
         capability: Capability,
         fastmath: bool,
     ) -> None:
         self.out = out = SourceEmitter(has_nan_extrema=capability >= (8, 0))
         super().__init__(out, LaunchNumbers(), fastmath)
-        self.phase, self.cells, self.known[room] = phase, cells, Lane(out, INDEX, "room")
+        self.phase, self.places, self.known[room] = phase, places, Lane(out, INDEX, "room")
         statements, zero = phase.statements, out.literal(0, INDEX)
         own = {room, *[x for each in statements for x in each.results]}
         self.indices = [
@@ -62,7 +62,7 @@ class PhaseSource(NestValues):
             x for x in dict.fromkeys(used) if x.size == 1 and (phase.loop is None or x in phase.private)
         ]
         in_memory = [x for x in used if x not in scalars or x in shared]
-        self.buffers = list(dict.fromkeys(cells[x].numbers if x in cells else x for x in in_memory))
+        self.buffers = list(dict.fromkeys(places[x].numbers if x in places else x for x in in_memory))
         with out.block("if ne(load(earlier, i64(0), True, 1), i64(0))"):
             self.fail("load(earlier, i64(0), True, 1)")
         self.registers = {
@@ -110,8 +110,8 @@ class PhaseSource(NestValues):
         self.out.line("return")
 
     def place(self, variable: Variable, index: Lane) -> str:
-        if variable in self.cells:
-            numbers, position = self.cells[variable]
+        if variable in self.places:
+            numbers, position = self.places[variable]
             return f"buffer{self.buffers.index(numbers)}, i64({position})"
         at = index * self.threads + self.thread if variable in self.phase.private else index
         return f"buffer{self.buffers.index(variable)}, {at.text}"

@@ -19,7 +19,7 @@ from fusejit.expansion.placement import is_small
 from fusejit.expansion.windows import RAGGED, WindowRead
 from fusejit.ir import current_source
 from fusejit.nests.independence import work_of
-from fusejit.nests.statements import For, GraphCall, If, walk
+from fusejit.nests.statements import For, If, has_calls, walk
 from fusejit.plans.interrupts import is_interrupt
 from fusejit.plans.savings import PER_OPERATION
 from fusejit.rolling.builder import NestBuilder
@@ -291,8 +291,9 @@ class LoopDriver:
         """Nothing fuses across a call in a native step."""
         if type(self.count) is not int or any(isinstance(each, If | For) for each in walk(loop.loop.body)):
             return False
-        has_calls = any(isinstance(each, GraphCall) for each in walk(closed.op.routine.body))
-        return has_calls and self.count * loop.operations <= Limits.launched_operations
+        return (
+            has_calls(closed.op.routine.body) and self.count * loop.operations <= Limits.launched_operations
+        )
 
     def count_entry(self, loop: RolledLoop, closed: Closed) -> None:
         """Code that does not roll, such as a recursion, has this loop compiled anew each time."""
