@@ -104,9 +104,9 @@ def random_argument(rng, shape, dtype, smooth):
     return make
 
 
-def random_program(rng, *, large=False, smooth=False, most_steps=10):
+def random_program(rng, *, large=False, smooth=False, most_steps=10, limit=None):
     """Returns (function, argument maker, source). Lines that NumPy rejects are left out."""
-    limit = 150_000 if large else 2_000
+    limit = limit or (150_000 if large else 2_000)
     shape = (limit + 1,)
     while not (limit // 4 if large else 0) <= math.prod(shape) <= limit:
         shape = [rng.choice(LARGE_EXTENTS if large else SMALL_EXTENTS) for _ in range(rng.randrange(4))]

@@ -82,7 +82,7 @@ def test_running_out_of_memory_names_the_gpu_and_the_remedy(install):
 @pytest.mark.slow
 def test_the_code_for_device_arrays_runs_against_a_stand_in_for_cupy():
     folder = Path(__file__).parent
-    hardware_only = "stream or captured or repeat or beyond or too_large or cubin"
+    hardware_only = "stream or can_be_captured or repeat or beyond or too_large or cubin"
     command = [
         sys.executable,
         "-m",

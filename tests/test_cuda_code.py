@@ -1,6 +1,7 @@
 """What can be known about the CUDA kernels without a GPU: they link, do not spill, and waste no traffic."""
 
 import functools
+import random
 import re
 import warnings
 
@@ -9,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
+from random_programs import random_program
 from schedule_cases import CASES, arguments, softmax
 
 import fusejit
@@ -277,6 +279,18 @@ def widened_column_sums(x):
 )
 def test_many_column_sums_fit_in_shared_memory(function, dtype):
     for source in sources(function, [np.empty((256, 1 << 18), dtype)], (9, 0)):
+        assert compiler.assemble(compiler.ptx(source, (9, 0)), (9, 0))[0].startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs_assemble_at_large_sizes(seed):
+    function, make_args, _ = random_program(random.Random(seed), large=True, most_steps=16, limit=1 << 23)
+
+    def with_sums(*args):
+        return [(y, np.sum(y)) for y in function(*args)]
+
+    for source in sources(with_sums, make_args(), (9, 0)):
         assert compiler.assemble(compiler.ptx(source, (9, 0)), (9, 0))[0].startswith(b"\x7fELF")
 
 
